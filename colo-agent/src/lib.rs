@@ -1,0 +1,5 @@
+//! Colo's node agent and CLI.
+//!
+//! This library is internal to Colo and has no stable API.
+
+pub mod config;

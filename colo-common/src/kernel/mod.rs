@@ -1,0 +1,1 @@
+//! Map layouts and arithmetic that the kernel programs share with the agent.
