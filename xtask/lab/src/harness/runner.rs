@@ -1,0 +1,106 @@
+//! Runs jobs in the guest, each in a process of its own.
+//!
+//! A job that fails, or leaves the machine changed, ends the boot. xtask gives the jobs that
+//! remain a new guest, so no job sees what another left behind.
+
+use std::{
+    fmt::Write,
+    fs::{self, File},
+    path::Path,
+    process::{Command, Stdio},
+    sync::mpsc,
+    thread,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::{Event, JOBS_FILE, Job, Outcome, Skip, protocol::SHARE, registry};
+use crate::fixture::{self, Machine};
+
+/// The kernel argument by which the lab knows that the machine is its own.
+pub const GUEST_MARK: &str = "colo_lab.guest";
+/// Every file here is shown when a job fails.
+pub(crate) const LOG_DIR: &str = "/run/lab/logs";
+const OUTCOME_FILE: &str = "/run/lab/outcome.json";
+const SHOWN_LINES: usize = 60;
+
+pub fn main() -> Result<()> {
+    let cmdline = fs::read_to_string("/proc/cmdline").unwrap_or_default();
+    ensure!(
+        cmdline.split_whitespace().any(|word| word == GUEST_MARK),
+        "colo-lab changes the whole machine, so it runs only in its own guests: use `cargo xtask test`"
+    );
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["jobs"] => run_jobs(),
+        ["job", index] => run_job(jobs()?.into_iter().nth(index.parse()?).context("no such job")?),
+        ["role", name] => fixture::actor::play(|params| registry::call(name, params)),
+        _ => bail!("usage: colo-lab jobs | job INDEX | role NAME"),
+    }
+}
+
+fn jobs() -> Result<Vec<Job>> {
+    Ok(serde_json::from_slice(&fs::read(Path::new(SHARE).join(JOBS_FILE))?)?)
+}
+
+fn run_jobs() -> Result<()> {
+    let pristine = Machine::outline()?;
+    for (index, job) in jobs()?.iter().enumerate() {
+        fs::create_dir_all(LOG_DIR)?;
+        let outcome = match supervise(index, job) {
+            Ok(Outcome::Failed(error)) => Outcome::Failed(error + &logs()?),
+            Err(error) => Outcome::Failed(format!("{error:#}{}", logs()?)),
+            Ok(outcome) => outcome,
+        };
+        let failed = matches!(outcome, Outcome::Failed(_));
+        Event::Finished(outcome).send()?;
+        if failed || fixture::agent::uninstall().is_err() || Machine::outline()? != pristine {
+            break;
+        }
+        fs::remove_dir_all(LOG_DIR)?;
+    }
+    Ok(())
+}
+
+fn supervise(index: usize, job: &Job) -> Result<Outcome> {
+    let output = File::create(Path::new(LOG_DIR).join("output"))?;
+    let mut child = Command::new(std::env::current_exe()?)
+        .args(["job", &index.to_string()])
+        .stdin(Stdio::null())
+        .stdout(output.try_clone()?)
+        .stderr(output)
+        .spawn()?;
+    // Polling would wake up in the middle of the job's measurements.
+    let (sender, exited) = mpsc::channel();
+    thread::spawn(move || sender.send(child.wait()));
+    let Ok(status) = exited.recv_timeout(job.timeout) else {
+        bail!("timed out after {:?}", job.timeout);
+    };
+    let status = status?;
+    ensure!(status.success(), "the job ended with {status}");
+    Ok(serde_json::from_slice(&fs::read(OUTCOME_FILE)?)?)
+}
+
+fn run_job(job: Job) -> Result<()> {
+    let outcome = match registry::call(&job.name, job.params) {
+        Ok(value) => Outcome::Passed(value),
+        Err(error) => match error.downcast::<Skip>() {
+            Ok(Skip(reason)) => Outcome::Skipped(reason),
+            Err(error) => Outcome::Failed(format!("{error:#}")),
+        },
+    };
+    Ok(fs::write(OUTCOME_FILE, serde_json::to_vec(&outcome)?)?)
+}
+
+fn logs() -> Result<String> {
+    let mut report = String::new();
+    for path in fixture::children(Path::new(LOG_DIR))? {
+        let text = String::from_utf8_lossy(&fs::read(&path)?).into_owned();
+        let lines: Vec<_> = text.lines().collect();
+        if !lines.is_empty() {
+            let tail = lines[lines.len().saturating_sub(SHOWN_LINES)..].join("\n");
+            write!(report, "\n--- {}\n{tail}", path.strip_prefix(LOG_DIR)?.display())?;
+        }
+    }
+    Ok(report)
+}

@@ -1,0 +1,76 @@
+//! What kind of guest a scenario needs. Jobs with equal specs share a boot.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+)]
+pub enum Kernel {
+    /// The oldest supported. It has CFS, and no tcx.
+    #[value(name = "6.1")]
+    #[serde(rename = "6.1")]
+    V6_1,
+    #[value(name = "6.12")]
+    #[serde(rename = "6.12")]
+    V6_12,
+}
+
+impl Kernel {
+    pub const ALL: [Self; 2] = [Self::V6_1, Self::V6_12];
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::V6_1 => "6.1",
+            Self::V6_12 => "6.12",
+        })
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Clock {
+    /// The host's time: right for behaviour and races, noisy for timing.
+    Real,
+    /// One nanosecond an instruction, whatever else the host is doing.
+    Virtual,
+}
+
+/// What the guest boots into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Flavour {
+    /// The host's programs under a throw-away overlay, with cgroup v2 and no service manager.
+    Plain,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Spec {
+    pub kernel: Kernel,
+    pub clock: Clock,
+    pub cpus: u32,
+    pub memory_mib: u32,
+    pub flavour: Flavour,
+    /// Added to the kernel's command line.
+    pub boot_args: &'static str,
+}
+
+impl Spec {
+    /// Two CPUs and 1 GiB on the real clock.
+    pub const fn new(kernel: Kernel) -> Self {
+        Self {
+            kernel,
+            clock: Clock::Real,
+            cpus: 2,
+            memory_mib: 1024,
+            flavour: Flavour::Plain,
+            boot_args: "",
+        }
+    }
+
+    /// One CPU on the virtual clock.
+    pub const fn virtual_clock(self) -> Self {
+        Self { clock: Clock::Virtual, cpus: 1, ..self }
+    }
+}

@@ -1,0 +1,5 @@
+//! Colo's kernel tests and benchmark scenarios. `cargo xtask` reads the registry from this
+//! library, and carries the `colo-lab` binary into guests to run what it finds there.
+
+pub mod fixture;
+pub mod harness;
