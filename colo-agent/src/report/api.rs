@@ -1,0 +1,220 @@
+//! What the agent and the CLI say to each other: one line of JSON each way.
+//!
+//! The reports are also what `--json` prints, so their field names are a promise to users.
+
+use std::ops::AddAssign;
+
+use colo_common::units::{Class, Level};
+use serde::{Deserialize, Serialize};
+
+use crate::config::Limits;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "kebab-case")]
+pub(crate) enum Request {
+    Status,
+    NetShow,
+    Reload,
+    /// Moves the calling process into a new batch cgroup.
+    Run { level: Level },
+    ClassSet { cgroup: String, class: Class, level: Option<Level> },
+    ClassReset { cgroup: String },
+    /// With no interface, applies to all of them.
+    NetSet { interface: Option<String>, limits: Limits },
+    NetReset { interface: Option<String> },
+}
+
+impl Request {
+    pub(crate) fn is_read_only(&self) -> bool {
+        matches!(self, Self::Status | Self::NetShow)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Response {
+    Status(Status),
+    Net(NetReport),
+    /// The change is in force, but for whatever `notes` say.
+    Done { notes: Vec<String> },
+    /// The request was wrong, and nothing changed. The CLI exits 2.
+    Invalid { message: String },
+    /// The request could not be carried out. The CLI exits 1.
+    Failed { message: String },
+}
+
+/// How well a feature works. Later variants are worse, but for `Off`, which is by choice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum State {
+    Enforced,
+    Degraded,
+    Unsupported,
+    Off,
+}
+
+impl State {
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Enforced => "enforced",
+            Self::Degraded => "degraded",
+            Self::Unsupported => "unsupported",
+            Self::Off => "off",
+        }
+    }
+}
+
+/// A state with its reason. Anything but `Enforced` can only be made with a fix.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Health {
+    pub state: State,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fix: Option<String>,
+}
+
+impl Health {
+    pub(crate) const ENFORCED: Self = Self { state: State::Enforced, reason: None, fix: None };
+
+    pub(crate) fn enforced(how: impl Into<String>) -> Self {
+        Self { reason: Some(how.into()), ..Self::ENFORCED }
+    }
+
+    pub(crate) fn degraded(reason: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { state: State::Degraded, reason: Some(reason.into()), fix: Some(fix.into()) }
+    }
+
+    pub(crate) fn unsupported(reason: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { state: State::Unsupported, ..Self::degraded(reason, fix) }
+    }
+
+    pub(crate) fn off(reason: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { state: State::Off, ..Self::degraded(reason, fix) }
+    }
+
+    /// Keeps whichever is worse; of two equals, the first.
+    pub(crate) fn or_worse(self, other: Self) -> Self {
+        if other.state > self.state { other } else { self }
+    }
+}
+
+/// A feature in `status`, or a check in `doctor`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Feature {
+    pub name: String,
+    #[serde(flatten)]
+    pub health: Health,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Mode {
+    Enforcing,
+    DryRun,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Status {
+    pub version: String,
+    pub pid: u32,
+    pub mode: Mode,
+    pub features: Vec<Feature>,
+    pub workloads: Vec<WorkloadStatus>,
+    /// The run-time changes that outrank the config, each as the command that made it.
+    pub overrides: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct WorkloadStatus {
+    pub cgroup: String,
+    pub class: Class,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub level: Option<Level>,
+    /// What gave it its class.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
+    /// Whether a batch workload yields the CPU.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cpu: Option<Health>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct NetReport {
+    /// The feature as a whole, which says why when there are no links.
+    #[serde(flatten)]
+    pub health: Health,
+    pub links: Vec<LinkReport>,
+    /// Every batch workload, and each online one that has sent something.
+    pub workloads: Vec<WorkloadTraffic>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct LinkReport {
+    /// The device that is paced.
+    pub name: String,
+    /// The interface that it serves: itself, or the bond, bridge or VLAN above it.
+    pub uplink: String,
+    #[serde(flatten)]
+    pub health: Health,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub attach: Option<Hook>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub capacity_bps: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batch_min_bps: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batch_max_bps: Option<u64>,
+    pub online: Traffic,
+    pub batch: Traffic,
+}
+
+/// How a program is attached to a device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Hook {
+    Tcx,
+    Clsact,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct WorkloadTraffic {
+    pub cgroup: String,
+    pub class: Class,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub level: Option<Level>,
+    pub egress: Traffic,
+}
+
+/// Totals since this agent began to count, and the rate over the last second or two.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Traffic {
+    pub bytes: u64,
+    pub packets: u64,
+    pub marks: u64,
+    pub drops: u64,
+    pub rate_bps: u64,
+}
+
+impl AddAssign<colo_common::kernel::Counters> for Traffic {
+    fn add_assign(&mut self, one_cpu: colo_common::kernel::Counters) {
+        self.bytes += one_cpu.bytes;
+        self.packets += one_cpu.packets;
+        self.marks += one_cpu.marks;
+        self.drops += one_cpu.drops;
+    }
+}
+
+/// What `colo doctor` found. `Enforced` here means "would be".
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Diagnosis {
+    pub checks: Vec<Feature>,
+}
+
+/// What `colo restore` did. It exits 1 unless `problems` is empty.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Restored {
+    pub undone: Vec<String>,
+    pub problems: Vec<String>,
+}

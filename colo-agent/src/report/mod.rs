@@ -1,0 +1,4 @@
+//! What the agent tells its users, and how they reach it.
+
+pub(crate) mod api;
+pub(crate) mod client;
