@@ -3,3 +3,4 @@
 //! This library is internal to Colo and has no stable API.
 
 pub mod config;
+pub mod text;
