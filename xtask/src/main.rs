@@ -1,1 +1,49 @@
-fn main() {}
+//! Colo's build, test and benchmark driver. Each command does its own set-up.
+
+mod bench;
+mod bpf;
+mod demo;
+mod guest;
+mod host;
+mod test;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+use colo_lab::harness::Kernel;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about)]
+enum Task {
+    /// Install the tools, and fetch the kernels, that the other commands need
+    Setup,
+    /// Rebuild the checked-in BPF object
+    Bpf {
+        /// Change nothing: fail if the object is stale, or its source does not build or lint
+        #[arg(long)]
+        check: bool,
+    },
+    /// Run the unit tests, then the kernel tests in guests
+    Test(test::Args),
+    /// Measure Colo against its targets, in guests
+    Bench(bench::Args),
+    /// Show real traffic without and with Colo, in a throw-away guest, and draw the timeline
+    Demo(demo::Args),
+}
+
+fn main() -> Result<ExitCode> {
+    let mut passed = true;
+    match Task::parse() {
+        Task::Setup => {
+            guest::set_up(&Kernel::ALL)?;
+            bpf::Tools::set_up()?;
+        }
+        Task::Bpf { check: false } => bpf::build()?,
+        Task::Bpf { check: true } => bpf::check()?,
+        Task::Test(args) => passed = test::run(&args)?,
+        Task::Bench(args) => passed = bench::run(args)?,
+        Task::Demo(args) => demo::run(args)?,
+    }
+    Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}

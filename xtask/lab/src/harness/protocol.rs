@@ -60,6 +60,8 @@ pub enum Event {
     Progress(String),
     /// Jobs finish in the order given.
     Finished(Outcome),
+    /// The last job left the machine changed, so this guest runs no more.
+    Retired,
 }
 
 impl Event {

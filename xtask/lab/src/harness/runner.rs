@@ -54,7 +54,11 @@ fn run_jobs() -> Result<()> {
         };
         let failed = matches!(outcome, Outcome::Failed(_));
         Event::Finished(outcome).send()?;
-        if failed || fixture::agent::uninstall().is_err() || Machine::outline()? != pristine {
+        if failed {
+            break;
+        }
+        if fixture::agent::uninstall().is_err() || Machine::outline()? != pristine {
+            Event::Retired.send()?;
             break;
         }
         fs::remove_dir_all(LOG_DIR)?;
@@ -95,12 +99,17 @@ fn run_job(job: Job) -> Result<()> {
 fn logs() -> Result<String> {
     let mut report = String::new();
     for path in fixture::children(Path::new(LOG_DIR))? {
-        let text = String::from_utf8_lossy(&fs::read(&path)?).into_owned();
-        let lines: Vec<_> = text.lines().collect();
-        if !lines.is_empty() {
-            let tail = lines[lines.len().saturating_sub(SHOWN_LINES)..].join("\n");
-            write!(report, "\n--- {}\n{tail}", path.strip_prefix(LOG_DIR)?.display())?;
+        let text = tail(&fs::read(&path)?, SHOWN_LINES);
+        if !text.is_empty() {
+            write!(report, "\n--- {}\n{text}", path.strip_prefix(LOG_DIR)?.display())?;
         }
     }
     Ok(report)
+}
+
+/// The last `count` lines of a log.
+pub fn tail(log: &[u8], count: usize) -> String {
+    let text = String::from_utf8_lossy(log);
+    let lines: Vec<_> = text.lines().collect();
+    lines[lines.len().saturating_sub(count)..].join("\n")
 }

@@ -74,3 +74,18 @@ impl Spec {
         Self { clock: Clock::Virtual, cpus: 1, ..self }
     }
 }
+
+impl fmt::Display for Spec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { kernel, clock, cpus, boot_args, .. } = self;
+        let clock = match clock {
+            Clock::Real => "real",
+            Clock::Virtual => "virtual",
+        };
+        write!(f, "Linux {kernel}, {clock} clock, {cpus} CPU")?;
+        if !boot_args.is_empty() {
+            write!(f, ", {boot_args}")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+//! One boot of QEMU. The guest has no network device, and can write only to its shared directory.
+
+use std::{
+    fs::{self, File},
+    io::{BufRead, BufReader},
+    os::unix::process::CommandExt,
+    path::Path,
+    process::{Command, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, bail, ensure};
+use colo_lab::{
+    fixture::Process,
+    harness::{Clock, EVENTS_FILE, Event, Flavour, GUEST_MARK, JOBS_FILE, Job, Spec},
+};
+use nix::sys::{prctl, signal::Signal};
+use tempfile::TempDir;
+
+use super::image::Image;
+use crate::host;
+
+/// Without the self-tests and mitigations, an emulated kernel boots and runs much sooner.
+const BOOT_ARGS: &str = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests \
+                         no_timer_check tsc=reliable random.trust_cpu=on";
+const CONSOLE_LINES: usize = 40;
+
+pub struct Guest {
+    qemu: Process,
+    events: BufReader<File>,
+    directory: TempDir,
+}
+
+impl Guest {
+    pub fn boot(spec: &Spec, binaries: &Path, jobs: &[Job]) -> Result<Self> {
+        let image = Image::fetch(spec.kernel)?;
+        let directory = tempfile::Builder::new().prefix("guest-").tempdir_in(host::target())?;
+        let share = directory.path().join("share");
+        fs::create_dir_all(share.join("bin"))?;
+        for binary in colo_lab::fixture::children(binaries)? {
+            fs::hard_link(&binary, share.join("bin").join(binary.strip_prefix(binaries)?))?;
+        }
+        fs::write(share.join(JOBS_FILE), serde_json::to_vec(jobs)?)?;
+        File::create(share.join(EVENTS_FILE))?;
+        let events = BufReader::new(File::open(share.join(EVENTS_FILE))?);
+
+        let root = match spec.flavour {
+            Flavour::Plain => Path::new("/"),
+        };
+        let console = File::create(directory.path().join("console"))?;
+        let mut qemu = Command::new("qemu-system-x86_64");
+        qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"])
+            .args(["-serial", "stdio", "-smp", &spec.cpus.to_string()])
+            .args(["-m", &spec.memory_mib.to_string()])
+            .args(accelerator(spec.clock).split(' '))
+            .arg("-kernel")
+            .arg(image.kernel())
+            .arg("-initrd")
+            .arg(image.initramfs(directory.path())?)
+            .args(["-append", &format!("{BOOT_ARGS} {GUEST_MARK} {}", spec.boot_args)])
+            .args(["-virtfs", &(export("root", root) + ",readonly=on")])
+            .args(["-virtfs", &(export("modules", &image.modules()) + ",readonly=on")])
+            .args(["-virtfs", &export("share", &share)])
+            .stdin(Stdio::null())
+            .stdout(console.try_clone()?)
+            .stderr(console);
+        // SAFETY: the closure makes one system call, which ties the guest's life to xtask's.
+        unsafe { qemu.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
+        Ok(Self { qemu: Process::spawn(&mut qemu)?, events, directory })
+    }
+
+    /// Waits for the guest's next event. An error means that it died or hangs.
+    pub fn next_event(&mut self, patience: Duration) -> Result<Event> {
+        let deadline = Instant::now() + patience;
+        let mut line = Vec::new();
+        loop {
+            let exited = self.qemu.0.try_wait()?;
+            self.events.read_until(b'\n', &mut line)?;
+            if line.ends_with(b"\n") {
+                return Ok(serde_json::from_slice(&line)?);
+            }
+            if let Some(status) = exited {
+                bail!("the guest stopped ({status})");
+            }
+            ensure!(Instant::now() < deadline, "the guest was silent for {patience:?}");
+            thread::sleep(Duration::from_millis(20));
+        }
+    }
+
+    /// The last of what the kernel, init and QEMU printed.
+    pub fn console(&self) -> String {
+        let console = fs::read(self.directory.path().join("console")).unwrap_or_default();
+        colo_lab::harness::tail(&console, CONSOLE_LINES)
+    }
+}
+
+fn export(tag: &str, path: &Path) -> String {
+    let path = path.to_string_lossy().replace(',', ",,");
+    format!("local,mount_tag={tag},path={path},security_model=none,multidevs=remap")
+}
+
+fn accelerator(clock: Clock) -> &'static str {
+    match clock {
+        Clock::Virtual => "-accel tcg -icount shift=0,sleep=off",
+        Clock::Real if has_kvm() => "-accel kvm -cpu host",
+        Clock::Real => "-accel tcg,thread=multi",
+    }
+}
+
+/// Some sandboxes have the device without the processor's support.
+fn has_kvm() -> bool {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    cpuinfo.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
+        && File::options().read(true).write(true).open("/dev/kvm").is_ok()
+}

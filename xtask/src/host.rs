@@ -1,0 +1,85 @@
+//! The machine that xtask runs on: the checkout's paths, other programs, and Debian packages.
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+
+pub fn root() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is inside the workspace")
+}
+
+/// Cargo's build directory, which also holds everything that xtask downloads or measures.
+pub fn target() -> PathBuf {
+    root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+pub fn cargo() -> Command {
+    let mut command = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+    command.current_dir(root());
+    // `cargo run` describes xtask in these. Build scripts that watch them would run again.
+    for (name, _) in env::vars_os() {
+        let text = name.to_string_lossy();
+        if text.starts_with("CARGO_PKG_") || text.starts_with("CARGO_MANIFEST_") {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+/// Runs a command on the user's terminal.
+pub fn run(command: &mut Command) -> Result<()> {
+    let status = command.status().with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(status.success(), "{command:?} ended with {status}");
+    Ok(())
+}
+
+/// Runs a command for its output, trimmed.
+pub fn output(command: &mut Command) -> Result<String> {
+    Ok(colo_lab::fixture::Output::of(command)?.success()?.trim().to_owned())
+}
+
+/// Looks on `PATH`, then where administrators' tools live.
+pub fn find_program(name: &str) -> Option<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    let directories = env::split_paths(&path).chain(["/usr/sbin".into(), "/sbin".into()]);
+    directories.map(|directory| directory.join(name)).find(|file| file.is_file())
+}
+
+/// Installs those of these Debian packages that are missing, and says so first.
+pub fn install(packages: &[&str]) -> Result<()> {
+    ensure!(
+        find_program("dpkg-query").is_some(),
+        "set-up installs Debian packages ({}); run it on Debian 12, or in a container of it",
+        packages.join(" ")
+    );
+    let missing: Vec<_> = packages.iter().copied().filter(|name| !is_installed(name)).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    eprintln!("Installing with apt-get, as root: {}", missing.join(" "));
+    update_package_lists()?;
+    run(apt_as_root()
+        .args(["install", "--yes", "--no-install-recommends"])
+        .args(missing)
+        .stdout(Stdio::null()))
+}
+
+pub fn update_package_lists() -> Result<()> {
+    run(apt_as_root().arg("update"))
+}
+
+fn is_installed(package: &str) -> bool {
+    output(Command::new("dpkg-query").args(["--show", "--showformat=${db:Status-Status}", package]))
+        .is_ok_and(|status| status == "installed")
+}
+
+fn apt_as_root() -> Command {
+    let is_root = nix::unistd::geteuid().is_root();
+    let mut command = Command::new(if is_root { "env" } else { "sudo" });
+    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]);
+    command
+}
