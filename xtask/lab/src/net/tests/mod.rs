@@ -1,0 +1,112 @@
+//! Kernel tests of egress pacing. Margins are wide: the benchmark holds the targets.
+
+mod classify;
+mod control;
+mod lifecycle;
+mod share;
+
+use std::ops::RangeBounds;
+
+use anyhow::{Result, ensure};
+
+use super::{Attach, Load, Network, Node, Path, Port, Time, Trace, Window, ms};
+use crate::fixture::Cgroup;
+
+/// A ceiling so low that a rate shows a sender's class, at little cost in packets.
+const LOW_CEILING: &str = "batch_min = \"1Mbit\"\nbatch_max = \"10Mbit\"";
+
+/// Three times [`LOW_CEILING`], and well within the link.
+const ABOVE_CEILING: Load = Load::udp(30);
+
+/// A network with one routed pod, and a cgroup of each class.
+struct Bed {
+    online: Cgroup,
+    batch: Cgroup,
+    pod: Node,
+    network: Network,
+}
+
+impl Bed {
+    fn new() -> Result<Self> {
+        Self::on(Network::new(Port::default())?, Attach::Routed { nat: false })
+    }
+
+    fn on(network: Network, attach: Attach) -> Result<Self> {
+        let pod = network.pod(attach)?;
+        Ok(Self { online: Cgroup::new("online")?, batch: Cgroup::new("batch")?, pod, network })
+    }
+
+    /// From the pod to the receiver. Both classes share it, so only the cgroup tells them apart.
+    fn out(&self) -> Path<'_> {
+        Path::new(&self.pod, &self.network.receiver)
+    }
+
+    /// Runs `batch` alone for 300 ms and then beside `online` for 500 ms.
+    fn compete(&self, batch: Load, online: Load) -> Result<Round> {
+        let whole = Time::soon().lasting(ms(800));
+        let together = whole.skip(ms(300));
+        let batch = self.out().send(&self.batch, batch, whole)?;
+        let online = self.out().send(&self.online, online, together)?;
+        let alone = Window { end: together.start, ..whole }.skip(ms(100));
+        Ok(Round { batch: batch.finish()?, online: online.finish()?, alone, together })
+    }
+
+    /// Checks that along `path` batch is held to [`LOW_CEILING`] and online is left alone.
+    fn expect_classified(&self, what: &str, path: Path) -> Result<()> {
+        let window = Time::soon().lasting(ms(300));
+        let udp = path.send(&self.batch, ABOVE_CEILING, window)?;
+        let tcp = path.send(&self.batch, Load::Tcp { flows: 1 }, window)?;
+        let online = path.send(&self.online, ABOVE_CEILING, window)?;
+        let batch = udp.finish()?.mbit(window) + tcp.finish()?.mbit(window);
+        expect(&format!("{what}: batch's Mbit/s"), batch, 6.0..12.0)?;
+        expect(&format!("{what}: online's lost datagrams"), online.finish()?.lost(), ..=0)
+    }
+}
+
+/// What [`Bed::compete`] saw.
+struct Round {
+    batch: Trace,
+    online: Trace,
+    alone: Window,
+    together: Window,
+}
+
+impl Round {
+    fn online_p99_ms(&self) -> f64 {
+        let delay = self.online.delay_percentile(99, self.together);
+        delay.map_or(f64::INFINITY, |delay| delay.as_secs_f64() * 1e3)
+    }
+
+    /// For an online load of 70 Mbit/s: batch borrowed the link, and online did not notice.
+    fn expect_protected(&self, when: &str) -> Result<()> {
+        expect(&format!("{when}: batch's Mbit/s alone"), self.batch.mbit(self.alone), 80.0..)?;
+        expect(
+            &format!("{when}: batch's Mbit/s beside online"),
+            self.batch.mbit(self.together),
+            12.0..,
+        )?;
+        expect(&format!("{when}: online's p99 delay in ms"), self.online_p99_ms(), ..3.0)?;
+        expect(&format!("{when}: online's lost datagrams"), self.online.lost(), ..=0)
+    }
+
+    fn expect_harmed(&self, when: &str) -> Result<()> {
+        expect(&format!("{when}: online's p99 delay in ms"), self.online_p99_ms(), 15.0..)
+    }
+}
+
+/// The goodput, in Mbit/s, that `cgroup` gets when it offers [`ABOVE_CEILING`] along `path`.
+fn goodput(path: Path, cgroup: &Cgroup) -> Result<f64> {
+    let window = Time::soon().lasting(ms(300));
+    Ok(path.send(cgroup, ABOVE_CEILING, window)?.finish()?.mbit(window))
+}
+
+/// Checks a figure, and logs it so that a later failure shows what led up to it.
+fn expect<T: PartialOrd + std::fmt::Debug>(
+    what: &str,
+    value: T,
+    range: impl RangeBounds<T> + std::fmt::Debug,
+) -> Result<()> {
+    eprintln!("{what}: {value:.2?}");
+    ensure!(range.contains(&value), "{what}: {value:.2?}, expected {range:?}");
+    Ok(())
+}

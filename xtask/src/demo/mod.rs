@@ -1,0 +1,76 @@
+//! `cargo xtask demo`: the network contest without and with Colo, as a table and a picture.
+
+mod svg;
+
+use std::{fs, path::PathBuf};
+
+use anyhow::{Context, Result, anyhow};
+use colo_lab::{
+    harness::{Job, Kernel, Spec},
+    net::{Aggressor, Contest, LINK_MBIT, Mode, Outcome, Port, contest},
+};
+
+use self::svg::{Chart, Column};
+use crate::{
+    bench::net::{BUSY_P99, FIGURES, LOSS},
+    guest::{Lab, Profile},
+    host,
+};
+
+const KERNEL: Kernel = Kernel::V6_12;
+const RUNS: [(Mode, &str); 2] = [(Mode::Nothing, "Without Colo"), (Mode::Colo, "With Colo")];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where to draw the timeline [default: target/demo.svg]
+    #[arg(long, value_name = "PATH")]
+    svg: Option<PathBuf>,
+    /// Use the dev profile's binaries, which build sooner
+    #[arg(long)]
+    dev: bool,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    eprintln!("[1/3] Setting up and building");
+    let lab = Lab::prepare(if args.dev { Profile::Dev } else { Profile::Release }, &[KERNEL])?;
+
+    eprintln!(
+        "[2/3] Booting a throw-away guest. In it, batch runs four greedy TCP flows over a \
+         {LINK_MBIT} Mbit/s link,\n      while an online service is quiet, then busy, then rests."
+    );
+    let burst_kb = Port::default().burst_kb;
+    let jobs = RUNS.iter().map(|&(mode, _)| {
+        let aggressor = Aggressor::Tcp;
+        Job::new(contest, &Contest { mode, aggressor, nat: false, burst_kb, greedy: false })
+    });
+    let outcomes =
+        lab.run(&Spec::new(KERNEL).virtual_clock(), &jobs.collect::<Result<Vec<_>>>()?)?;
+    let outcomes: [Outcome; 2] = outcomes.try_into().map_err(|_| anyhow!("a run is missing"))?;
+
+    eprintln!("[3/3] Results\n");
+    println!("{:36}{:>14}{:>12}", "", RUNS[0].1, RUNS[1].1);
+    for figure in &FIGURES {
+        let [without, with] = outcomes.each_ref().map(|outcome| figure.show(outcome));
+        println!("{:36}{without:>14}{with:>12}", figure.label);
+    }
+    let caption = format!(
+        "Emulated: Linux {KERNEL} in QEMU on a virtual clock. Batch runs four greedy TCP flows \
+         over a {LINK_MBIT} Mbit/s link."
+    );
+    println!("\n{caption}");
+
+    let columns = [0, 1].map(|run| {
+        let outcome = &outcomes[run];
+        let (delay, loss) = (BUSY_P99.show(outcome), LOSS.show(outcome));
+        Column {
+            title: RUNS[run].1,
+            summary: format!("online: p99 delay {delay} when busy, {loss} lost"),
+            outcome,
+        }
+    });
+    let path = args.svg.unwrap_or_else(|| host::target().join("demo.svg"));
+    fs::write(&path, Chart { columns, caption: &caption }.to_string())
+        .with_context(|| format!("cannot write {}", path.display()))?;
+    println!("The timeline is in {}", path.display());
+    Ok(())
+}
