@@ -7,6 +7,8 @@ use std::{fmt, str::FromStr};
 use globset::{GlobBuilder, GlobSet};
 use serde::{Serialize, Serializer};
 
+use crate::text::is_invisible;
+
 const MAX_DEPTH: usize = 16;
 const MAX_NAME_BYTES: usize = 255;
 const MAX_PATH_BYTES: usize = 4096;
@@ -102,6 +104,10 @@ impl FromStr for Pattern {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let text = cgroup_path(text)?;
+        // Pasted along by accident, it would make a rule that looks right and never matches.
+        if text.contains(is_invisible) {
+            return Err("it holds an invisible character; retype it, or match that with *".into());
+        }
         if text.split('/').count() > MAX_DEPTH {
             return Err(format!("deeper than the limit of {MAX_DEPTH} components; use `**`"));
         }

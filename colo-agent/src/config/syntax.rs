@@ -39,6 +39,9 @@ fn explain(line: &str, cause: &str) -> String {
     if cause.contains("recurs") {
         return "nested deeper than the limit of 80; no setting needs more than three".into();
     }
+    if code.starts_with("```") {
+        return "this is a Markdown code fence; remove it, and the one that closes it".into();
+    }
     if code.starts_with(';') || code.starts_with("//") {
         return "this is not a TOML comment; start it with #".into();
     }

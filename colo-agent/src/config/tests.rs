@@ -103,6 +103,8 @@ fn an_error_names_the_line_the_key_the_value_and_the_fix() {
         ("cgroup", "cgruop", &["line 10", "mean `cgroup`"]),
         ("backup", "a\\-b", &["line 10", "single ones"]),
         ("backup", "caf\u{fffd}", &["line 10", "UTF-8"]),
+        ("backup", "backup\u{200b}", &["line 10", r"backup\u{200b}", "invisible"]),
+        ("[network]", "```toml\n[network]", &["line 1", "code fence"]),
         ("backup", "[a", &["line 10", "bad glob"]),
         ("\"batch\"", "\"online\"", &["line 12", "only batch has levels"]),
         ("level = 2", "level = 6", &["line 12", "workload.level = 6", "1 (yields first) to 5"]),
