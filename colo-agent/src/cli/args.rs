@@ -1,0 +1,149 @@
+//! The command line's grammar. The doc comments here are the text of `--help`.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{ArgGroup, Parser, Subcommand};
+use colo_common::units::{Bandwidth, Class, Level, Rate};
+
+use crate::config::{self, cgroup_path, check_interface_name};
+use crate::paths;
+
+const AFTER_HELP: &str = "\
+Examples:
+  colo doctor                                       see what this machine supports
+  colo run -- make -j32                             run a job on what is idle
+  colo class set system.slice/backup.service batch  make a running service batch
+  colo net set eth0 --batch-max 2Gbit               cap batch on one link
+
+Exit codes: 0 done, 1 failed, 2 wrong usage or input.";
+
+const GLOBAL: &str = "Global options";
+
+/// Lets batch work borrow a machine's idle network and CPU, and online services take them back
+#[derive(Parser)]
+#[command(name = "colo", version, after_help = AFTER_HELP)]
+pub(super) struct Args {
+    #[command(subcommand)]
+    pub command: Command,
+
+    /// Print JSON in place of text
+    #[arg(long, global = true, help_heading = GLOBAL)]
+    pub json: bool,
+
+    /// The agent's control socket
+    #[arg(long, global = true, help_heading = GLOBAL, value_name = "PATH", default_value = paths::SOCKET)]
+    pub socket: PathBuf,
+
+    /// Where the agent keeps its journal, for `restore`
+    #[arg(long, global = true, help_heading = GLOBAL, value_name = "DIR", default_value = paths::STATE_DIR)]
+    pub state_dir: PathBuf,
+}
+
+#[derive(Subcommand)]
+pub(super) enum Command {
+    /// Show what this machine supports, with fixes; needs no agent
+    Doctor,
+
+    /// Validate a config file and print the settings as understood; needs no agent
+    Check {
+        /// The file to validate
+        #[arg(default_value = config::DEFAULT_PATH)]
+        file: PathBuf,
+    },
+
+    /// Show what the agent enforces, and on which workloads
+    Status,
+
+    /// Run a command as batch
+    ///
+    /// The command takes this process's place, so it keeps the terminal and the environment, gets
+    /// signals directly, and its exit code is the exit code. If it cannot be made batch, it is
+    /// not started.
+    Run {
+        /// From 1 (yields first) to 5
+        #[arg(long, value_name = "N", default_value_t, allow_negative_numbers = true)]
+        level: Level,
+
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<OsString>,
+    },
+
+    /// Make the agent read its config file again; a bad file changes nothing
+    Reload,
+
+    /// Classify a cgroup at run time
+    #[command(subcommand)]
+    Class(ClassCommand),
+
+    /// Show or tune what batch may send
+    #[command(subcommand)]
+    Net(NetCommand),
+
+    /// Undo every change that an agent left behind; refuses while one runs
+    Restore,
+}
+
+#[derive(Subcommand)]
+pub(super) enum ClassCommand {
+    /// Make a cgroup and everything below it batch or online, whatever the config says
+    Set {
+        /// An existing cgroup, such as system.slice/backup.service
+        #[arg(value_parser = cgroup_path)]
+        cgroup: String,
+
+        /// batch (borrows) or online (is protected)
+        class: Class,
+
+        /// For batch: from 1 (yields first) to 5 [default: 3]
+        #[arg(long, value_name = "N", allow_negative_numbers = true)]
+        level: Option<Level>,
+    },
+
+    /// Drop what `class set` gave a cgroup, so that the config applies again
+    Reset {
+        /// The cgroup that was given to `class set`
+        #[arg(value_parser = cgroup_path)]
+        cgroup: String,
+    },
+}
+
+#[derive(Subcommand)]
+pub(super) enum NetCommand {
+    /// Show each link's limits, and each link's and workload's rate, marks and drops
+    Show,
+
+    /// Change limits at once; they outlast agent restarts, until `net reset`
+    ///
+    /// Write a rate like 100Mbit, 1.5Gbit/s or 12MB/s, and a share of the capacity like 10%.
+    #[command(group = ArgGroup::new("limits").required(true).multiple(true))]
+    Set {
+        /// The interface to change [default: all]
+        #[arg(value_name = "IFACE", value_parser = interface)]
+        interface: Option<String>,
+
+        /// What the link can carry
+        #[arg(long, value_name = "RATE", group = "limits", allow_hyphen_values = true)]
+        capacity: Option<Rate>,
+
+        /// What batch may send even when online wants everything
+        #[arg(long, value_name = "RATE|SHARE", group = "limits", allow_hyphen_values = true)]
+        batch_min: Option<Bandwidth>,
+
+        /// The most that batch may send, even on an idle link
+        #[arg(long, value_name = "RATE|SHARE", group = "limits", allow_hyphen_values = true)]
+        batch_max: Option<Bandwidth>,
+    },
+
+    /// Drop what `net set` changed, so that the config applies again
+    Reset {
+        /// The interface to reset [default: all]
+        #[arg(value_name = "IFACE", value_parser = interface)]
+        interface: Option<String>,
+    },
+}
+
+fn interface(name: &str) -> Result<String, String> {
+    check_interface_name(name).map(|()| name.to_owned())
+}

@@ -1,0 +1,143 @@
+//! `colo`: turns a command line into a request, and the answer into text or JSON.
+
+mod args;
+mod output;
+mod page;
+mod settings;
+mod views;
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{self, ExitCode};
+
+use clap::Parser;
+use colo_common::units::{Class, Level};
+
+use crate::config::{Config, Limits};
+use crate::report::api::{Request, Response, State};
+use crate::report::client;
+use args::{Args, ClassCommand, Command, NetCommand};
+use output::Output;
+
+pub fn main() -> ExitCode {
+    match execute(Args::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            output::tell(&failure.message);
+            ExitCode::from(failure.code)
+        }
+    }
+}
+
+struct Failure {
+    code: u8,
+    message: String,
+}
+
+impl Failure {
+    fn failed(message: impl ToString) -> Self {
+        Self { code: 1, message: message.to_string() }
+    }
+
+    fn invalid(message: impl ToString) -> Self {
+        Self { code: 2, message: message.to_string() }
+    }
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self::failed(format!("{error:#}"))
+    }
+}
+
+fn execute(args: Args) -> Result<(), Failure> {
+    let output = Output { json: args.json };
+    let request = match args.command {
+        Command::Doctor => return doctor(output),
+        Command::Check { file } => return check(&file, output),
+        Command::Restore => return restore(&args.state_dir, output),
+        Command::Run { level, command } => return run(&args.socket, level, &command),
+        Command::Status => Request::Status,
+        Command::Reload => Request::Reload,
+        Command::Class(command) => class_request(command)?,
+        Command::Net(command) => net_request(command)?,
+    };
+    present(client::call(&args.socket, &request)?, output)
+}
+
+fn class_request(command: ClassCommand) -> Result<Request, Failure> {
+    match command {
+        ClassCommand::Set { class: Class::Online, level: Some(_), .. } => {
+            Err(Failure::invalid("only batch has levels; leave out --level"))
+        }
+        ClassCommand::Set { cgroup, class, level } => {
+            Ok(Request::ClassSet { cgroup, class, level })
+        }
+        ClassCommand::Reset { cgroup } => Ok(Request::ClassReset { cgroup }),
+    }
+}
+
+fn net_request(command: NetCommand) -> Result<Request, Failure> {
+    Ok(match command {
+        NetCommand::Show => Request::NetShow,
+        NetCommand::Set { interface, capacity, batch_min, batch_max } => {
+            let limits = Limits { capacity, batch_min, batch_max };
+            limits.validate().map_err(Failure::invalid)?;
+            Request::NetSet { interface, limits }
+        }
+        NetCommand::Reset { interface } => Request::NetReset { interface },
+    })
+}
+
+fn present(response: Response, output: Output) -> Result<(), Failure> {
+    match response {
+        Response::Status(status) => output.report(&status, views::status),
+        Response::Net(report) => output.report(&report, views::net),
+        Response::Done { notes } => output.done(&notes),
+        Response::Invalid { message } => Err(Failure::invalid(message)),
+        Response::Failed { message } => Err(Failure::failed(message)),
+    }
+}
+
+fn doctor(output: Output) -> Result<(), Failure> {
+    let diagnosis = crate::doctor::examine();
+    output.report(&diagnosis, views::diagnosis)?;
+    if diagnosis.checks.iter().all(|check| check.health.state == State::Unsupported) {
+        return Err(Failure::failed("nothing is supported here; apply the fixes listed"));
+    }
+    Ok(())
+}
+
+fn check(file: &Path, output: Output) -> Result<(), Failure> {
+    let config = settings::with_defaults(Config::load(file).map_err(Failure::invalid)?);
+    output.report(&config, |config| settings::view(file, config))
+}
+
+fn restore(state_dir: &Path, output: Output) -> Result<(), Failure> {
+    let restored = crate::enforce::restore(state_dir)?;
+    output.report(&restored, views::restored)?;
+    if !restored.problems.is_empty() {
+        return Err(Failure::failed("not everything was restored; see the problems listed"));
+    }
+    Ok(())
+}
+
+/// Becomes the command once this process is batch. Returns only if either step fails.
+fn run(socket: &Path, level: Level, command: &[OsString]) -> Result<(), Failure> {
+    let (program, arguments) =
+        command.split_first().ok_or_else(|| Failure::invalid("name a command to run"))?;
+    // Standard output belongs to the command, with or without --json.
+    present(client::call(socket, &Request::Run { level })?, Output { json: false })?;
+
+    let error = process::Command::new(program).args(arguments).exec();
+    let (code, fix) = match error.kind() {
+        ErrorKind::NotFound => (127, "check its name and PATH"),
+        _ => (126, "check that it is an executable program"),
+    };
+    Err(Failure { code, message: format!("cannot run {}: {error}; {fix}", program.display()) })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,62 @@
+//! The only place where the CLI writes to its standard streams.
+
+use std::io::{self, ErrorKind, Write};
+
+use serde::Serialize;
+
+use super::Failure;
+use super::page::Page;
+use crate::text::{is_invisible, plain};
+
+#[derive(Clone, Copy)]
+pub(super) struct Output {
+    pub json: bool,
+}
+
+impl Output {
+    pub(super) fn report<T: Serialize>(
+        self,
+        report: &T,
+        view: impl FnOnce(&T) -> Page,
+    ) -> Result<(), Failure> {
+        print(&if self.json { json(report)? } else { view(report).into_text() })
+    }
+
+    /// A change that went through is silent, but for the agent's notes on it.
+    pub(super) fn done(self, notes: &[String]) -> Result<(), Failure> {
+        if self.json {
+            return print(&json(&serde_json::json!({ "notes": notes }))?);
+        }
+        notes.iter().for_each(|note| tell(&format!("note: {note}")));
+        Ok(())
+    }
+}
+
+/// Writes a line to standard error. If that fails there is nowhere left to say so.
+pub(super) fn tell(message: &str) {
+    let _ = writeln!(io::stderr(), "colo: {}", plain(message));
+}
+
+fn print(text: &str) -> Result<(), Failure> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        // A reader such as `head` leaves once it has seen enough.
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Failure::failed(format!("cannot write the output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// JSON that is also safe on a terminal: serde_json escapes only the C0 controls.
+pub(super) fn json(report: &impl Serialize) -> Result<String, Failure> {
+    let mut text = String::new();
+    for c in serde_json::to_string_pretty(report).map_err(Failure::failed)?.chars() {
+        if c != '\n' && is_invisible(c) {
+            text.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
+        } else {
+            text.push(c);
+        }
+    }
+    Ok(text + "\n")
+}

@@ -1,0 +1,65 @@
+//! What `colo check` shows: a config file as the agent understands it.
+
+use std::path::Path;
+
+use super::page::Column::{Left, Right};
+use super::page::{Page, or_dash};
+use crate::config::{Config, Limits};
+
+/// Spells out what each link inherits and every default that does not depend on the machine.
+pub(super) fn with_defaults(mut config: Config) -> Config {
+    let shared = config.network.limits;
+    for limits in config.network.links.values_mut().chain([&mut config.network.limits]) {
+        let merged = limits.or(shared);
+        let (floor, ceiling) = (merged.floor(), merged.ceiling());
+        let floor = if floor.exceeds(ceiling, merged.capacity) { ceiling } else { floor };
+        *limits = Limits { batch_min: Some(floor), batch_max: Some(ceiling), ..merged };
+    }
+    config
+}
+
+pub(super) fn view(file: &Path, config: &Config) -> Page {
+    let Config { network, cpu, workloads } = config;
+    let switch = |enabled| if enabled { "enabled" } else { "off" };
+    let interfaces = match &network.interfaces {
+        Some(names) => names.join(", "),
+        None => "those that carry a default route".to_owned(),
+    };
+
+    let mut page = Page::default();
+    page.line(&format!("{} is valid.", file.display()));
+    page.gap();
+    page.line(&format!("cpu:         {}", switch(cpu.enabled)));
+    page.line(&format!("network:     {}", switch(network.enabled)));
+    page.line(&format!("interfaces:  {interfaces}"));
+
+    let rest = if network.links.is_empty() { "(all)" } else { "(others)" };
+    let links = network.links.iter().map(|(name, limits)| (name.as_str(), limits));
+    page.table(
+        [Left("LINK"), Right("CAPACITY"), Right("BATCH MIN"), Right("BATCH MAX")],
+        links.chain([(rest, &network.limits)]).map(|(name, limits)| {
+            [
+                name.to_owned(),
+                limits.capacity.map_or_else(|| "link speed".to_owned(), |rate| rate.to_string()),
+                limits.floor().to_string(),
+                limits.ceiling().to_string(),
+            ]
+        }),
+    );
+    page.table(
+        [Right("LINE"), Left("RULE"), Left("CLASS"), Right("LEVEL")],
+        workloads.iter().map(|rule| {
+            [
+                rule.line.to_string(),
+                rule.selector.to_string(),
+                rule.class.to_string(),
+                or_dash(rule.batch_level()),
+            ]
+        }),
+    );
+    if workloads.is_empty() {
+        page.gap();
+        page.line("No [[workload]] rules: only `colo run` and `colo class set` make work batch.");
+    }
+    page
+}

@@ -1,0 +1,125 @@
+use clap::CommandFactory;
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use super::page::Column::{Left, Right};
+use super::page::Page;
+use super::*;
+
+fn shown<T: DeserializeOwned>(view: fn(&T) -> Page, report: Value) -> String {
+    view(&serde_json::from_value(report).unwrap()).into_text()
+}
+
+#[test]
+fn the_grammar_is_consistent() {
+    Args::command().debug_assert();
+}
+
+#[test]
+fn run_leaves_the_commands_own_flags_alone() {
+    for line in ["colo run --level 2 -- job --json -h", "colo run --level 2 job --json -h"] {
+        let args = Args::try_parse_from(line.split(' ')).unwrap();
+        let Command::Run { level, command } = args.command else { panic!("not run") };
+        assert_eq!((level.get(), args.json), (2, false));
+        assert_eq!(command, ["job", "--json", "-h"]);
+    }
+}
+
+#[test]
+fn refusals_and_failures_have_their_own_exit_codes() {
+    let code = |response| present(response, Output { json: false }).err().map(|error| error.code);
+    assert_eq!(code(Response::Done { notes: Vec::new() }), None);
+    assert_eq!(code(Response::Failed { message: String::new() }), Some(1));
+    assert_eq!(code(Response::Invalid { message: String::new() }), Some(2));
+}
+
+#[test]
+fn columns_align_by_the_width_of_the_escaped_text() {
+    let mut page = Page::default();
+    let rows = [["批处理", "1"], ["a\nb", "22"]].map(|row| row.map(String::from));
+    page.table([Left("NAME"), Right("N")], rows);
+    assert_eq!(page.into_text(), "NAME     N\n批处理   1\na\\nb    22\n");
+}
+
+#[test]
+fn json_escapes_invisible_characters_without_changing_them() {
+    let name = "a\u{9b}\u{202e}\u{e0041}\n";
+    let text = output::json(&name).ok().unwrap();
+    assert!(text.is_ascii());
+    assert_eq!(serde_json::from_str::<String>(&text).unwrap(), name);
+}
+
+#[test]
+fn status_lists_batch_counts_online_and_gives_every_fix() {
+    let report = json!({
+        "version": "1.0.0", "pid": 7, "mode": "enforcing",
+        "features": [
+            {"name": "network", "state": "unsupported", "reason": "no fq", "fix": "load it"},
+            {"name": "cpu", "state": "enforced"},
+        ],
+        "workloads": [
+            {"cgroup": "web", "class": "online"},
+            {"cgroup": "job\u{1b}", "class": "batch", "level": 2, "source": "line 3",
+             "cpu": {"state": "degraded", "reason": "nested", "fix": "move it"}},
+        ],
+        "overrides": [], "warnings": ["disk full"],
+    });
+    let expected = r"colo-agent 1.0.0, pid 7, enforcing
+
+FEATURE  STATE        DETAIL
+network  unsupported  no fq
+                      fix: load it
+cpu      enforced
+
+BATCH WORKLOAD  LEVEL  CPU       SOURCE
+job\u{1b}           2  degraded  line 3
+
+Workloads: 1 batch, 1 online.
+
+CPU priority of job\u{1b} is degraded:
+  nested
+  fix: move it
+
+Warnings:
+  disk full
+";
+    assert_eq!(shown(views::status, report), expected);
+}
+
+#[test]
+fn net_show_gives_limits_counters_and_each_fix_once() {
+    let sent =
+        |rate| json!({"bytes": 9000, "packets": 6, "marks": 2, "drops": 1, "rate_bps": rate});
+    let report = json!({
+        "state": "degraded", "reason": "no fq", "fix": "load it",
+        "links": [{
+            "name": "eth0", "uplink": "bond0", "attach": "tcx",
+            "state": "degraded", "reason": "no fq", "fix": "load it",
+            "capacity_bps": 1_000_000_000, "batch_min_bps": 100_000_000,
+            "online": sent(0), "batch": sent(97_300_000),
+        }],
+        "workloads": [{"cgroup": "job", "class": "batch", "level": 3, "egress": sent(97_300_000)}],
+    });
+    let expected = "\
+LINK                STATE     HOOK  CAPACITY   BATCH MIN  BATCH MAX
+eth0 (under bond0)  degraded  tcx   1 Gbit/s  100 Mbit/s          -
+
+LINK  CLASS          RATE  BYTES  PACKETS  MARKS  DROPS
+eth0  online      0 bit/s   9000        6      2      1
+eth0  batch   97.3 Mbit/s   9000        6      2      1
+
+WORKLOAD  CLASS           RATE  BYTES  PACKETS  MARKS  DROPS
+job       batch 3  97.3 Mbit/s   9000        6      2      1
+
+eth0 (under bond0) is degraded:
+  no fq
+  fix: load it
+";
+    assert_eq!(shown(views::net, report), expected);
+}
+
+#[test]
+fn net_show_without_links_says_why() {
+    let report = json!({"state": "off", "reason": "disabled", "fix": "enable", "links": [], "workloads": []});
+    assert_eq!(shown(views::net, report), "Network pacing is off:\n  disabled\n  fix: enable\n");
+}
