@@ -16,7 +16,7 @@ use crate::guest::Lab;
 /// A port burst of two packets, which hides nothing of a large GSO packet.
 const SMALL_BURST_KB: u32 = 3;
 
-/// Narrows the matrix. Each option takes a list, and by default has every value.
+/// Narrows the matrix. Each option takes a list, and by default has every value that tells something.
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Network suite")]
 pub struct Options {
@@ -49,7 +49,12 @@ impl Options {
             let nats: &[bool] = if burst_kb == usual { &[false, true] } else { &[false] };
             for aggressor in or(&self.load, Aggressor::value_variants()) {
                 for nat in or(&self.nat, nats) {
-                    let modes = or(&self.mode, Mode::value_variants()).into_iter();
+                    // fq_codel matters only to senders that slow down for it.
+                    let modes: &[Mode] = match aggressor {
+                        Aggressor::Tcp => Mode::value_variants(),
+                        Aggressor::Flood => &[Mode::Nothing, Mode::Htb, Mode::Colo],
+                    };
+                    let modes = or(&self.mode, modes).into_iter();
                     contests.extend(modes.map(|mode| Contest {
                         mode,
                         aggressor,
@@ -131,7 +136,7 @@ impl Figure {
     }
 
     const fn delay(label: &'static str, most: f64, read: fn(&Outcome) -> Option<f64>) -> Self {
-        Self { decimals: 2, ..Self::time(label, most, read) }
+        Self { decimals: 3, ..Self::time(label, most, read) }
     }
 
     pub fn show(&self, outcome: &Outcome) -> String {
@@ -190,6 +195,7 @@ const GREEDY_FIGURES: [Figure; 3] = [
 ];
 
 /// Compares runs that differ only in their mode. Targets are judged where Colo is among them.
+/// "Below HTB's" is judged against plain HTB; the fq_codel column is there to be read beside it.
 fn table(runs: &[Run]) -> Table {
     let under = |mode| runs.iter().find(|run| run.contest.mode == mode).map(|run| &run.outcome);
     let cells =

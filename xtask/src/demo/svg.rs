@@ -119,11 +119,14 @@ impl Column<'_> {
             r#"<polyline points="{line}" fill="none" stroke="{ONLINE}" stroke-width="2"/>"#
         )?;
 
+        if index == 0 {
+            text(f, (left - 8.0, 72.0), r#"text-anchor="end""#, "Online:")?;
+        }
         let centred = r#"text-anchor="middle""#;
         for phase in &self.outcome.phases {
             let (from, to) =
                 (goodput.x(phase.start.as_secs_f64()), goodput.x(phase.end.as_secs_f64()));
-            text(f, (f64::midpoint(from, to), 74.0), centred, &format!("online {}", phase.name))?;
+            text(f, (f64::midpoint(from, to), 72.0), centred, &phase.name)?;
             if !phase.start.is_zero() {
                 let end = delay.y(0.0);
                 writeln!(

@@ -17,10 +17,10 @@ use crate::harness::progress;
 
 /// Batch runs alone for this long first, so that TCP's slow start is over.
 const WARM_UP: Duration = ms(300);
-const QUIET: Duration = ms(1000);
+const QUIET: Duration = ms(500);
 const BUSY: Duration = ms(2000);
-const REST: Duration = ms(700);
-const GREEDY: Duration = ms(1500);
+const REST: Duration = ms(500);
+const GREEDY: Duration = ms(1000);
 
 const BUSY_MBIT: u64 = 70;
 const FLOOR_PERCENT: u64 = 10;
@@ -33,7 +33,10 @@ const RAMP: Duration = ms(50);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 pub enum Mode {
     Nothing,
+    /// Two priorities and a floor, with the default FIFO in each class.
     Htb,
+    /// The same with fq_codel in each class, which keeps TCP's GSO packets small.
+    HtbCodel,
     Colo,
 }
 
@@ -42,6 +45,7 @@ impl Mode {
         match self {
             Self::Nothing => "nothing",
             Self::Htb => "HTB",
+            Self::HtbCodel => "HTB + fq_codel",
             Self::Colo => "Colo",
         }
     }
@@ -60,7 +64,7 @@ impl Aggressor {
     pub const fn load(self) -> Load {
         match self {
             Self::Tcp => Load::Tcp { flows: 4 },
-            Self::Flood => Load::udp(150),
+            Self::Flood => Load::FLOOD,
         }
     }
 }
@@ -136,7 +140,11 @@ pub fn contest(Contest { mode, aggressor, nat, burst_kb, greedy }: Contest) -> R
     let online_pod = network.pod(Attach::Routed { nat })?;
     let batch_pod = network.pod(Attach::Routed { nat })?;
     let (online, batch) = (Cgroup::new("online")?, Cgroup::new("batch")?);
-    let _htb = (mode == Mode::Htb).then(|| htb(&batch_pod)).transpose()?;
+    let _htb = match mode {
+        Mode::Htb => Some(htb(&batch_pod, "pfifo")?),
+        Mode::HtbCodel => Some(htb(&batch_pod, "fq_codel")?),
+        Mode::Nothing | Mode::Colo => None,
+    };
     let floor = format!("batch_min = \"{FLOOR_PERCENT}%\"");
     let _agent = (mode == Mode::Colo).then(|| Agent::start(&config(&floor))).transpose()?;
 
@@ -166,8 +174,8 @@ pub fn contest(Contest { mode, aggressor, nat, burst_kb, greedy }: Contest) -> R
 crate::scenario!(contest);
 
 /// Two priorities and a floor, as a careful operator would set them up: shaped to 97% so that the
-/// queue forms on the host, fq_codel in each class, and classified before NAT hides the address.
-fn htb(batch_pod: &Node) -> Result<Undo> {
+/// queue forms on the host, `leaf` in each class, and classified before NAT hides the address.
+fn htb(batch_pod: &Node, leaf: &str) -> Result<Undo> {
     let (ceil, floor) = (LINK_MBIT * 97 / 100, LINK_MBIT * FLOOR_PERCENT / 100);
     let rest = ceil - floor;
     let class = format!("class add dev {UPLINK} parent");
@@ -178,8 +186,8 @@ fn htb(batch_pod: &Node) -> Result<Undo> {
         {class} 1: classid 1:1 htb rate {ceil}mbit {limits}
         {class} 1:1 classid 1:10 htb rate {rest}mbit {limits} prio 0
         {class} 1:1 classid 1:20 htb rate {floor}mbit {limits} prio 1
-        qdisc add dev {UPLINK} parent 1:10 fq_codel
-        qdisc add dev {UPLINK} parent 1:20 fq_codel\nEND"
+        qdisc add dev {UPLINK} parent 1:10 {leaf}
+        qdisc add dev {UPLINK} parent 1:20 {leaf}\nEND"
     ))?;
     Network::mangle(batch_pod, "meta priority set 1:20")
 }

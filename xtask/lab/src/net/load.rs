@@ -25,24 +25,43 @@ const ECT_0: u8 = 0b10;
 pub enum Load {
     /// Connections that each send as fast as TCP lets them.
     Tcp { flows: usize },
-    /// Evenly spaced datagrams that take no notice of loss.
-    Udp { payload: usize, interval: Duration, ecn: bool },
+    /// Datagrams at a steady rate, which take no notice of loss.
+    Udp(Pace),
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Pace {
+    payload: usize,
+    /// Between datagrams, on average.
+    interval: Duration,
+    /// How many are sent back to back.
+    train: u64,
+    ecn: bool,
+}
+
+impl Pace {
+    const fn full(mbit: u64) -> Self {
+        let interval = Duration::from_nanos(FULL as u64 * 8000 / mbit);
+        Self { payload: FULL, interval, train: 1, ecn: false }
+    }
 }
 
 impl Load {
-    /// A small datagram every 2 ms: too light to matter, and enough for a 99th percentile.
-    pub const PROBES: Self = Self::Udp { payload: 64, interval: ms(2), ecn: false };
+    /// A small datagram every millisecond: too light to matter, and enough for a 99th percentile.
+    pub const PROBES: Self = Self::Udp(Pace { payload: 64, interval: ms(1), train: 1, ecn: false });
 
-    /// Full datagrams that carry `mbit` Mbit/s of payload.
+    /// 150 Mbit/s of full datagrams. They go in fours, as waking up is dear under emulation.
+    pub const FLOOD: Self = Self::Udp(Pace { train: 4, ..Pace::full(150) });
+
+    /// Evenly spaced full datagrams that carry `mbit` Mbit/s of payload.
     pub const fn udp(mbit: u64) -> Self {
-        let interval = Duration::from_nanos(FULL as u64 * 8000 / mbit);
-        Self::Udp { payload: FULL, interval, ecn: false }
+        Self::Udp(Pace::full(mbit))
     }
 
     /// The same datagrams, declared ECN-capable. TCP negotiates that for itself.
     pub const fn ecn_capable(self) -> Self {
         match self {
-            Self::Udp { payload, interval, .. } => Self::Udp { payload, interval, ecn: true },
+            Self::Udp(pace) => Self::Udp(Pace { ecn: true, ..pace }),
             tcp => tcp,
         }
     }
@@ -67,9 +86,7 @@ pub(super) fn send(Orders { load, to, window }: Orders) -> Result<u64> {
             }
             Ok(0)
         }),
-        Load::Udp { payload, interval, ecn } => {
-            paced(&connect(to, ecn)?, payload, interval, window)
-        }
+        Load::Udp(pace) => paced(&connect(to, pace.ecn)?, pace, window),
     }
 }
 crate::role!(send);
@@ -112,15 +129,17 @@ fn connect(to: SocketAddr, ecn: bool) -> Result<UdpSocket> {
     Ok(socket)
 }
 
-fn paced(socket: &UdpSocket, payload: usize, interval: Duration, window: Window) -> Result<u64> {
+fn paced(socket: &UdpSocket, pace: Pace, window: Window) -> Result<u64> {
     // The default slack of 50 µs would send datagrams in pairs.
     nix::sys::prctl::set_timerslack(1)?;
-    let mut datagram = vec![0; payload.max(HEADER)];
+    let mut datagram = vec![0; pace.payload];
     // A sender that starts late does not make up for it with a burst.
     let mut due = window.start.max(Time::now());
     let mut sequence = 0u64;
     while due < window.end {
-        due.wait();
+        if sequence.is_multiple_of(pace.train) {
+            due.wait();
+        }
         datagram[..8].copy_from_slice(&sequence.to_le_bytes());
         datagram[8..HEADER].copy_from_slice(&Time::now().as_nanos().to_le_bytes());
         if let Err(error) = socket.send(&datagram) {
@@ -130,7 +149,7 @@ fn paced(socket: &UdpSocket, payload: usize, interval: Duration, window: Window)
             }
         }
         sequence += 1;
-        due = due + interval;
+        due = due + pace.interval;
     }
     Ok(sequence)
 }

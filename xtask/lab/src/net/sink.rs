@@ -46,7 +46,7 @@ impl Sink {
                 let listener = TcpListener::bind((ip, 0)).with_context(listening)?;
                 (listener.local_addr()?, std::thread::spawn(move || streams(&listener, &stopped)))
             }
-            Load::Udp { .. } => {
+            Load::Udp(_) => {
                 let socket = bind_udp(ip).with_context(listening)?;
                 (socket.local_addr()?, std::thread::spawn(move || datagrams(&socket, &stopped)))
             }
