@@ -98,7 +98,8 @@ impl Tools {
     fn cargo(&self, verb: &str) -> Result<Command> {
         let cargo_home = env::var_os("CARGO_HOME").map(PathBuf::from);
         let cargo_home = cargo_home.or_else(|| Some(env::home_dir()?.join(".cargo")));
-        let registry = cargo_home.context("neither CARGO_HOME nor HOME is set")?.join("registry/src");
+        let registry =
+            cargo_home.context("neither CARGO_HOME nor HOME is set")?.join("registry/src");
 
         // BTF names source files. Of the prefixes that match, rustc takes the last.
         let mut prefixes = vec![(root().to_owned(), "colo"), (self.library.clone(), "rust")];
@@ -158,7 +159,8 @@ fn library() -> Result<PathBuf> {
 
     if find().is_none() {
         eprintln!("Adding the rust-src component with rustup");
-        if let Err(error) = host::output(Command::new("rustup").args(["component", "add", "rust-src"]))
+        if let Err(error) =
+            host::output(Command::new("rustup").args(["component", "add", "rust-src"]))
         {
             eprintln!("{error:#}\nInstalling conda-forge's rust-src into {}", prefix.display());
             host::run(

@@ -142,7 +142,9 @@ impl Tally {
     fn objection(&self, in_ci: bool) -> Option<&'static str> {
         match self {
             Self { failed: 1.., .. } => Some("Some tests failed."),
-            Self { skipped: 1.., .. } if in_ci => Some("With CI=true, a skipped test fails the run."),
+            Self { skipped: 1.., .. } if in_ci => {
+                Some("With CI=true, a skipped test fails the run.")
+            }
             Self { passed: 0, skipped: 0, .. } => Some("No test matches the filter."),
             _ => None,
         }

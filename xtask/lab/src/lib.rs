@@ -1,6 +1,7 @@
 //! Colo's kernel tests and benchmark scenarios. `cargo xtask` reads the registry from this
 //! library, and carries the `colo-lab` binary into guests to run what it finds there.
 
+mod agent;
 pub mod cpu;
 pub mod fixture;
 pub mod harness;

@@ -50,12 +50,15 @@ fn table(Measured { kernel, layout, alone, nothing, colo }: &Measured) -> Table 
     let cases = [alone, nothing, colo];
     let p99 = cases.map(|runs| Spread::of(runs.iter().map(|run| run.p99.as_secs_f64())));
     let cpu_use = cases.map(|runs| Spread::of(runs.iter().map(|run| run.cpu_use)));
-    let rise = cases.map(|runs| Spread::of(runs.iter().zip(alone).map(|(run, alone)| run.rise_over(alone))));
+    let rise = cases
+        .map(|runs| Spread::of(runs.iter().zip(alone).map(|(run, alone)| run.rise_over(alone))));
     let signed = |fraction: f64| format!("{:+.1}%", fraction * 100.0);
 
     let layout = format!("{layout:?}").to_lowercase();
     let mut table = Table::new(
-        format!("CPU, {layout} layout, Linux {kernel}: median of {RUNS} runs of {REQUESTS} requests"),
+        format!(
+            "CPU, {layout} layout, Linux {kernel}: median of {RUNS} runs of {REQUESTS} requests"
+        ),
         &["alone", "nothing", "Colo"],
     );
     table.note("service p99", p99.map(|p99| format!("{:.2} ms", p99.median * 1e3)));

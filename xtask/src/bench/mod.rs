@@ -1,7 +1,7 @@
 //! `cargo xtask bench`: measures Colo against its targets. One file a suite.
 
-pub mod net;
 mod cpu;
+pub mod net;
 mod table;
 
 use std::fs;
@@ -64,7 +64,12 @@ impl Bench {
 /// Returns whether every target was met.
 pub fn run(args: Args) -> Result<bool> {
     let profile = if args.dev { Profile::Dev } else { Profile::Release };
-    let mut bench = Bench { lab: Lab::prepare(profile, &args.kernel)?, kernels: args.kernel, net: args.net, missed: 0 };
+    let mut bench = Bench {
+        lab: Lab::prepare(profile, &args.kernel)?,
+        kernels: args.kernel,
+        net: args.net,
+        missed: 0,
+    };
     for (name, suite) in SUITES {
         if args.suite.is_empty() || args.suite.iter().any(|wanted| wanted == name) {
             suite(&mut bench)?;

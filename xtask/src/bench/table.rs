@@ -19,7 +19,13 @@ impl Table {
     }
 
     /// A figure with a target, which Colo has `met` or not.
-    pub fn row(&mut self, label: &str, cells: impl IntoIterator<Item = String>, target: &str, met: bool) {
+    pub fn row(
+        &mut self,
+        label: &str,
+        cells: impl IntoIterator<Item = String>,
+        target: &str,
+        met: bool,
+    ) {
         self.missed += usize::from(!met);
         self.push(label, cells, [target, if met { "met" } else { "MISSED" }]);
     }
@@ -34,7 +40,8 @@ impl Table {
     }
 
     fn push(&mut self, label: &str, cells: impl IntoIterator<Item = String>, verdict: [&str; 2]) {
-        let row: Vec<_> = [label.into()].into_iter().chain(cells).chain(verdict.map(Into::into)).collect();
+        let row: Vec<_> =
+            [label.into()].into_iter().chain(cells).chain(verdict.map(Into::into)).collect();
         assert_eq!(row.len(), self.header.len(), "`{label}` needs one cell for each column");
         self.rows.push(row);
     }

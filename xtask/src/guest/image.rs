@@ -100,7 +100,8 @@ fn unpack(package: &Path, work: &Path) -> Result<()> {
     )?;
     let files: Vec<_> = plan.lines().filter_map(|line| line.strip_prefix("insmod ")).collect();
     // The numbers make init's glob load each module after those that it needs.
-    for (index, file) in files.iter().enumerate().filter(|&(at, file)| !files[..at].contains(file)) {
+    for (index, file) in files.iter().enumerate().filter(|&(at, file)| !files[..at].contains(file))
+    {
         let plain = Command::new("xz").args(["-dcf", file.trim()]).output()?;
         anyhow::ensure!(plain.status.success(), "cannot decompress {file}");
         fs::write(boot_modules.join(format!("{index:02}.ko")), plain.stdout)?;

@@ -61,7 +61,8 @@ impl Lab {
         let mut build = host::cargo();
         build.args(["build", "--profile", name, "--bin", LAB]);
         match given {
-            Some(_) => build.args(["--package", LAB]),
+            // With xtask selected too, the lab's library is the one that is built already.
+            Some(_) => build.args(["--package", LAB, "--package", "xtask"]),
             None => build.arg("--workspace").args(PRODUCT.map(|binary| format!("--bin={binary}"))),
         };
         host::run(&mut build)?;
@@ -103,7 +104,9 @@ impl Lab {
             let mut guest = Guest::boot(spec, self.binaries.path(), jobs)?;
             while let Some((job, rest)) = jobs.split_first() {
                 let event = guest.next_event(patience(spec, job));
-                match event.unwrap_or_else(|error| Event::Finished(Outcome::Failed(error.to_string()))) {
+                match event
+                    .unwrap_or_else(|error| Event::Finished(Outcome::Failed(error.to_string())))
+                {
                     Event::Finished(Outcome::Failed(report)) => {
                         let report = format!("{report}\n--- console\n{}", guest.console());
                         observe(job, Event::Finished(Outcome::Failed(report)))?;

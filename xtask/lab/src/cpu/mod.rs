@@ -23,7 +23,9 @@ impl Layout {
     /// The service's cgroup, and batch's.
     fn build(self) -> Result<(Cgroup, Cgroup)> {
         match self {
-            Self::Sibling => Ok((Cgroup::with_weight("service", 100)?, Cgroup::with_weight("batch", 100)?)),
+            Self::Sibling => {
+                Ok((Cgroup::with_weight("service", 100)?, Cgroup::with_weight("batch", 100)?))
+            }
         }
     }
 }
