@@ -17,7 +17,7 @@ use crate::harness::progress;
 
 /// Batch runs alone for this long first, so that TCP's slow start is over.
 const WARM_UP: Duration = ms(300);
-const QUIET: Duration = ms(500);
+const QUIET: Duration = ms(1000);
 const BUSY: Duration = ms(2000);
 const REST: Duration = ms(500);
 const GREEDY: Duration = ms(1000);

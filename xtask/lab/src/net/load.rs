@@ -47,8 +47,8 @@ impl Pace {
 }
 
 impl Load {
-    /// A small datagram every millisecond: too light to matter, and enough for a 99th percentile.
-    pub const PROBES: Self = Self::Udp(Pace { payload: 64, interval: ms(1), train: 1, ecn: false });
+    /// A small datagram every 2 ms: too light to matter, and enough for a 99th percentile.
+    pub const PROBES: Self = Self::Udp(Pace { payload: 64, interval: ms(2), train: 1, ecn: false });
 
     /// 150 Mbit/s of full datagrams. They go in fours, as waking up is dear under emulation.
     pub const FLOOD: Self = Self::Udp(Pace { train: 4, ..Pace::full(150) });
