@@ -16,7 +16,7 @@ use std::path::Path;
 use serde::Serialize;
 
 pub use error::ConfigError;
-pub use network::{Limits, MAX_INTERFACES, Network, check_interface_name};
+pub use network::{Limits, Network, check_interface_name};
 pub use pattern::{Pattern, cgroup_path};
 use reader::Section;
 pub use rule::{Rule, Selector};

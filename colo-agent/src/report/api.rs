@@ -16,12 +16,25 @@ pub(crate) enum Request {
     NetShow,
     Reload,
     /// Moves the calling process into a new batch cgroup.
-    Run { level: Level },
-    ClassSet { cgroup: String, class: Class, level: Option<Level> },
-    ClassReset { cgroup: String },
+    Run {
+        level: Level,
+    },
+    ClassSet {
+        cgroup: String,
+        class: Class,
+        level: Option<Level>,
+    },
+    ClassReset {
+        cgroup: String,
+    },
     /// With no interface, applies to all of them.
-    NetSet { interface: Option<String>, limits: Limits },
-    NetReset { interface: Option<String> },
+    NetSet {
+        interface: Option<String>,
+        limits: Limits,
+    },
+    NetReset {
+        interface: Option<String>,
+    },
 }
 
 impl Request {
@@ -36,11 +49,17 @@ pub(crate) enum Response {
     Status(Status),
     Net(NetReport),
     /// The change is in force, but for whatever `notes` say.
-    Done { notes: Vec<String> },
+    Done {
+        notes: Vec<String>,
+    },
     /// The request was wrong, and nothing changed. The CLI exits 2.
-    Invalid { message: String },
+    Invalid {
+        message: String,
+    },
     /// The request could not be carried out. The CLI exits 1.
-    Failed { message: String },
+    Failed {
+        message: String,
+    },
 }
 
 /// How well a feature works. Later variants are worse, but for `Off`, which is by choice.
@@ -93,9 +112,44 @@ impl Health {
         Self { state: State::Off, ..Self::degraded(reason, fix) }
     }
 
+    /// For a change that the kernel or the disk refused.
+    pub(crate) fn failed(cause: impl Into<String>) -> Self {
+        Self::unsupported(cause, "remove that cause; it is tried again every few seconds")
+    }
+
+    /// The health of a whole, from its named parts. `None` if they are all enforced.
+    pub(crate) fn of_parts<'a>(parts: impl Iterator<Item = (&'a str, &'a Self)>) -> Option<Self> {
+        let parts: Vec<_> = parts.collect();
+        let short: Vec<_> =
+            parts.iter().filter(|(_, part)| part.state != State::Enforced).collect();
+        let (name, worst) = short.iter().rev().max_by_key(|(_, part)| part.state)?;
+        let others = if short.len() > 1 {
+            format!(" (and {} more)", short.len() - 1)
+        } else {
+            String::new()
+        };
+        let any_works = parts.iter().any(|(_, part)| part.state <= State::Degraded);
+        Some(Self {
+            state: if any_works { State::Degraded } else { worst.state },
+            reason: Some(format!(
+                "{name}{others}: {}",
+                worst.reason.as_deref().unwrap_or_default()
+            )),
+            fix: worst.fix.clone(),
+        })
+    }
+
     /// Keeps whichever is worse; of two equals, the first.
     pub(crate) fn or_worse(self, other: Self) -> Self {
         if other.state > self.state { other } else { self }
+    }
+}
+
+impl std::fmt::Display for Health {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(self.state.as_str())?;
+        self.reason.iter().try_for_each(|reason| write!(f, ": {reason}"))?;
+        self.fix.iter().try_for_each(|fix| write!(f, ". Fix: {fix}"))
     }
 }
 

@@ -2,3 +2,5 @@
 
 pub(crate) mod api;
 pub(crate) mod client;
+pub(crate) mod events;
+pub(crate) mod server;

@@ -1,1 +1,12 @@
 //! Map layouts and arithmetic that the kernel programs share with the agent.
+//!
+//! A change under this folder changes the BPF object: run `cargo xtask bpf`. Every function here
+//! is inlined, because the verifier allows no call while a spin lock is held.
+
+mod clock;
+mod maps;
+mod tag;
+
+pub use clock::{Clock, Cost, Pacing, Packet, Verdict};
+pub use maps::*;
+pub use tag::{FLOW_ENTRIES, FlowEntry, Tag};

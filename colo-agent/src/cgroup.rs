@@ -1,0 +1,168 @@
+//! Where the cgroup hierarchies are, and the few files that cgroups-rs does not cover.
+
+use std::{
+    fs::{self, File},
+    io::{self, ErrorKind, Write},
+    os::unix::fs::{DirEntryExt, MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use cgroups_rs::fs::cpu::CpuController;
+use serde::{Deserialize, Serialize};
+
+/// The mounted hierarchies that Colo uses.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Hierarchies {
+    /// cgroup v2, by which packets are classified.
+    pub unified: Option<PathBuf>,
+    /// The cpu controller, where it is on cgroup v1.
+    pub cpu_v1: Option<PathBuf>,
+}
+
+impl Hierarchies {
+    pub(crate) fn find() -> Result<Self> {
+        let mounts = procfs::process::Process::myself().and_then(|me| me.mountinfo());
+        let mut mounts = mounts.context("cannot read /proc/self/mountinfo")?.0;
+        // A hierarchy may be mounted twice, or only in part. Prefer the whole, in its usual place.
+        mounts.retain(|mount| mount.root == "/");
+        mounts.sort_by_key(|mount| !mount.mount_point.starts_with("/sys/fs/cgroup"));
+        let find = |fs_type: &str, option: Option<&str>| {
+            let mut mounts = mounts.iter().filter(|mount| mount.fs_type == fs_type);
+            mounts
+                .find(|mount| option.is_none_or(|option| mount.super_options.contains_key(option)))
+                .map(|mount| mount.mount_point.clone())
+        };
+        Ok(Self { unified: find("cgroup2", None), cpu_v1: find("cgroup", Some("cpu")) })
+    }
+
+    /// The hierarchy that has the cpu controller, if any could.
+    pub(crate) fn cpu(&self) -> Option<&Path> {
+        self.cpu_v1.as_deref().or(self.unified.as_deref())
+    }
+
+    pub(crate) fn roots(&self) -> impl Iterator<Item = &Path> {
+        self.unified.iter().chain(&self.cpu_v1).map(PathBuf::as_path)
+    }
+}
+
+/// One cgroup. A path can come back as another cgroup; the id never does within a boot.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Cgroup {
+    pub dir: PathBuf,
+    pub id: u64,
+}
+
+impl Cgroup {
+    /// `None` if there is no cgroup there.
+    pub(crate) fn at(dir: PathBuf) -> Option<Self> {
+        let id = fs::metadata(&dir).ok().filter(fs::Metadata::is_dir)?.ino();
+        Some(Self { dir, id })
+    }
+
+    pub(crate) fn exists(&self) -> bool {
+        fs::metadata(&self.dir).is_ok_and(|metadata| metadata.ino() == self.id)
+    }
+
+    /// `None` if the file is not there: the cgroup is gone, or lacks the controller.
+    pub(crate) fn read(&self, file: &str) -> Option<String> {
+        let mut text = fs::read_to_string(self.dir.join(file)).ok()?;
+        text.truncate(text.trim_end().len());
+        Some(text)
+    }
+
+    /// Whether `file`, a list of words, holds `word`.
+    pub(crate) fn lists(&self, file: &str, word: &str) -> bool {
+        self.read(file).is_some_and(|text| text.split_whitespace().any(|listed| listed == word))
+    }
+
+    /// Whether any process is in this cgroup or below it.
+    pub(crate) fn is_populated(&self) -> bool {
+        match self.read("cgroup.events") {
+            Some(events) => events.lines().any(|line| line == "populated 1"),
+            None => self.has_processes() || self.children().iter().any(Self::is_populated),
+        }
+    }
+
+    pub(crate) fn has_processes(&self) -> bool {
+        self.read("cgroup.procs").is_some_and(|pids| !pids.is_empty())
+    }
+
+    pub(crate) fn children(&self) -> Vec<Self> {
+        let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten();
+        entries
+            .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+            .map(|entry| Self { dir: entry.path(), id: entry.ino() })
+            .collect()
+    }
+
+    /// For `enforce/` alone, as is every setter of [`Self::cpu`].
+    pub(crate) fn write(&self, file: &str, value: &str) -> Result<()> {
+        let path = self.dir.join(file);
+        let write = || File::options().write(true).open(&path)?.write_all(value.as_bytes());
+        write().with_context(|| format!("cannot write {value} to {}", path.display()))
+    }
+
+    pub(crate) fn cpu(&self) -> CpuController {
+        CpuController::new(self.dir.clone(), self.dir.clone(), self.is_v2())
+    }
+
+    fn is_v2(&self) -> bool {
+        self.dir.join("cgroup.controllers").exists()
+    }
+
+    pub(crate) fn default_rank(&self) -> Rank {
+        Rank::Weight(if self.is_v2() { 100 } else { 1024 })
+    }
+
+    /// How it stands against its siblings. `None` without the cpu controller.
+    pub(crate) fn rank(&self) -> Option<Rank> {
+        match self.read("cpu.idle").as_deref() {
+            Some("1") => Some(Rank::Idle),
+            _ => self.cpu().shares().ok().map(Rank::Weight),
+        }
+    }
+}
+
+/// `cpu.idle` and the weight are one setting: an idle cgroup has no weight, and refuses one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Rank {
+    Idle,
+    /// `cpu.weight`, or on cgroup v1 `cpu.shares`.
+    Weight(u64),
+}
+
+impl std::fmt::Display for Rank {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Idle => f.write_str("idle"),
+            Self::Weight(weight) => write!(f, "weight {weight}"),
+        }
+    }
+}
+
+/// The parent of a path that is relative to the cgroup root. The root is "".
+pub(crate) fn parent(path: &str) -> &str {
+    path.rsplit_once('/').map_or("", |(parent, _)| parent)
+}
+
+/// The last component of a path.
+pub(crate) fn name(path: &str) -> &str {
+    path.rsplit_once('/').map_or(path, |(_, name)| name)
+}
+
+/// The cgroups above `path`, nearest first, without the root.
+pub(crate) fn ancestors(path: &str) -> impl Iterator<Item = &str> {
+    path.rmatch_indices('/').map(|(end, _)| &path[..end])
+}
+
+/// Whether `path` is `top` or below it.
+pub(crate) fn is_within(path: &str, top: &str) -> bool {
+    path.strip_prefix(top).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
+/// Treats "it is already gone" as success.
+pub(crate) fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}

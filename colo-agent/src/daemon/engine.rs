@@ -1,0 +1,286 @@
+//! The reconcile loop: find the workloads, then sense, plan and enforce each feature.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::mpsc::{Receiver, RecvTimeoutError},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Result, ensure};
+
+use super::{Options, network::Network, wake::Wake};
+use crate::{
+    cgroup::Hierarchies,
+    config::Config,
+    enforce::Enforcer,
+    lock::NodeLock,
+    overrides::Overrides,
+    paths::BATCH_SLICE,
+    report::{
+        api::{Feature, Health, State},
+        events::{Event, Log},
+    },
+    sense::links::Change,
+    text::plain,
+    workload::{self, Inventory, Rules, Source, Tree, Vitals, Watcher},
+};
+
+/// How often batch's files are compared with the plan.
+const TICK: Duration = Duration::from_secs(1);
+/// How often everything is read afresh, for the changes that nothing announces.
+const FULL_PASS: Duration = Duration::from_secs(5);
+const VITALS: Duration = Duration::from_secs(15);
+/// How long pacing outlasts the last job in the batch slice, so that frequent short jobs do not
+/// have the qdisc replaced each time.
+const LINGER: Duration = Duration::from_secs(300);
+
+/// What must be read again in the next pass.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Stale {
+    pub cgroups: bool,
+    pub network: Option<Change>,
+}
+
+impl Stale {
+    pub(super) const ALL: Self = Self { cgroups: true, network: Some(Change::DefaultRoute) };
+}
+
+pub(super) struct Engine {
+    pub options: Options,
+    pub config: Config,
+    pub overrides: Overrides,
+    pub log: Log,
+    /// `None` in a dry run.
+    pub enforcer: Option<Enforcer>,
+
+    pub hierarchies: Hierarchies,
+    tree: Tree,
+    vitals: (Instant, Vitals),
+    pub inventory: Inventory,
+    last_job: Option<Instant>,
+    /// Whether there is anything to protect online work from.
+    armed: bool,
+
+    pub cpu: super::cpu::Cpu,
+    pub network: Network,
+    /// What could not be put back, by the kind of pass that found it.
+    problems: BTreeMap<bool, Vec<String>>,
+    /// Why the config file is not the one in force.
+    pub bad_config: Option<String>,
+    /// What has been said already, and is still true.
+    announced: BTreeSet<String>,
+}
+
+impl Engine {
+    pub(super) fn new(
+        lock: &NodeLock,
+        options: Options,
+        config: Config,
+        watcher: Option<Watcher>,
+    ) -> Result<Self> {
+        let overrides = Overrides::load(&options.state_dir)?;
+        let log = Log::default();
+        let enforcer =
+            (!options.dry_run).then(|| Enforcer::open(lock, &options.state_dir, log.clone()));
+        let hierarchies = Hierarchies::find()?;
+        Ok(Self {
+            enforcer: enforcer.transpose()?,
+            options,
+            config,
+            overrides,
+            log,
+            tree: Tree::new(hierarchies.clone(), watcher),
+            hierarchies,
+            vitals: (Instant::now(), Vitals::default()),
+            inventory: Inventory::default(),
+            last_job: None,
+            armed: false,
+            cpu: <_>::default(),
+            network: <_>::default(),
+            problems: BTreeMap::new(),
+            bad_config: None,
+            announced: BTreeSet::new(),
+        })
+    }
+
+    pub(super) fn run(mut self, inbox: &Receiver<Wake>) -> Result<()> {
+        let mode = if self.options.dry_run { ", in a dry run" } else { "" };
+        self.log.record(Event::action(format!(
+            "colo-agent {} started{mode}",
+            env!("CARGO_PKG_VERSION")
+        )));
+        self.reconcile(Stale::ALL);
+
+        let mut stale = Stale::default();
+        let (mut next_tick, mut next_full) = (Instant::now() + TICK, Instant::now() + FULL_PASS);
+        let mut rest_until = Instant::now();
+        loop {
+            let due = if stale == Stale::default() { next_tick } else { rest_until.min(next_tick) };
+            let now = Instant::now();
+            if now < due {
+                match inbox.recv_timeout(due - now) {
+                    Ok(Wake::Cgroups) => stale.cgroups = true,
+                    Ok(Wake::Network(change)) => stale.network = stale.network.max(Some(change)),
+                    Ok(Wake::Call(call)) => {
+                        drop(call.reply.send(self.handle(call.request, call.caller)))
+                    }
+                    Ok(Wake::Reload) => drop(self.reload(None)),
+                    Ok(Wake::Stop) | Err(RecvTimeoutError::Disconnected) => return self.stop(),
+                    Err(RecvTimeoutError::Timeout) => {}
+                }
+                continue;
+            }
+            if now >= next_full {
+                stale = Stale { cgroups: true, network: stale.network.max(Some(Change::Device)) };
+                next_full = now + FULL_PASS;
+            }
+            self.reconcile(std::mem::take(&mut stale));
+            if now >= next_tick {
+                self.sample_traffic();
+                next_tick = Instant::now() + TICK;
+            }
+            // However fast things change, most of the time is left for calls, and for others' work.
+            rest_until = Instant::now() + now.elapsed() * 4;
+        }
+    }
+
+    fn stop(mut self) -> Result<()> {
+        let problems = self.enforcer.as_mut().map(Enforcer::undo_all).unwrap_or_default();
+        self.log.record(Event::action("colo-agent stopped"));
+        ensure!(
+            problems.is_empty(),
+            "not everything was put back; run `colo restore` to try again: {}",
+            problems.join("; ")
+        );
+        Ok(())
+    }
+
+    pub(super) fn reconcile(&mut self, mut stale: Stale) {
+        let armed = self.armed;
+        let changed = stale.cgroups && self.discover();
+        let untold = changed
+            && self
+                .enforcer
+                .as_mut()
+                .is_some_and(|enforcer| enforcer.set_workloads(&self.inventory.workloads).is_err());
+        if armed != self.armed || untold {
+            stale.network = Some(Change::DefaultRoute);
+        }
+        if let Some(enforcer) = &mut self.enforcer {
+            enforcer.reap_jobs(self.armed);
+        }
+        self.reconcile_cpu();
+        self.finish_pass(false);
+        if let Some(change) = stale.network {
+            self.reconcile_network(change);
+            self.finish_pass(true);
+        }
+        self.announce();
+    }
+
+    fn finish_pass(&mut self, of_network: bool) {
+        let problems = self.enforcer.as_mut().map(Enforcer::finish_pass);
+        self.problems.insert(of_network, problems.unwrap_or_default());
+    }
+
+    /// Returns whether the workloads have changed.
+    fn discover(&mut self) -> bool {
+        self.tree.forget_removed();
+        let mut found = self.classify(None);
+        let known: BTreeSet<_> = self.inventory.batch().map(|(w, _)| (&w.path, w.id)).collect();
+        let is_new = found.batch().any(|(w, _)| !known.contains(&(&w.path, w.id)));
+        let matters = !known.is_empty() || !found.refused.is_empty();
+        if is_new || (matters && self.vitals.0.elapsed() >= VITALS) {
+            self.rescan_vitals();
+            found = self.classify(None);
+        }
+
+        if found.batch().any(|(w, _)| w.source == Source::BatchSlice && w.path != BATCH_SLICE) {
+            self.last_job = Some(Instant::now());
+        }
+        self.armed = self.last_job.is_some_and(|at| at.elapsed() < LINGER)
+            || self.overrides.classes.values().any(Option::is_some)
+            || self.config.workloads.iter().any(|rule| rule.batch_level().is_some());
+        std::mem::replace(&mut self.inventory, found).workloads != self.inventory.workloads
+    }
+
+    pub(super) fn rescan_vitals(&mut self) {
+        self.vitals = (Instant::now(), Vitals::scan());
+    }
+
+    /// Classifies under the overrides in force, or under others to see what they would do.
+    pub(super) fn classify(&mut self, overrides: Option<&Overrides>) -> Inventory {
+        let rules = Rules {
+            overrides: &overrides.unwrap_or(&self.overrides).classes,
+            config: &self.config.workloads,
+            vitals: &self.vitals.1,
+        };
+        workload::classify(&rules, |path| self.tree.list(path))
+    }
+
+    /// Why a feature is to change nothing, if it is.
+    pub(super) fn why_off(&self, section: &str, enabled: bool) -> Option<Health> {
+        if !enabled {
+            Some(Health::off(
+                "the config disables it",
+                format!("set `enabled = true` under [{section}]"),
+            ))
+        } else if !self.armed {
+            let fix =
+                "add a [[workload]] rule to the config, or use `colo run` or `colo class set`";
+            Some(Health::off("nothing is batch, so nothing is changed", fix))
+        } else {
+            None
+        }
+    }
+
+    pub(super) fn features(&self) -> Vec<Feature> {
+        let feature = |name: &str, health: Health| Feature {
+            name: name.into(),
+            health: self.in_this_mode(health),
+        };
+        vec![feature("network", self.network.health()), feature("cpu", self.cpu.health.clone())]
+    }
+
+    /// In a dry run nothing is enforced, and no report may say that it is.
+    pub(super) fn in_this_mode(&self, health: Health) -> Health {
+        if !self.options.dry_run || health.state > State::Degraded {
+            return health;
+        }
+        let reason = health.reason.map(|reason| format!(": {reason}")).unwrap_or_default();
+        Health::off(
+            format!("this is a dry run; it would be {}{reason}", health.state.as_str()),
+            health.fix.unwrap_or("start the agent without --dry-run".into()),
+        )
+    }
+
+    pub(super) fn warnings(&self) -> Vec<String> {
+        let refused = self.inventory.refused.iter().map(|(_, why)| why);
+        let all = self.bad_config.iter().chain(refused).chain(&self.inventory.warnings);
+        all.chain(self.problems.values().flatten()).cloned().collect()
+    }
+
+    /// Logs each state, warning and, in a dry run, intention once, when it becomes true.
+    fn announce(&mut self) {
+        let mut current = BTreeSet::new();
+        let mut is_news =
+            |text: &String| current.insert(text.clone()) && !self.announced.contains(text);
+        for Feature { name, health } in self.features() {
+            let text = format!("{name} is {health}");
+            if is_news(&text) {
+                self.log.record(Event::action(text));
+            }
+        }
+        for warning in self.warnings().into_iter().filter(&mut is_news) {
+            tracing::warn!("{}", plain(&warning));
+        }
+        if self.options.dry_run {
+            for intention in self.cpu.intentions().chain(self.network.intentions()) {
+                if is_news(&intention.summary()) {
+                    self.log.record(intention);
+                }
+            }
+        }
+        self.announced = current;
+    }
+}

@@ -1,0 +1,123 @@
+//! `colo-agent`: wires the sources of wake-ups to the engine.
+
+mod commands;
+mod cpu;
+mod engine;
+mod network;
+mod wake;
+
+use std::{fs, path::PathBuf, process::ExitCode, sync::mpsc};
+
+use anyhow::{Context, Result};
+use clap::Parser;
+
+use self::engine::Engine;
+pub(crate) use self::network::survey;
+use crate::{
+    config::{self, Config, ConfigError},
+    enforce::TornJournal,
+    lock::NodeLock,
+    paths,
+    report::server,
+    text::plain,
+    workload::Watcher,
+};
+
+/// Lets batch work use what online services leave idle, and takes it back when they want it.
+///
+/// SIGHUP reloads the config. SIGTERM puts the machine back as it was, and exits.
+#[derive(Debug, Parser)]
+#[command(name = "colo-agent", version)]
+struct Options {
+    /// The config file [default: /etc/colo/colo.toml, which need not exist]
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where to listen for `colo`
+    #[arg(long, value_name = "PATH", default_value = paths::SOCKET)]
+    socket: PathBuf,
+    /// Where to keep the journal and run-time changes
+    #[arg(long, value_name = "DIR", default_value = paths::STATE_DIR)]
+    state_dir: PathBuf,
+    /// Say what would be done, and change nothing
+    #[arg(long)]
+    dry_run: bool,
+}
+
+impl Options {
+    fn load_config(&self) -> Result<Config, ConfigError> {
+        match &self.config {
+            Some(path) => Config::load(path),
+            None => Config::load(config::DEFAULT_PATH.as_ref()).or_else(|error| {
+                if error.is_missing() { Ok(Config::default()) } else { Err(error) }
+            }),
+        }
+    }
+}
+
+/// Runs the agent until it is told to stop.
+pub fn main() -> ExitCode {
+    let options = Options::parse();
+    let config = match options.load_config() {
+        Ok(config) => config,
+        Err(error) => return fail(&error.to_string(), 2),
+    };
+    start_logging();
+    match run(options, config) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) if error.is::<TornJournal>() => fail(&error.to_string(), 1),
+        Err(error) => fail(&format!("{error:#}"), 1),
+    }
+}
+
+fn fail(message: &str, code: u8) -> ExitCode {
+    let lines: Vec<_> = message.lines().map(plain).collect();
+    eprintln!("colo-agent: {}", lines.join("\n"));
+    code.into()
+}
+
+fn start_logging() {
+    let logger = tracing_subscriber::fmt()
+        .with_writer(std::io::stderr)
+        .with_target(false)
+        .log_internal_errors(false);
+    // journald stamps each line itself.
+    if std::env::var_os("JOURNAL_STREAM").is_some() {
+        logger.without_time().init();
+    } else {
+        logger.init();
+    }
+}
+
+fn run(mut options: Options, config: Config) -> Result<()> {
+    let lock = NodeLock::take("colo-agent")?;
+    options.state_dir = std::path::absolute(&options.state_dir)?;
+    // Without it nothing can be journaled, and each feature then says so. That beats not starting.
+    if let Err(error) = fs::create_dir_all(&options.state_dir) {
+        tracing::warn!("cannot make {}: {error}", options.state_dir.display());
+    }
+    let watcher = Watcher::new()
+        .inspect_err(|error| {
+            tracing::warn!("new cgroups will take seconds to notice: no inotify ({error})")
+        })
+        .ok();
+    let socket = options.socket.clone();
+    let engine = Engine::new(&lock, options, config, watcher.clone())?;
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (sender, inbox) = mpsc::channel();
+    {
+        let _entered = runtime.enter();
+        wake::on_signals(&sender)?;
+        wake::on_kernel_changes(watcher, &sender).context("cannot watch the network devices")?;
+        let submit = move |call| drop(sender.send(wake::Wake::Call(call)));
+        runtime.spawn(server::serve(server::bind(&socket)?, submit));
+    }
+    // The engine blocks on the kernel and the disk, so the runtime gets a thread of its own.
+    std::thread::Builder::new()
+        .name("io".into())
+        .spawn(move || runtime.block_on(std::future::pending::<()>()))?;
+
+    let outcome = engine.run(&inbox);
+    let _ = fs::remove_file(&socket);
+    outcome
+}

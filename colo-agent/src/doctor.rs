@@ -1,0 +1,69 @@
+//! What this machine supports. Each check tries the feature, and leaves nothing behind.
+
+use crate::{
+    cgroup::{Cgroup, Hierarchies},
+    config::{self, Config},
+    daemon, enforce,
+    overrides::Overrides,
+    paths, policy,
+    report::api::{Diagnosis, Feature, Health, State},
+    sense::cpu::Controller,
+};
+
+pub(crate) fn no_cgroup_v2() -> Health {
+    Health::unsupported(
+        "cgroup v2 is not mounted, and packets are classified by it",
+        "boot with systemd.unified_cgroup_hierarchy=1, or mount cgroup2 at /sys/fs/cgroup/unified",
+    )
+}
+
+/// Judges the links by the default config file and the run-time changes, where they can be read.
+pub(crate) fn examine() -> Diagnosis {
+    let hierarchies = Hierarchies::find().unwrap_or_default();
+    let mut checks = Vec::new();
+    let mut check = |name: &str, health| checks.push(Feature { name: name.into(), health });
+    check("cpu", cpu(&hierarchies));
+
+    let (programs, fq) = if nix::unistd::geteuid().is_root() {
+        enforce::probe_network()
+    } else {
+        let untried = Health::off("only root can try it", "run `sudo colo doctor`");
+        (untried.clone(), untried)
+    };
+    let programs = if hierarchies.unified.is_some() { programs } else { no_cgroup_v2() };
+    let config = Config::load(config::DEFAULT_PATH.as_ref()).unwrap_or_else(|error| {
+        if !error.is_missing() {
+            check(
+                "config",
+                Health::unsupported(error.to_string(), "mend it, and run `colo check` on it"),
+            );
+        }
+        Config::default()
+    });
+    let overrides = Overrides::load(paths::STATE_DIR.as_ref()).unwrap_or_default();
+    let (of_links, links) = daemon::survey(&config.network, &overrides).unwrap_or_else(|error| {
+        (Health::unsupported(format!("{error:#}"), "allow netlink sockets"), Vec::new())
+    });
+
+    check("network", of_links.or_worse(programs.clone()).or_worse(fq.clone()));
+    check("network: bpf", programs);
+    check("network: fq", fq);
+    for link in links {
+        let health = match link.capacity_bps.filter(|_| link.health.state == State::Enforced) {
+            Some(capacity) => Health::enforced(colo_common::units::format_bps(capacity)),
+            None => link.health,
+        };
+        check(&format!("network: {}", link.name), health);
+    }
+    Diagnosis { checks }
+}
+
+fn cpu(hierarchies: &Hierarchies) -> Health {
+    // The root has no `cpu.idle` on v2, so it takes a child that has the controller to tell.
+    let root = hierarchies.cpu().and_then(|root| Cgroup::at(root.into()));
+    let ranked = root.iter().flat_map(Cgroup::children).find(|child| child.rank().is_some());
+    if ranked.is_some_and(|child| child.read("cpu.idle").is_none()) {
+        return Health::unsupported("this kernel has no cpu.idle", "use Linux 6.1 or later");
+    }
+    policy::cpu::support(Controller::find(hierarchies))
+}

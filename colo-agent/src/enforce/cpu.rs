@@ -1,0 +1,163 @@
+//! Ranks cgroups, and enables the cpu controller above them.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+
+use super::{Enforcer, journal::SavedRank};
+use crate::{
+    cgroup::{Cgroup, Rank},
+    policy::cpu::Plan,
+    report::events::Event,
+};
+
+const CONTROLLER: &str = "cpu";
+const SUBTREE: &str = "cgroup.subtree_control";
+
+impl Enforcer {
+    /// Returns, by path, why each workload that lacks its rank does.
+    pub(crate) fn apply_cpu(&mut self, plan: &Plan) -> BTreeMap<String, String> {
+        self.release_ranks(plan);
+        let undelegated = plan.delegate.iter().filter_map(|cgroup| {
+            self.delegate(cgroup).err().map(|error| (cgroup, format!("{error:#}")))
+        });
+        let undelegated: Vec<_> = undelegated.collect();
+
+        let mut failed = BTreeMap::new();
+        let mut changes = Vec::new();
+        for (path, ranking) in &plan.ranks {
+            match ranking.cgroup.rank() {
+                Some(current) if current != ranking.rank => changes.push((path, ranking, current)),
+                None if ranking.cgroup.exists() => {
+                    let mut above = undelegated.iter();
+                    let cause = above.find(|(above, _)| ranking.cgroup.dir.starts_with(&above.dir));
+                    let cause = cause.map_or("it has no cpu controller", |(_, cause)| cause);
+                    failed.insert(path.clone(), cause.to_owned());
+                }
+                _ => {}
+            }
+        }
+        // One write to the journal, however many cgroups have appeared.
+        let recorded = self.journal.record(|originals| {
+            for (path, ranking, current) in &changes {
+                let original =
+                    originals.ranks.get(*path).map_or(*current, |saved| owners(saved, *current));
+                let cgroup = ranking.cgroup.clone();
+                originals
+                    .ranks
+                    .insert((*path).clone(), SavedRank { cgroup, original, applied: ranking.rank });
+            }
+        });
+        for (path, ranking, current) in changes {
+            let outcome = match &recorded {
+                Ok(()) => {
+                    set_rank(&ranking.cgroup, ranking.rank).map_err(|error| format!("{error:#}"))
+                }
+                Err(error) => Err(format!("{error:#}")),
+            };
+            match outcome {
+                Ok(()) => self.log.record(
+                    Event::action(format!(
+                        "changed its CPU rank from {current} to {}",
+                        ranking.rank
+                    ))
+                    .about(path)
+                    .because(&ranking.reason),
+                ),
+                Err(cause) if ranking.cgroup.exists() => drop(failed.insert(path.clone(), cause)),
+                Err(_) => {}
+            }
+        }
+        self.release_controllers(plan);
+        failed
+    }
+
+    fn delegate(&mut self, cgroup: &Cgroup) -> Result<()> {
+        if cgroup.lists(SUBTREE, CONTROLLER) {
+            return Ok(());
+        }
+        self.journal.record(|originals| {
+            originals.delegated.extend([(cgroup.clone(), CONTROLLER.into())])
+        })?;
+        cgroup.write(SUBTREE, "+cpu")?;
+        let message = format!("enabled the cpu controller below {}", cgroup.dir.display());
+        self.log.record(Event::action(message).because("a batch workload is there"));
+        Ok(())
+    }
+
+    fn release_ranks(&mut self, plan: &Plan) {
+        let saved = self.journal.originals().ranks.iter();
+        let unwanted = saved.filter(|(path, saved)| {
+            plan.ranks.get(*path).is_none_or(|ranking| ranking.cgroup != saved.cgroup)
+        });
+        let unwanted: Vec<_> =
+            unwanted.map(|(path, saved)| (path.clone(), saved.clone())).collect();
+        for (path, saved) in unwanted {
+            if let Some(current) = saved.cgroup.rank().filter(|_| saved.cgroup.exists()) {
+                let original = owners(&saved, current);
+                let outcome = set_rank(&saved.cgroup, original);
+                if saved.cgroup.exists() && self.note(outcome).is_none() {
+                    continue;
+                }
+                self.log.record(
+                    Event::action(format!("put its CPU rank back to {original}")).about(&path),
+                );
+            }
+            self.journal.forget(|originals| _ = originals.ranks.remove(&path));
+        }
+    }
+
+    fn release_controllers(&mut self, plan: &Plan) {
+        // Children first: a controller cannot be taken from a cgroup that passes it on.
+        let saved = self.journal.originals().delegated.iter().rev();
+        let unwanted =
+            saved.filter(|(cgroup, name)| name == CONTROLLER && !plan.delegate.contains(cgroup));
+        for entry in unwanted.cloned().collect::<Vec<_>>() {
+            let cgroup = &entry.0;
+            let ranks = &self.journal.originals().ranks;
+            if ranks.values().any(|saved| saved.cgroup.dir.starts_with(&cgroup.dir)) {
+                // A rank below it could not be put back. Try both again in the next pass.
+                continue;
+            }
+            if cgroup.exists() && cgroup.lists(SUBTREE, CONTROLLER) {
+                let dir = cgroup.dir.display();
+                if cgroup.children().iter().any(relies_on_controller) {
+                    let message = format!("left the cpu controller enabled below {dir}");
+                    self.log.record(Event::action(message).because("others have come to use it"));
+                } else if self.note(cgroup.write(SUBTREE, "-cpu")).is_some() {
+                    self.log
+                        .record(Event::action(format!("disabled the cpu controller below {dir}")));
+                } else {
+                    continue;
+                }
+            }
+            self.journal.forget(|originals| _ = originals.delegated.remove(&entry));
+        }
+    }
+}
+
+/// The rank that the cgroup's owner wants: the first original, unless it has since set another.
+fn owners(saved: &SavedRank, current: Rank) -> Rank {
+    // Clearing `cpu.idle` leaves the default weight, which so says nothing of the owner's wishes.
+    if current == saved.applied || current == saved.cgroup.default_rank() {
+        saved.original
+    } else {
+        current
+    }
+}
+
+fn set_rank(cgroup: &Cgroup, rank: Rank) -> Result<()> {
+    let Rank::Weight(weight) = rank else { return cgroup.write("cpu.idle", "1") };
+    if cgroup.rank() == Some(Rank::Idle) {
+        cgroup.write("cpu.idle", "0")?;
+    }
+    let outcome = cgroup.cpu().set_shares(weight);
+    outcome.with_context(|| format!("cannot set the weight of {}", cgroup.dir.display()))
+}
+
+/// Whether taking the controller away would discard a setting.
+fn relies_on_controller(cgroup: &Cgroup) -> bool {
+    cgroup.lists(SUBTREE, CONTROLLER)
+        || cgroup.rank().is_some_and(|rank| rank != cgroup.default_rank())
+        || cgroup.read("cpu.max").is_some_and(|limit| !limit.starts_with("max"))
+}

@@ -1,0 +1,57 @@
+//! Attaches a program to a device so that it runs first, and outlives the agent.
+//!
+//! First matters: a program such as Cilium's ends the chain. Ours always passes the packet on.
+
+mod clsact;
+mod tcx;
+
+use anyhow::Result;
+use aya::programs::SchedClassifier;
+
+pub(super) use self::tcx::check_pin_version;
+use super::journal::Journal;
+use crate::{
+    report::api::Hook,
+    sense::{
+        links::{Link, Links},
+        tc::Side,
+    },
+};
+
+pub(super) struct Attached {
+    /// False if it was in place already.
+    pub changed: bool,
+    /// False if another program could not be got ahead of.
+    pub first: bool,
+}
+
+/// Which hook this kernel offers.
+pub(super) fn available(device: &str) -> Hook {
+    if tcx::programs(device, Side::Egress).is_ok() { Hook::Tcx } else { Hook::Clsact }
+}
+
+/// An earlier agent's program there is replaced with no gap.
+pub(super) fn attach(
+    hook: Hook,
+    journal: &mut Journal,
+    program: &mut SchedClassifier,
+    link: &Link,
+    side: Side,
+) -> Result<Attached> {
+    let (changed, first) = match hook {
+        Hook::Tcx => (tcx::attach(journal, program, link, side)?, true),
+        Hook::Clsact => clsact::attach(journal, program, link, side)?,
+    };
+    Ok(Attached { changed, first })
+}
+
+/// Detaches each of Colo's programs that `keep` does not want, and says how each went.
+pub(super) fn detach_others(
+    journal: &mut Journal,
+    links: &Links,
+    keep: impl Fn(u32, Side) -> bool,
+) -> Vec<Result<(u32, Side)>> {
+    let mut outcomes = tcx::detach_others(journal, &keep);
+    outcomes.extend(clsact::detach_others(journal, links, &keep));
+    outcomes
+}

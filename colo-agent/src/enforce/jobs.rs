@@ -1,0 +1,69 @@
+//! The cgroups of `colo run`.
+
+use std::{fs, io::ErrorKind, path::Path};
+
+use anyhow::{Context, Result, ensure};
+use colo_common::units::Level;
+
+use super::Enforcer;
+use crate::{
+    cgroup::{Cgroup, Hierarchies},
+    paths::BATCH_SLICE,
+    workload::job_name,
+};
+
+impl Enforcer {
+    /// Moves a process into a new cgroup in the batch slice, and returns that cgroup's path.
+    pub(crate) fn start_job(
+        &mut self,
+        hierarchies: &Hierarchies,
+        pid: i32,
+        level: Level,
+    ) -> Result<String> {
+        // The pid alone could name a job whose children outlived it.
+        let started = procfs::process::Process::new(pid).and_then(|process| process.stat());
+        let started = started.context("cannot find the calling process")?.starttime;
+        let path = format!("{BATCH_SLICE}/{}", job_name(level, &format!("{pid}-{started}")));
+
+        let roots: Vec<&Path> = hierarchies.roots().collect();
+        ensure!(!roots.is_empty(), "no cgroup hierarchy is mounted: see `colo doctor`");
+        let dirs = roots.iter().flat_map(|root| [root.join(BATCH_SLICE), root.join(&path)]);
+        let new: Vec<_> = dirs.filter(|dir| !dir.exists()).collect();
+        self.journal.record(|originals| originals.made.extend(new.iter().cloned()))?;
+        for dir in &new {
+            fs::create_dir(dir).with_context(|| format!("cannot make {}", dir.display()))?;
+        }
+        for root in roots {
+            let cgroup = Cgroup::at(root.join(&path)).context("the job's cgroup has vanished")?;
+            cgroup.write("cgroup.procs", &pid.to_string())?;
+        }
+        Ok(path)
+    }
+
+    /// Removes the cgroups of jobs that have ended. One that still runs is left in the journal.
+    pub(crate) fn reap_jobs(&mut self, keep_slice: bool) {
+        let made = self.journal.originals().made.iter().rev();
+        let made = made.filter(|dir| !(keep_slice && dir.ends_with(BATCH_SLICE)));
+        for dir in made.cloned().collect::<Vec<_>>() {
+            let removed = match Cgroup::at(dir.clone()) {
+                None => Ok(()),
+                Some(cgroup) if cgroup.is_populated() => continue,
+                // What else is in the slice is not ours to remove.
+                Some(_) if dir.ends_with(BATCH_SLICE) => fs::remove_dir(&dir),
+                Some(cgroup) => remove_tree(&cgroup),
+            };
+            match removed {
+                Ok(()) => self.journal.forget(|originals| _ = originals.made.remove(&dir)),
+                Err(error) if error.kind() == ErrorKind::ResourceBusy => {}
+                Err(error) => {
+                    self.problems.push(format!("cannot remove {}: {error}", dir.display()))
+                }
+            }
+        }
+    }
+}
+
+fn remove_tree(cgroup: &Cgroup) -> std::io::Result<()> {
+    cgroup.children().iter().try_for_each(remove_tree)?;
+    crate::cgroup::unless_gone(fs::remove_dir(&cgroup.dir))
+}

@@ -1,0 +1,208 @@
+//! What the machine was like before Colo changed it.
+//!
+//! An original is on disk before the first change, and is forgotten only after it is put back.
+//! Putting one back twice is harmless, so a crash at any point loses nothing. The file is kept
+//! twice, so that damage to one copy loses nothing either.
+//!
+//! Programs and pins replace nothing and carry Colo's name, so they need no entry.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    cgroup::{Cgroup, Rank},
+    store::{self, LoadError},
+};
+
+const FORMAT: u32 = 1;
+const FILES: [&str; 2] = ["journal.json", "journal.copy.json"];
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Originals {
+    /// By workload path.
+    pub ranks: BTreeMap<String, SavedRank>,
+    /// Cgroups in whose `cgroup.subtree_control` Colo enabled a controller.
+    pub delegated: BTreeSet<(Cgroup, String)>,
+    /// Cgroups that Colo made.
+    pub made: BTreeSet<PathBuf>,
+    /// By interface index: the kind of the default qdisc that fq replaced.
+    pub qdiscs: BTreeMap<u32, String>,
+    /// Devices to which Colo added a clsact qdisc.
+    pub clsacts: BTreeSet<u32>,
+    pub mounted_bpffs: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct SavedRank {
+    pub cgroup: Cgroup,
+    pub original: Rank,
+    /// What Colo set, by which a later change by the cgroup's owner can be told.
+    pub applied: Rank,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    /// Ids and kernel state do not outlive a boot, so neither does the journal.
+    boot_id: String,
+    originals: Originals,
+}
+
+pub(super) struct Journal {
+    dir: PathBuf,
+    boot_id: String,
+    originals: Originals,
+    /// The files are behind `originals`, or differ from each other.
+    unsaved: bool,
+}
+
+impl Journal {
+    /// Writes nothing. Damage to both copies is [`LoadError::Damaged`].
+    pub(super) fn open(dir: &Path) -> Result<Self> {
+        let boot_id = procfs::sys::kernel::random::boot_id().context("cannot read the boot id")?;
+        let booted = procfs::boot_time_secs().context("cannot read the boot time")?;
+        Ok(Self::open_in_boot(dir, boot_id, booted.cast_signed())?)
+    }
+
+    fn open_in_boot(dir: &Path, boot_id: String, booted: i64) -> Result<Self, LoadError> {
+        let (mut found, mut damage, mut unsaved) = (None, None, false);
+        for path in FILES.map(|file| dir.join(file)) {
+            match store::load::<Stored>(&path, FORMAT) {
+                Ok(None) => {}
+                Ok(Some(stored)) if stored.boot_id == boot_id => {
+                    found.get_or_insert(stored.originals);
+                }
+                Ok(Some(_)) => unsaved = true,
+                // One torn by a power cut describes a kernel that is gone.
+                Err(LoadError::Damaged { .. })
+                    if fs::metadata(&path).is_ok_and(|metadata| metadata.mtime() < booted) =>
+                {
+                    unsaved = true;
+                }
+                Err(error @ LoadError::Damaged { .. }) => damage = damage.or(Some(error)),
+                Err(error) => return Err(error),
+            }
+        }
+        match (damage, &found) {
+            (Some(error), None) => return Err(error),
+            (Some(error), Some(_)) => {
+                tracing::warn!("{error}; its other copy is whole, so nothing is lost");
+                unsaved = true;
+            }
+            (None, _) => {}
+        }
+        Ok(Self { dir: dir.into(), boot_id, originals: found.unwrap_or_default(), unsaved })
+    }
+
+    /// Renames a damaged journal out of the way, and returns where it went.
+    pub(super) fn set_aside(dir: &Path) -> Result<PathBuf> {
+        for path in FILES.map(|file| dir.join(file)) {
+            crate::cgroup::unless_gone(fs::rename(&path, path.with_extension("damaged")))
+                .with_context(|| format!("cannot rename {}", path.display()))?;
+        }
+        Ok(dir.join(FILES[0]).with_extension("damaged"))
+    }
+
+    pub(super) fn originals(&self) -> &Originals {
+        &self.originals
+    }
+
+    /// Saves originals. The change that they are for may be made only if this succeeds.
+    pub(super) fn record(&mut self, edit: impl FnOnce(&mut Originals)) -> Result<()> {
+        let mut originals = self.originals.clone();
+        edit(&mut originals);
+        if originals != self.originals {
+            self.unsaved = true;
+            self.save(&originals).context("left as it is, since its original cannot be saved")?;
+            self.originals = originals;
+            self.unsaved = false;
+        }
+        Ok(())
+    }
+
+    /// Drops originals that have been put back. It reaches the disk at the next [`Self::flush`].
+    pub(super) fn forget(&mut self, edit: impl FnOnce(&mut Originals)) {
+        edit(&mut self.originals);
+        self.unsaved = true;
+    }
+
+    pub(super) fn flush(&mut self) -> Result<()> {
+        if self.unsaved {
+            self.save(&self.originals)?;
+            self.unsaved = false;
+        }
+        Ok(())
+    }
+
+    fn save(&self, originals: &Originals) -> Result<()> {
+        let mut paths = FILES.iter().map(|file| self.dir.join(file));
+        if *originals == Originals::default() {
+            return paths.rev().try_for_each(|path| store::remove(&path));
+        }
+        let stored = Stored { boot_id: self.boot_id.clone(), originals: originals.clone() };
+        paths.try_for_each(|path| store::save(&path, FORMAT, &stored))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn open(dir: &Path, boot: &str) -> Result<Journal, LoadError> {
+        Journal::open_in_boot(dir, boot.into(), 0)
+    }
+
+    fn written() -> (tempfile::TempDir, Originals) {
+        let dir = tempfile::tempdir().unwrap();
+        let mut journal = open(dir.path(), "boot").unwrap();
+        journal.record(|originals| originals.clsacts.extend([7])).unwrap();
+        (dir, journal.originals)
+    }
+
+    #[test]
+    fn either_copy_is_enough_and_the_other_is_mended() {
+        for file in FILES {
+            let (dir, originals) = written();
+            fs::write(dir.path().join(file), "{\"form").unwrap();
+            let mut journal = open(dir.path(), "boot").unwrap();
+            assert_eq!(journal.originals, originals);
+            journal.flush().unwrap();
+            let [one, other] = FILES.map(|file| fs::read(dir.path().join(file)).unwrap());
+            assert_eq!(one, other);
+        }
+    }
+
+    #[test]
+    fn damage_to_both_is_an_error_unless_it_is_from_an_earlier_boot() {
+        let (dir, _) = written();
+        FILES.iter().for_each(|file| fs::write(dir.path().join(file), "").unwrap());
+        assert!(matches!(open(dir.path(), "boot"), Err(LoadError::Damaged { .. })));
+        let later = Journal::open_in_boot(dir.path(), "next".into(), i64::MAX).unwrap();
+        assert_eq!(later.originals, Originals::default());
+    }
+
+    #[test]
+    fn another_boots_journal_is_void() {
+        let (dir, _) = written();
+        let mut journal = open(dir.path(), "next").unwrap();
+        assert_eq!(journal.originals, Originals::default());
+        journal.flush().unwrap();
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
+    }
+
+    #[test]
+    fn an_original_that_cannot_be_saved_is_not_held() {
+        let (dir, originals) = written();
+        let mut journal = open(dir.path(), "boot").unwrap();
+        drop(dir);
+        assert!(journal.record(|originals| originals.clsacts.extend([8])).is_err());
+        assert_eq!(journal.originals, originals);
+    }
+}

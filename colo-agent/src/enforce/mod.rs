@@ -1,0 +1,104 @@
+//! Makes the machine match a plan. No other code changes the machine.
+//!
+//! Each pass compares the plan with the kernel, never with a memory of the last write, so it also
+//! repairs what others have overwritten and adopts what an earlier agent left. Undoing everything
+//! is a pass with an empty plan.
+
+mod cpu;
+mod datapath;
+mod hook;
+mod jobs;
+mod journal;
+mod network;
+mod qdisc;
+
+use std::path::Path;
+
+use anyhow::Result;
+
+pub(crate) use self::network::probe_network;
+use self::{datapath::Datapath, journal::Journal};
+use crate::{
+    lock::NodeLock,
+    report::{
+        api::Restored,
+        events::{Event, Log},
+    },
+    store::LoadError,
+};
+
+pub(crate) struct Enforcer {
+    journal: Journal,
+    log: Log,
+    /// Loaded when there is first something to pace.
+    datapath: Option<Datapath>,
+    fq_refused: qdisc::Refusals,
+    /// What could not be put back since [`Self::finish_pass`].
+    problems: Vec<String>,
+}
+
+impl Enforcer {
+    /// Changes nothing, and fails if the machine holds state that this version cannot undo.
+    pub(crate) fn open(_: &NodeLock, state_dir: &Path, log: Log) -> Result<Self> {
+        hook::check_pin_version()?;
+        let journal = Journal::open(state_dir).map_err(|error| match error.downcast_ref() {
+            Some(LoadError::Damaged { .. }) => {
+                let advice = format!(
+                    "the journal is torn: {error}, and no whole copy is left. Run `colo restore` \
+                     to undo what can be found without it, then start the agent again"
+                );
+                error.context(TornJournal(advice))
+            }
+            _ => error,
+        })?;
+        Ok(Self { journal, log, datapath: None, fq_refused: <_>::default(), problems: Vec::new() })
+    }
+
+    /// Brings the journal up to date, and returns what could not be put back.
+    pub(crate) fn finish_pass(&mut self) -> Vec<String> {
+        let flushed = self.journal.flush();
+        self.note(flushed);
+        std::mem::take(&mut self.problems)
+    }
+
+    /// Puts the whole machine back, and returns what could not be.
+    pub(crate) fn undo_all(&mut self) -> Vec<String> {
+        let links = crate::sense::links::read();
+        if let Some(links) = self.note(links) {
+            self.apply_network(&<_>::default(), &links, &[]);
+        }
+        self.reap_jobs(false);
+        self.apply_cpu(&<_>::default());
+        self.finish_pass()
+    }
+
+    fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
+        outcome.map_err(|error| self.problems.push(format!("{error:#}"))).ok()
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct TornJournal(String);
+
+/// `colo restore`: undoes what an agent that is no longer running left behind.
+pub(crate) fn restore(state_dir: &Path) -> Result<Restored> {
+    let lock = NodeLock::take("colo restore")?;
+    let log = Log::collecting();
+    let mut problems = Vec::new();
+    let mut enforcer = match Enforcer::open(&lock, state_dir, log.clone()) {
+        Err(error) if error.is::<TornJournal>() => {
+            let kept = Journal::set_aside(state_dir)?;
+            problems.push(format!(
+                "the journal was torn, and is now {}. Colo's programs and qdiscs are removed \
+                 without it, but the original CPU ranks are lost: batch cgroups stay idle until \
+                 you write 0 to their cpu.idle, or reboot",
+                kept.display()
+            ));
+            Enforcer::open(&lock, state_dir, log.clone())?
+        }
+        other => other?,
+    };
+    problems.extend(enforcer.undo_all());
+    Ok(Restored { undone: log.collected().iter().map(Event::summary).collect(), problems })
+}

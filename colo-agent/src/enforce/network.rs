@@ -1,0 +1,228 @@
+//! Brings the maps, qdiscs and programs into line with the network plan, in an order with no gap.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use netlink_packet_route::tc::TcHandle;
+
+use super::{Enforcer, datapath::Datapath, hook, qdisc};
+use crate::{
+    policy::network::{Plan, PortPlan, Queue, Rates},
+    report::{
+        api::{Health, Hook, State},
+        events::Event,
+    },
+    sense::{
+        links::{Link, Links},
+        tc::Side,
+        traffic::Totals,
+    },
+    workload::Workload,
+};
+
+const BPF_FIX: &str =
+    "run as root, on Linux 6.1 or later with CONFIG_BPF_SYSCALL and CONFIG_NET_CLS_BPF";
+const FQ_FIX: &str = "install the kernel's sch_fq module, then run `colo reload`";
+
+/// How pacing a port went.
+#[derive(Clone, Debug)]
+pub(crate) struct PortOutcome {
+    pub hook: Option<Hook>,
+    pub health: Health,
+}
+
+impl Enforcer {
+    /// Returns the outcome of each port that the plan paces.
+    pub(crate) fn apply_network(
+        &mut self,
+        plan: &Plan,
+        links: &Links,
+        workloads: &[Workload],
+    ) -> BTreeMap<u32, PortOutcome> {
+        let paces = |ifindex| {
+            plan.down.contains_key(&ifindex)
+                || plan.ports.get(&ifindex).is_some_and(|port| port.rates.is_some())
+        };
+        if let Some(datapath) = &mut self.datapath {
+            datapath.retain_links(paces);
+        }
+        let outcomes = self.pace_all(plan, links, workloads);
+
+        let active = !outcomes.is_empty() || !plan.down.is_empty();
+        let keep = |ifindex, side| match side {
+            Side::Ingress => active && plan.entries.contains(&ifindex),
+            Side::Egress => paces(ifindex),
+        };
+        for detached in hook::detach_others(&mut self.journal, links, keep) {
+            if let Some((ifindex, Side::Egress)) = self.note(detached)
+                && let Some(link) = links.get(&ifindex)
+            {
+                self.log.record(Event::action(format!("stopped pacing {}", link.name)));
+            }
+        }
+        self.release_qdiscs(links, paces);
+        if !active {
+            self.datapath = None;
+        }
+        outcomes
+    }
+
+    fn pace_all(
+        &mut self,
+        plan: &Plan,
+        links: &Links,
+        workloads: &[Workload],
+    ) -> BTreeMap<u32, PortOutcome> {
+        let Some((first, ..)) = plan.paced().next() else { return BTreeMap::new() };
+        let mut datapath = match self.datapath.take().map_or_else(Datapath::load, Ok) {
+            Ok(datapath) => datapath,
+            Err(error) => {
+                let outcome = PortOutcome { hook: None, health: without_bpf(&error) };
+                return plan.paced().map(|(index, ..)| (index, outcome.clone())).collect();
+            }
+        };
+        let hook = hook::available(&links[&first].name);
+
+        // Entries before ports: a new egress program must find its flow table already filled.
+        let mut problem = datapath.set_workloads(workloads).err();
+        for link in plan.entries.iter().map(|index| &links[index]) {
+            let attached = datapath.program(Side::Ingress).and_then(|program| {
+                hook::attach(hook, &mut self.journal, program, link, Side::Ingress)
+            });
+            // A container that has just ended is no problem.
+            if nix::net::if_::if_nametoindex(link.name.as_str()).is_ok() {
+                let attached = attached
+                    .with_context(|| format!("cannot classify what enters by {}", link.name));
+                problem = problem.or(attached.err());
+            }
+        }
+        let classifying = problem.map_or(Health::ENFORCED, |error| Health {
+            state: State::Degraded,
+            ..Health::failed(format!("{error:#}"))
+        });
+
+        let outcomes = plan.paced().map(|(index, port, rates)| {
+            let outcome = match self.pace(&mut datapath, hook, &links[&index], port, rates) {
+                Ok(health) => {
+                    PortOutcome { hook: Some(hook), health: health.or_worse(classifying.clone()) }
+                }
+                Err(error) => {
+                    PortOutcome { hook: None, health: Health::failed(format!("{error:#}")) }
+                }
+            };
+            (index, outcome)
+        });
+        let outcomes = outcomes.collect();
+        self.datapath = Some(datapath);
+        outcomes
+    }
+
+    fn pace(
+        &mut self,
+        datapath: &mut Datapath,
+        hook: Hook,
+        link: &Link,
+        port: &PortPlan,
+        rates: Rates,
+    ) -> Result<Health> {
+        let mut health = Health::ENFORCED;
+        let mut stamps = port.queue != Queue::Police;
+        if port.queue == Queue::Ours {
+            match qdisc::set_up(&mut self.journal, &mut self.fq_refused, link) {
+                Ok(false) => {}
+                Ok(true) => self.log.record(
+                    Event::action(format!("set up fq on {}", link.name))
+                        .because("batch packets wait there for their turn"),
+                ),
+                Err(error) if self.fq_refused.contains_key(&link.index) => {
+                    stamps = false;
+                    health = without_fq(&error.to_string());
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        let retuned = datapath.rates_differ(link.index, rates);
+        datapath.set_link(link.index, rates, stamps)?;
+        let attached = hook::attach(
+            hook,
+            &mut self.journal,
+            datapath.program(Side::Egress)?,
+            link,
+            Side::Egress,
+        )?;
+        if retuned || attached.changed {
+            let how = if stamps { "pacing" } else { "policing" };
+            self.log.record(Event::action(format!("{how} batch on {}: {rates}", link.name)));
+        }
+        if !attached.first {
+            let reason = "a tc filter of another kind runs before Colo's, and may end the chain";
+            health =
+                health.or_worse(Health::degraded(reason, "give that filter a priority above 1"));
+        }
+        Ok(health)
+    }
+
+    fn release_qdiscs(&mut self, links: &Links, paces: impl Fn(u32) -> bool) {
+        let mut stuck = Vec::new();
+        for link in links.values().filter(|link| link.qdiscs.root_is_ours() && !paces(link.index)) {
+            let original = self.journal.originals().qdiscs.get(&link.index).map(String::as_str);
+            let outcome = qdisc::put_back(link, original);
+            if self.note(outcome).is_some() {
+                self.log
+                    .record(Event::action(format!("put the default qdisc back on {}", link.name)));
+            } else {
+                stuck.push(link.index);
+            }
+        }
+        let needed = |ifindex: &u32| paces(*ifindex) || stuck.contains(ifindex);
+        if !self.journal.originals().qdiscs.keys().all(needed) {
+            self.journal.forget(|originals| originals.qdiscs.retain(|ifindex, _| needed(ifindex)));
+        }
+        self.fq_refused.retain(|ifindex, _| paces(*ifindex));
+    }
+
+    /// Tells the packet path of new workloads without looking at the devices.
+    pub(crate) fn set_workloads(&mut self, workloads: &[Workload]) -> Result<()> {
+        self.datapath.as_mut().map_or(Ok(()), |datapath| datapath.set_workloads(workloads))
+    }
+
+    /// Lets the next pass try again what the kernel has refused.
+    pub(crate) fn forget_refusals(&mut self) {
+        self.fq_refused.clear();
+    }
+
+    pub(crate) fn traffic(&mut self) -> Totals {
+        self.datapath.as_mut().map_or_else(Totals::new, |datapath| {
+            datapath.flush_log();
+            datapath.totals()
+        })
+    }
+}
+
+fn without_bpf(error: &anyhow::Error) -> Health {
+    Health::unsupported(format!("{error:#}"), BPF_FIX)
+}
+
+fn without_fq(cause: &str) -> Health {
+    Health::degraded(format!("{cause}, so batch is policed by drops"), FQ_FIX)
+}
+
+/// Whether the programs load, and whether fq exists. Tried for real, in a namespace of its own.
+pub(crate) fn probe_network() -> (Health, Health) {
+    let programs = match (Datapath::load(), hook::available("lo")) {
+        (Ok(_), Hook::Tcx) => Health::enforced("the programs load, and attach by tcx"),
+        (Ok(_), Hook::Clsact) => Health::enforced("the programs load, and attach by clsact"),
+        (Err(error), _) => without_bpf(&error),
+    };
+    // A namespace belongs to a thread, and ends with it.
+    let fq = std::thread::spawn(|| {
+        const LOOPBACK: u32 = 1;
+        if let Err(error) = nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNET) {
+            let reason = format!("cannot make a network namespace to try it in: {error}");
+            return Health::degraded(reason, "run this as root");
+        }
+        qdisc::add_fq(LOOPBACK, TcHandle::ROOT, 0)
+            .map_or_else(|error| without_fq(&qdisc::explain(&error)), |()| Health::ENFORCED)
+    });
+    (programs, fq.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+}

@@ -1,0 +1,125 @@
+//! Puts fq in place of a device's default qdisc, and the default back.
+
+use std::{collections::BTreeMap, fs, io};
+
+use anyhow::{Context, Result};
+use netlink_packet_core::{DefaultNla, NLM_F_CREATE, NLM_F_REPLACE};
+use netlink_packet_route::{
+    RouteNetlinkMessage as Message,
+    tc::{TcAttribute, TcHandle, TcMessage, TcOption},
+};
+
+use super::journal::Journal;
+use crate::{
+    netlink,
+    sense::{
+        links::Link,
+        tc::{self, OUR_HANDLE},
+    },
+};
+
+/// fq's options that differ from its defaults, as `TCA_FQ_*` and value.
+const FQ_OPTIONS: [(u16, u32); 3] = [
+    // PLIMIT and FLOW_PLIMIT. The defaults, 10,000 and 100 packets, are less than a fast link's
+    // horizon, and a full fq drops online packets too.
+    (1, 100_000),
+    (2, 10_000),
+    // ORPHAN_MASK. Packets without a socket share 1,024 queues by default, where an online flow
+    // could wait behind a batch one.
+    (10, 0xff_ffff),
+];
+const DEFAULT_QDISC: &str = "/proc/sys/net/core/default_qdisc";
+
+/// Why the kernel refused fq, by interface index. Each try flushes the device's queues, so one
+/// that failed is not repeated until a reload.
+pub(super) type Refusals = BTreeMap<u32, String>;
+
+/// Returns whether anything had to change.
+pub(super) fn set_up(journal: &mut Journal, refusals: &mut Refusals, link: &Link) -> Result<bool> {
+    if let Some(cause) = refusals.get(&link.index) {
+        anyhow::bail!("{cause}");
+    }
+    let qdiscs = &link.qdiscs;
+    if qdiscs.root_is_ours() && qdiscs.leaves().iter().all(|leaf| leaf.kind == "fq") {
+        return Ok(false);
+    }
+    if !qdiscs.root_is_ours() {
+        let kind = qdiscs.leaves().first().map(|leaf| leaf.kind.clone()).unwrap_or_default();
+        journal.record(|originals| drop(originals.qdiscs.insert(link.index, kind)))?;
+    }
+    install(link).map(|()| true).map_err(|error| {
+        // Leave no mq without its fqs. There is none to delete if the first step failed.
+        let _ = delete(link.index);
+        let cause = explain(&error);
+        refusals.insert(link.index, cause.clone());
+        anyhow::anyhow!(cause)
+    })
+}
+
+pub(super) fn explain(error: &io::Error) -> String {
+    match error.kind() {
+        io::ErrorKind::NotFound => "this kernel has no sch_fq".into(),
+        _ => format!("the kernel refused fq: {error}"),
+    }
+}
+
+fn install(link: &Link) -> io::Result<()> {
+    if link.tx_queues <= 1 {
+        return add_fq(link.index, TcHandle::ROOT, OUR_HANDLE);
+    }
+    // One fq over many queues would put every CPU behind one lock. The default mq has no handle,
+    // so its children cannot be named; it takes an mq of our own.
+    if !link.qdiscs.root_is_ours() {
+        add(message(link.index, TcHandle::ROOT, OUR_HANDLE, "mq"))?;
+    }
+    let queues = tc::qdiscs()?.remove(&link.index).unwrap_or_default().children;
+    let mut lacking = queues.iter().filter(|queue| queue.kind != "fq");
+    lacking.try_for_each(|leaf| {
+        add_fq(link.index, TcHandle { major: OUR_HANDLE, minor: leaf.queue }, 0)
+    })
+}
+
+pub(super) fn add_fq(ifindex: u32, parent: TcHandle, handle: u16) -> io::Result<()> {
+    let mut message = message(ifindex, parent, handle, "fq");
+    let options = FQ_OPTIONS
+        .map(|(kind, value)| TcOption::Other(DefaultNla::new(kind, value.to_ne_bytes().into())));
+    message.attributes.push(TcAttribute::Options(options.into()));
+    add(message)
+}
+
+/// Deletes Colo's root qdisc, whereupon the kernel attaches its default again.
+pub(super) fn put_back(link: &Link, original: Option<&str>) -> Result<()> {
+    // The default may have been changed since the device came up. No other way gives back a
+    // qdisc with no handle, so the old default is in force for the moment of the deletion.
+    let default = fs::read_to_string(DEFAULT_QDISC).unwrap_or_default();
+    let borrowed = original.is_some_and(|kind| {
+        !["", "noqueue", default.trim()].contains(&kind)
+            && !default.is_empty()
+            && fs::write(DEFAULT_QDISC, kind).is_ok()
+    });
+    let deleted = delete(link.index);
+    if borrowed {
+        fs::write(DEFAULT_QDISC, &default)
+            .with_context(|| format!("cannot put {} back in {DEFAULT_QDISC}", default.trim()))?;
+    }
+    deleted.with_context(|| format!("cannot remove the fq of {}", link.name))
+}
+
+/// The kernel refuses this if the root has another handle than ours.
+fn delete(ifindex: u32) -> io::Result<()> {
+    let mut message = message(ifindex, TcHandle::ROOT, OUR_HANDLE, "");
+    message.attributes.clear();
+    netlink::request(Message::DelQueueDiscipline(message), 0)
+}
+
+fn add(message: TcMessage) -> io::Result<()> {
+    netlink::request(Message::NewQueueDiscipline(message), NLM_F_CREATE | NLM_F_REPLACE)
+}
+
+pub(super) fn message(ifindex: u32, parent: TcHandle, handle: u16, kind: &str) -> TcMessage {
+    let mut message = TcMessage::with_index(ifindex.cast_signed());
+    message.header.parent = parent;
+    message.header.handle = TcHandle { major: handle, minor: 0 };
+    message.attributes.push(TcAttribute::Kind(kind.into()));
+    message
+}

@@ -1,0 +1,123 @@
+//! What `colo class set` and `colo net set` have changed. It outranks the config, and is stored.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+use colo_common::units::Level;
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    config::{Limits, Network},
+    store::{self, LoadError},
+};
+
+const FORMAT: u32 = 1;
+pub(crate) const MAX_CLASSES: usize = 1024;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Overrides {
+    /// By cgroup path: a batch level, or `None` for online.
+    pub classes: BTreeMap<String, Option<Level>>,
+    pub all_links: Limits,
+    pub links: BTreeMap<String, Limits>,
+}
+
+impl Overrides {
+    pub(crate) fn load(state_dir: &Path) -> Result<Self> {
+        match store::load(&path(state_dir), FORMAT) {
+            Ok(overrides) => Ok(overrides.unwrap_or_default()),
+            Err(error @ LoadError::Damaged { .. }) => anyhow::bail!(
+                "{error}. It holds the changes made at run time: remove it to start from the \
+                 config alone"
+            ),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub(crate) fn save(&self, state_dir: &Path) -> Result<()> {
+        if *self == Self::default() {
+            store::remove(&path(state_dir))
+        } else {
+            store::save(&path(state_dir), FORMAT, self)
+        }
+    }
+
+    /// The limits in force on an uplink: run time before config, and the particular before the general.
+    pub(crate) fn limits(&self, config: &Network, uplink: &str) -> Limits {
+        let own = |links: &BTreeMap<String, Limits>| links.get(uplink).copied().unwrap_or_default();
+        own(&self.links).or(self.all_links).or(own(&config.links)).or(config.limits)
+    }
+
+    /// Each override, as the command that makes it.
+    pub(crate) fn describe(&self) -> Vec<String> {
+        let classes = self.classes.iter().map(|(cgroup, level)| class_command(cgroup, *level));
+        let links = self.links.iter().map(|(name, limits)| (Some(name.as_str()), limits));
+        let links = [(None, &self.all_links)].into_iter().chain(links);
+        let links = links.filter(|(_, limits)| **limits != Limits::default());
+        classes.chain(links.map(|(name, limits)| net_command(name, limits))).collect()
+    }
+}
+
+pub(crate) fn class_command(cgroup: &str, level: Option<Level>) -> String {
+    let cgroup = shell_word(cgroup);
+    match level {
+        Some(level) => format!("colo class set {cgroup} batch --level {level}"),
+        None => format!("colo class set {cgroup} online"),
+    }
+}
+
+pub(crate) fn net_command(interface: Option<&str>, limits: &Limits) -> String {
+    let words = [
+        Some("colo net set".into()),
+        interface.map(shell_word),
+        limits.capacity.map(|rate| format!("--capacity {}", shell_word(&rate.to_string()))),
+        limits.batch_min.map(|rate| format!("--batch-min {}", shell_word(&rate.to_string()))),
+        limits.batch_max.map(|rate| format!("--batch-max {}", shell_word(&rate.to_string()))),
+    ];
+    words.into_iter().flatten().collect::<Vec<_>>().join(" ")
+}
+
+/// Quotes a name, so that a command that holds it is safe to paste.
+pub(crate) fn shell_word(word: &str) -> String {
+    let safe = |c: char| c.is_ascii_alphanumeric() || "/._-@%:".contains(c);
+    if !word.is_empty() && word.chars().all(safe) {
+        word.into()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
+
+fn path(state_dir: &Path) -> PathBuf {
+    state_dir.join("overrides.json")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::Config;
+
+    #[test]
+    fn run_time_outranks_config_key_by_key() {
+        let text = "[network]\ncapacity = '1Gbit'\nbatch_min = '5%'\n\
+                    [network.link.eth1]\ncapacity = '2Gbit'\nbatch_max = '50%'";
+        let config = Config::parse(text).unwrap().network;
+        let all_links = Limits { batch_max: "40%".parse().ok(), ..Limits::default() };
+        let overrides = Overrides { all_links, ..Overrides::default() };
+        let want = Limits {
+            capacity: "2Gbit".parse().ok(),
+            batch_min: "5%".parse().ok(),
+            batch_max: "40%".parse().ok(),
+        };
+        assert_eq!(overrides.limits(&config, "eth1"), want);
+        assert_eq!(overrides.limits(&config, "eth0").capacity, "1Gbit".parse().ok());
+    }
+
+    #[test]
+    fn a_name_stays_text_in_a_command() {
+        assert_eq!(class_command("a; rm 'b'", None), r"colo class set 'a; rm '\''b'\''' online");
+    }
+}

@@ -1,0 +1,69 @@
+use super::*;
+use crate::{
+    report::api::State,
+    sense::cpu::Node,
+    workload::{Source, Workload},
+};
+
+/// A host with these batch workloads, on which every cgroup exists.
+fn host(batch: &[(&str, u8)]) -> (Inventory, Snapshot) {
+    let workloads = batch.iter().map(|(path, level)| Workload {
+        path: (*path).into(),
+        id: Some(1),
+        level: Level::new(*level),
+        source: Source::Override,
+    });
+    let paths = batch.iter().flat_map(|(path, _)| cgroup::ancestors(path).chain([*path, ""]));
+    let nodes = paths.map(|path| {
+        let cgroup = Cgroup { dir: format!("/cg/{path}").into(), id: 1 };
+        (path.into(), Node { cgroup, rank: None, has_processes: false, busy_siblings: vec![] })
+    });
+    (
+        Inventory { workloads: workloads.collect(), ..Inventory::default() },
+        Snapshot { controller: Controller::V2, nodes: nodes.collect() },
+    )
+}
+
+fn node<'a>(snapshot: &'a mut Snapshot, path: &str) -> &'a mut Node {
+    snapshot.nodes.get_mut(path).unwrap()
+}
+
+#[test]
+fn the_outermost_is_idle_and_those_inside_share_by_level() {
+    let (inventory, mut snapshot) = host(&[("b", 3), ("b/high", 5), ("b/low", 1)]);
+    let ranks =
+        |plan: Plan| plan.ranks.into_values().map(|ranking| ranking.rank).collect::<Vec<_>>();
+    let v2 = plan(&inventory, &snapshot);
+    assert_eq!(v2.delegate.len(), 2);
+    assert_eq!(ranks(v2), [Rank::Idle, Rank::Weight(166), Rank::Weight(33)]);
+
+    snapshot.controller = Controller::V1;
+    let v1 = plan(&inventory, &snapshot);
+    assert!(v1.delegate.is_empty());
+    assert_eq!(ranks(v1), [Rank::Idle, Rank::Weight(1706), Rank::Weight(341)]);
+}
+
+#[test]
+fn a_parent_that_competes_with_online_work_degrades_it() {
+    let (inventory, mut snapshot) = host(&[("other", 3), ("p/job", 3), ("p/job/part", 1)]);
+    node(&mut snapshot, "p").busy_siblings = vec!["init.scope".into(), "other".into()];
+    assert_eq!(plan(&inventory, &snapshot).health["p/job"], Health::ENFORCED);
+
+    node(&mut snapshot, "p").busy_siblings.push("web".into());
+    let health = plan(&inventory, &snapshot).health;
+    assert_eq!(health["p/job"].state, State::Degraded);
+    assert!(health["p/job"].reason.as_ref().unwrap().contains("web"));
+    assert_eq!(health["p/job/part"], health["p/job"]);
+
+    node(&mut snapshot, "p").rank = Some(Rank::Idle);
+    assert_eq!(plan(&inventory, &snapshot).health["p/job"], Health::ENFORCED);
+}
+
+#[test]
+fn the_controller_is_never_enabled_under_a_cgroup_with_processes() {
+    let (inventory, mut snapshot) = host(&[("p/job", 3)]);
+    node(&mut snapshot, "p").has_processes = true;
+    let plan = plan(&inventory, &snapshot);
+    assert!(plan.delegate.is_empty() && plan.ranks.is_empty());
+    assert_eq!(plan.health["p/job"].state, State::Unsupported);
+}

@@ -1,0 +1,4 @@
+//! Decides what the machine should look like. Pure: no I/O and no clock.
+
+pub(crate) mod cpu;
+pub(crate) mod network;

@@ -1,0 +1,267 @@
+//! Which devices are paced, and how.
+//!
+//! An uplink is followed down through VLANs, bridges and bonds to its ports: the devices where
+//! packets really queue. Each port has its own clock, because a bond hashes each flow to one
+//! member, and that member can be full while the bond is not. Rates set for an uplink are split
+//! evenly between the members that are sending.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use colo_common::units::{Rate, format_bps};
+
+use crate::{
+    config::{Limits, Network},
+    overrides::{Overrides, shell_word},
+    report::api::Health,
+    sense::{
+        links::{DefaultRoutes, Hardware, Kind, Link, Links},
+        tc::Qdiscs,
+    },
+};
+
+/// Drivers whose speed is whatever the hypervisor, or the driver's author, chose to say.
+const VIRTUAL_DRIVERS: [&str; 13] = [
+    "e1000",
+    "ena",
+    "gve",
+    "hv_netvsc",
+    "iavf",
+    "ixgbevf",
+    "mana",
+    "netkit",
+    "tun",
+    "veth",
+    "vif",
+    "virtio_net",
+    "vmxnet3",
+];
+/// Deeper than the kernel lets devices be stacked.
+const MAX_STACK: u32 = 16;
+
+/// A device that an uplink's packets leave by.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Port {
+    pub index: u32,
+    pub uplink: String,
+    /// How many ports share the uplink's rates.
+    pub sending: u64,
+}
+
+/// The uplinks, resolved.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Topology {
+    pub ports: Vec<Port>,
+    /// Uplinks that have no port, and why.
+    pub missing: Vec<(String, Health)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Rates {
+    pub capacity: Option<u64>,
+    pub floor: u64,
+    pub ceiling: u64,
+}
+
+impl std::fmt::Display for Rates {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (floor, ceiling) = (format_bps(self.floor), format_bps(self.ceiling));
+        match self.capacity {
+            Some(capacity) => write!(f, "{floor} to {ceiling} of {}", format_bps(capacity)),
+            None => write!(f, "up to {ceiling}"),
+        }
+    }
+}
+
+/// What holds batch packets until their time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Queue {
+    /// An fq that Colo sets up.
+    Ours,
+    /// An fq that was there already.
+    Theirs,
+    /// Nothing. Batch is held by drops and marks alone.
+    Police,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct PortPlan {
+    pub uplink: String,
+    /// `None` if it cannot be paced.
+    pub rates: Option<Rates>,
+    pub queue: Queue,
+    pub health: Health,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Plan {
+    /// By interface index.
+    pub ports: BTreeMap<u32, PortPlan>,
+    /// Ports that are down. They are left as they are, so that a flap changes no qdisc.
+    pub down: BTreeMap<u32, String>,
+    /// The veths by which containers' packets enter this namespace.
+    pub entries: BTreeSet<u32>,
+    pub missing: Vec<(String, Health)>,
+}
+
+impl Plan {
+    pub(crate) fn paced(&self) -> impl Iterator<Item = (u32, &PortPlan, Rates)> {
+        self.ports.iter().filter_map(|(index, port)| Some((*index, port, port.rates?)))
+    }
+}
+
+pub(crate) fn topology(config: &Network, links: &Links, routes: &DefaultRoutes) -> Topology {
+    let mut topology = Topology::default();
+    let mut uplinks = Vec::new();
+    if let Some(names) = &config.interfaces {
+        for name in names {
+            match links.values().find(|link| link.name == *name) {
+                Some(link) => uplinks.push(link),
+                None => topology.missing.push((
+                    name.clone(),
+                    Health::unsupported(
+                        "there is no such interface",
+                        "check `interfaces` under [network]; it is paced as soon as it appears",
+                    ),
+                )),
+            }
+        }
+    } else {
+        let routed = |table: &BTreeSet<u32>| -> Vec<&Link> {
+            table.iter().filter_map(|index| links.get(index)).collect()
+        };
+        uplinks = routed(&routes.main_table);
+        // Other tables hold second uplinks, but also VPNs' and CNIs' own devices.
+        uplinks.extend(routed(&routes.other_tables).into_iter().filter(|link| {
+            ports_of(link, links, MAX_STACK).iter().any(|(port, _)| port.kind == Kind::Nic)
+        }));
+    }
+    let mut seen = BTreeSet::new();
+    for uplink in uplinks {
+        let ports = ports_of(uplink, links, MAX_STACK);
+        if ports.is_empty() {
+            let health = Health::unsupported(
+                "no device was found that its packets leave the host by",
+                "name that device in `interfaces` under [network]",
+            );
+            topology.missing.push((uplink.name.clone(), health));
+        }
+        let fresh = ports.into_iter().filter(|(port, _)| seen.insert(port.index));
+        topology.ports.extend(fresh.map(|(port, sending)| Port {
+            index: port.index,
+            uplink: uplink.name.clone(),
+            sending,
+        }));
+    }
+    topology
+}
+
+/// Each port below `link`, with the number that share its load.
+fn ports_of<'a>(link: &'a Link, links: &'a Links, depth: u32) -> Vec<(&'a Link, u64)> {
+    let Some(depth) = depth.checked_sub(1) else { return Vec::new() };
+    let members = || links.values().filter(|member| member.master == Some(link.index));
+    match link.kind {
+        Kind::Loopback => Vec::new(),
+        Kind::Stacked if let Some(lower) = link.lower.and_then(|index| links.get(&index)) => {
+            ports_of(lower, links, depth)
+        }
+        Kind::Bond => {
+            let sending = members().filter(|member| member.running && !member.standby).count();
+            members().map(|member| (member, sending.max(1) as u64)).collect()
+        }
+        // A bridge's other members lead to guests on this host, or to tunnels that leave by a NIC.
+        Kind::Bridge => members()
+            .filter(|member| matches!(member.kind, Kind::Nic | Kind::Bond | Kind::Stacked))
+            .flat_map(|member| ports_of(member, links, depth))
+            .collect(),
+        _ => vec![(link, 1)],
+    }
+}
+
+/// `hardware` has an entry for each port of `topology`.
+pub(crate) fn plan(
+    config: &Network,
+    overrides: &Overrides,
+    links: &Links,
+    topology: Topology,
+    hardware: &BTreeMap<u32, Hardware>,
+) -> Plan {
+    let mut plan = Plan { missing: topology.missing, ..Plan::default() };
+    for port in topology.ports {
+        let link = &links[&port.index];
+        if !link.running {
+            plan.down.insert(port.index, port.uplink);
+            continue;
+        }
+        let limits = overrides.limits(config, &port.uplink);
+        let (rates, of_rates) = rates(&limits, &port, &hardware[&port.index]);
+        let (queue, of_queue) = queue(link);
+        let health = of_rates.or_worse(of_queue);
+        plan.ports.insert(port.index, PortPlan { uplink: port.uplink, rates, queue, health });
+    }
+    let is_port = |index: &u32| plan.ports.contains_key(index) || plan.down.contains_key(index);
+    let veths = links.values().filter(|link| link.kind == Kind::Veth);
+    plan.entries = veths.map(|link| link.index).filter(|index| !is_port(index)).collect();
+    plan
+}
+
+fn rates(limits: &Limits, port: &Port, hardware: &Hardware) -> (Option<Rates>, Health) {
+    let reported = hardware.speed.and_then(|speed| Rate::from_bps(speed * port.sending));
+    let capacity = limits.capacity.or(reported);
+    let set_capacity = format!(
+        "set `capacity` under [network] to what the link really carries, or run \
+         `colo net set {} --capacity RATE`",
+        shell_word(&port.uplink)
+    );
+    let Some(ceiling) = limits.ceiling().of(capacity) else {
+        return (None, Health::unsupported("its capacity is unknown", set_capacity));
+    };
+    let floor = limits.floor().of(capacity).unwrap_or(0);
+    let health = if capacity.is_none() {
+        let reason = "its capacity is unknown, so batch keeps to batch_max but does not yield";
+        Health::degraded(reason, set_capacity)
+    } else if limits.capacity.is_none() && VIRTUAL_DRIVERS.contains(&hardware.driver.as_str()) {
+        let speed = format_bps(hardware.speed.unwrap_or(0));
+        let reason =
+            format!("it is virtual ({}), so its speed of {speed} may be fiction", hardware.driver);
+        Health::degraded(reason, set_capacity)
+    } else if limits.batch_min.is_some() && floor > ceiling {
+        Health::degraded(
+            format!("batch_min comes to {}, above batch_max, which wins", format_bps(floor)),
+            "lower batch_min, or raise batch_max",
+        )
+    } else {
+        Health::ENFORCED
+    };
+    let rates = Rates {
+        capacity: capacity.map(|capacity| capacity.bps() / port.sending),
+        floor: floor.min(ceiling) / port.sending,
+        ceiling: ceiling / port.sending,
+    };
+    (Some(rates), health)
+}
+
+fn queue(link: &Link) -> (Queue, Health) {
+    let qdiscs: &Qdiscs = &link.qdiscs;
+    let leaves = qdiscs.leaves();
+    let all_fq = !leaves.is_empty() && leaves.iter().all(|leaf| leaf.kind == "fq");
+    // Only the kernel's defaults have no handle. Anything else, someone chose.
+    let mut chosen = leaves.iter().filter(|leaf| leaf.kind != "fq").chain(&qdiscs.root);
+    let theirs = chosen.find(|qdisc| ![0, crate::sense::tc::OUR_HANDLE].contains(&qdisc.handle));
+    match theirs {
+        _ if all_fq && !qdiscs.root_is_ours() => (Queue::Theirs, Health::ENFORCED),
+        None => (Queue::Ours, Health::ENFORCED),
+        Some(theirs) => {
+            let reason = format!(
+                "it has its own {} qdisc, which ignores departure times, so batch is policed by \
+                 drops",
+                theirs.kind
+            );
+            let name = shell_word(&link.name);
+            let fix = format!("use fq there, or let Colo set it up: tc qdisc del dev {name} root");
+            (Queue::Police, Health::degraded(reason, fix))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;

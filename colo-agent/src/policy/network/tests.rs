@@ -1,0 +1,113 @@
+use super::*;
+use crate::{
+    config::Config,
+    report::api::State,
+    sense::tc::{OUR_HANDLE, Qdisc},
+};
+
+const GBIT: u64 = 1_000_000_000;
+
+fn link(index: u32, name: &str, kind: Kind) -> Link {
+    Link { index, name: name.into(), kind, running: true, ..Link::default() }
+}
+
+fn member(index: u32, kind: Kind, master: u32) -> Link {
+    Link { master: Some(master), ..link(index, &format!("dev{index}"), kind) }
+}
+
+/// Plans a host whose default route is by device 1, and whose ports all report `speed`.
+fn plan_for(network: &str, links: Vec<Link>, speed: Option<u64>, driver: &str) -> Plan {
+    let config = Config::parse(&format!("[network]\n{network}")).unwrap().network;
+    let links: Links = links.into_iter().map(|link| (link.index, link)).collect();
+    let routes = DefaultRoutes {
+        main_table: [1].into(),
+        other_tables: links.keys().copied().filter(|index| *index >= 90).collect(),
+    };
+    let hardware = links.keys().map(|index| (*index, Hardware { speed, driver: driver.into() }));
+    let topology = topology(&config, &links, &routes);
+    plan(&config, &Overrides::default(), &links, topology, &hardware.collect())
+}
+
+fn one_nic(network: &str, speed: Option<u64>, driver: &str) -> (Option<Rates>, State) {
+    let plan = plan_for(network, vec![link(1, "eth0", Kind::Nic)], speed, driver);
+    (plan.ports[&1].rates, plan.ports[&1].health.state)
+}
+
+#[test]
+fn capacity_comes_from_the_config_then_the_driver_and_a_virtual_speed_is_doubted() {
+    let gigabit = Some(Rates { capacity: Some(GBIT), floor: GBIT / 10, ceiling: GBIT });
+    assert_eq!(one_nic("", Some(GBIT), "ice"), (gigabit, State::Enforced));
+    assert_eq!(one_nic("", Some(GBIT), "virtio_net"), (gigabit, State::Degraded));
+    assert_eq!(one_nic("capacity = '1Gbit'", Some(9 * GBIT), "veth"), (gigabit, State::Enforced));
+    assert_eq!(one_nic("", None, "ena"), (None, State::Unsupported));
+}
+
+#[test]
+fn an_absolute_ceiling_needs_no_capacity_and_outranks_the_floor() {
+    let alone = Some(Rates { capacity: None, floor: 0, ceiling: GBIT });
+    assert_eq!(one_nic("batch_max = '1Gbit'", None, "ena"), (alone, State::Degraded));
+    let low = Some(Rates { capacity: Some(25 * GBIT), floor: GBIT, ceiling: GBIT });
+    assert_eq!(one_nic("batch_max = '1Gbit'", Some(25 * GBIT), "ice"), (low, State::Enforced));
+    let both = "batch_max = '1Gbit'\nbatch_min = '50%'";
+    assert_eq!(one_nic(both, Some(25 * GBIT), "ice"), (low, State::Degraded));
+}
+
+#[test]
+fn a_bridge_over_a_vlan_over_a_bond_is_paced_on_the_members() {
+    let stack = |standby| {
+        vec![
+            link(1, "br0", Kind::Bridge),
+            Link { lower: Some(3), ..member(2, Kind::Stacked, 1) },
+            link(3, "bond0", Kind::Bond),
+            member(4, Kind::Nic, 3),
+            Link { standby, ..member(5, Kind::Nic, 3) },
+            member(6, Kind::Veth, 1),
+            member(7, Kind::Other, 1),
+        ]
+    };
+    let ceilings =
+        |plan: &Plan| plan.paced().map(|(index, _, r)| (index, r.ceiling)).collect::<Vec<_>>();
+    let balanced = plan_for("batch_max = '4Gbit'", stack(false), Some(10 * GBIT), "ice");
+    assert_eq!(ceilings(&balanced), [(4, 2 * GBIT), (5, 2 * GBIT)]);
+    assert_eq!(balanced.ports[&4].rates.unwrap().capacity, Some(10 * GBIT));
+    assert_eq!(balanced.entries, [6].into());
+    let failover = plan_for("batch_max = '4Gbit'", stack(true), Some(10 * GBIT), "ice");
+    assert_eq!(ceilings(&failover), [(4, 4 * GBIT), (5, 4 * GBIT)]);
+}
+
+#[test]
+fn another_routing_table_adds_a_nic_but_not_a_vpn() {
+    let links =
+        vec![link(1, "eth0", Kind::Nic), link(90, "eth1", Kind::Nic), link(91, "wg0", Kind::Other)];
+    let plan = plan_for("", links, Some(GBIT), "ice");
+    assert_eq!(plan.ports.keys().collect::<Vec<_>>(), [&1, &90]);
+}
+
+#[test]
+fn a_missing_interface_and_one_that_is_down_do_not_stop_the_rest() {
+    let links = vec![link(1, "a", Kind::Nic), Link { running: false, ..link(2, "b", Kind::Veth) }];
+    let plan = plan_for("interfaces = ['a', 'b', 'c']", links, Some(GBIT), "ice");
+    assert_eq!((plan.paced().count(), plan.down.len(), &*plan.missing[0].0), (1, 1, "c"));
+    assert!(plan.entries.is_empty());
+}
+
+#[test]
+fn only_a_qdisc_that_nobody_chose_is_replaced() {
+    let qdisc = |&(kind, handle): &(&str, u16)| Qdisc { kind: kind.into(), handle, queue: 1 };
+    let cases: [(&[(&str, u16)], Queue); 9] = [
+        (&[("noqueue", 0)], Queue::Ours),
+        (&[("mq", 0), ("fq_codel", 0)], Queue::Ours),
+        (&[("mq", OUR_HANDLE), ("fq", 0x8001), ("fq_codel", 0)], Queue::Ours),
+        (&[("fq", OUR_HANDLE)], Queue::Ours),
+        (&[("mq", 0), ("fq", 0)], Queue::Theirs),
+        (&[("fq", 1)], Queue::Theirs),
+        (&[("htb", 1), ("fq", 2)], Queue::Police),
+        (&[("mq", 1), ("fq_codel", 0)], Queue::Police),
+        (&[("mq", OUR_HANDLE), ("fq", 0x8001), ("cake", 5)], Queue::Police),
+    ];
+    for (tree, want) in cases {
+        let children = tree[1..].iter().map(qdisc).collect();
+        let qdiscs = Qdiscs { root: Some(qdisc(&tree[0])), children, filter_hook: None };
+        assert_eq!(queue(&Link { qdiscs, ..Link::default() }).0, want, "{tree:?}");
+    }
+}

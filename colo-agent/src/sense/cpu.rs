@@ -1,0 +1,82 @@
+//! Where each batch workload stands in the cpu hierarchy.
+
+use std::collections::BTreeMap;
+
+use crate::{
+    cgroup::{self, Cgroup, Hierarchies, Rank},
+    workload::Inventory,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Controller {
+    Missing,
+    V1,
+    V2,
+}
+
+impl Controller {
+    pub(crate) fn find(hierarchies: &Hierarchies) -> Self {
+        let root = hierarchies.unified.clone().and_then(Cgroup::at);
+        if hierarchies.cpu_v1.is_some() {
+            Self::V1
+        } else if root.is_some_and(|root| root.lists("cgroup.controllers", "cpu")) {
+            Self::V2
+        } else {
+            Self::Missing
+        }
+    }
+}
+
+/// A batch workload's cgroup, or one above it.
+#[derive(Clone, Debug)]
+pub(crate) struct Node {
+    pub cgroup: Cgroup,
+    pub rank: Option<Rank>,
+    /// For one above a batch workload: whether processes are in it, as against below it.
+    pub has_processes: bool,
+    /// For one above a batch workload: its siblings that hold processes, by name.
+    pub busy_siblings: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Snapshot {
+    pub controller: Controller,
+    /// By path. The root is "". A workload with no cgroup in this hierarchy is absent.
+    pub nodes: BTreeMap<String, Node>,
+}
+
+pub(crate) fn read(hierarchies: &Hierarchies, inventory: &Inventory) -> Snapshot {
+    let mut nodes = BTreeMap::new();
+    let node = |path: &str| {
+        let cgroup = Cgroup::at(hierarchies.cpu()?.join(path))?;
+        Some(Node { rank: cgroup.rank(), cgroup, has_processes: false, busy_siblings: Vec::new() })
+    };
+    let mut above = std::collections::BTreeSet::from([""]);
+    for (workload, _) in inventory.batch() {
+        nodes.extend(node(&workload.path).map(|node| (workload.path.clone(), node)));
+        above.extend(cgroup::ancestors(&workload.path));
+    }
+    let mut busy_children = BTreeMap::new();
+    for path in above {
+        let Some(mut node) = node(path) else { continue };
+        if !path.is_empty() {
+            node.has_processes = node.cgroup.has_processes();
+            let parent = cgroup::parent(path);
+            let busy = busy_children.entry(parent).or_insert_with(|| {
+                nodes.get(parent).map(|parent| busy_children_of(&parent.cgroup)).unwrap_or_default()
+            });
+            node.busy_siblings =
+                busy.iter().filter(|name| *name != cgroup::name(path)).cloned().collect();
+        }
+        nodes.insert(path.to_owned(), node);
+    }
+    Snapshot { controller: Controller::find(hierarchies), nodes }
+}
+
+fn busy_children_of(parent: &Cgroup) -> Vec<String> {
+    let busy = parent.children().into_iter().filter(Cgroup::is_populated);
+    let mut names: Vec<String> =
+        busy.filter_map(|child| Some(child.dir.file_name()?.to_string_lossy().into())).collect();
+    names.sort();
+    names
+}

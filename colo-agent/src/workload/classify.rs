@@ -1,0 +1,145 @@
+//! Walks the cgroup tree and gives each workload its class.
+//!
+//! A cgroup takes its class from `colo class set`, else the first rule that matches it, else from
+//! being in the batch slice. Where nothing names one, each unit, container or top-level cgroup is
+//! an online workload. The walk goes no deeper than some rule could match.
+
+use std::collections::BTreeMap;
+
+use colo_common::{
+    kernel::{MAX_DEPTH, MAX_WORKLOADS},
+    units::Level,
+};
+
+use super::{Inventory, Source, Vitals, Workload, job_level};
+use crate::{
+    cgroup,
+    config::{Rule, Selector},
+    paths::BATCH_SLICE,
+};
+
+/// Cgroups, other than slices, that only hold containers.
+const GROUPS: [&str; 5] =
+    ["docker", "libpod_parent", "kubepods", "kubepods/besteffort", "kubepods/burstable"];
+
+/// Everything that decides a class.
+pub(crate) struct Rules<'a> {
+    pub overrides: &'a BTreeMap<String, Option<Level>>,
+    pub config: &'a [Rule],
+    pub vitals: &'a Vitals,
+}
+
+/// `list` gives the children of a path by name, each with its v2 id.
+pub(crate) fn classify(
+    rules: &Rules,
+    list: impl FnMut(&str) -> BTreeMap<String, Option<u64>>,
+) -> Inventory {
+    let mut walk =
+        Walk { rules, list, matched: vec![false; rules.config.len()], found: <_>::default() };
+    walk.descend("", 1, None);
+    let Walk { matched, mut found, .. } = walk;
+    for (rule, _) in rules.config.iter().zip(matched).filter(|(_, matched)| !matched) {
+        found.warnings.push(format!(
+            "the rule on line {} ({}) matches nothing yet: check its spelling, unless that \
+             workload is simply not running",
+            rule.line, rule.selector
+        ));
+    }
+    if found.workloads.len() >= MAX_WORKLOADS as usize {
+        found.warnings.push(format!(
+            "there are {} workloads, and the packet path tells {} apart, batch first: use rules \
+             that name their parents",
+            found.workloads.len(),
+            MAX_WORKLOADS - 1
+        ));
+    }
+    found
+}
+
+struct Walk<'a, F> {
+    rules: &'a Rules<'a>,
+    list: F,
+    matched: Vec<bool>,
+    found: Inventory,
+}
+
+impl<F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'_, F> {
+    fn descend(&mut self, parent: &str, depth: u32, outer: Option<&Workload>) {
+        for (name, id) in (self.list)(parent) {
+            let path = if parent.is_empty() { name } else { format!("{parent}/{name}") };
+            let is_group = path.ends_with(".slice") || GROUPS.contains(&path.as_str());
+            let class = self.class_of(&path, outer);
+            let class = class.or((outer.is_none() && !is_group).then_some((None, Source::Default)));
+            let workload =
+                class.map(|(level, source)| Workload { path: path.clone(), id, level, source });
+            self.found.workloads.extend(workload.clone());
+            let inner = workload.as_ref().or(outer);
+            if depth < MAX_DEPTH
+                && (inner.is_none() || path == BATCH_SLICE || self.may_match_below(&path))
+            {
+                self.descend(&path, depth + 1, inner);
+            }
+        }
+    }
+
+    /// The class that `path` gets in its own right, if any.
+    fn class_of(
+        &mut self,
+        path: &str,
+        outer: Option<&Workload>,
+    ) -> Option<(Option<Level>, Source)> {
+        let in_slice = (path == BATCH_SLICE || cgroup::parent(path) == BATCH_SLICE)
+            .then(|| (Some(job_level(cgroup::name(path)).unwrap_or_default()), Source::BatchSlice));
+        let Some((level, source)) = self.asked_for(path).or(in_slice) else { return None };
+        let by = source.describe().unwrap_or_default();
+        let refusal = match (level, outer) {
+            // A `**` goes on matching below a workload, and that is still one workload.
+            (_, Some(outer)) if matches!(source, Source::Rule { .. }) && source == outer.source => {
+                return in_slice;
+            }
+            // An exception made for a cgroup covers what is below it.
+            (Some(_), Some(outer)) if outer.level.is_none() && outer.source < source => {
+                return None;
+            }
+            (None, Some(outer)) if outer.level.is_some() => format!(
+                "{by} makes {path} online, but it is inside the batch workload {} and shares its \
+                 rank: move it out, or make only its batch siblings batch",
+                outer.path
+            ),
+            (Some(_), _) if let Some(vital) = self.rules.vitals.within(path) => format!(
+                "{by} would make {path} batch, but it holds {vital}, which must never be \
+                 slowed: name the batch work's own cgroup"
+            ),
+            _ => return Some((level, source)),
+        };
+        self.found.refused.push((path.into(), refusal));
+        in_slice.filter(|_| level.is_none())
+    }
+
+    fn asked_for(&mut self, path: &str) -> Option<(Option<Level>, Source)> {
+        let mut first = self.rules.overrides.get(path).map(|level| (*level, Source::Override));
+        for (index, rule) in self.rules.config.iter().enumerate() {
+            let matches = match &rule.selector {
+                Selector::Cgroup(pattern) => pattern.matches(path),
+            };
+            if matches {
+                self.matched[index] = true;
+                let level = rule.batch_level();
+                first.get_or_insert((level, Source::Rule { index, line: rule.line }));
+            }
+        }
+        first
+    }
+
+    fn may_match_below(&self, path: &str) -> bool {
+        let below = format!("{path}/");
+        let mut overrides = self.rules.overrides.range(below.clone()..);
+        overrides.next().is_some_and(|(cgroup, _)| cgroup.starts_with(&below))
+            || self.rules.config.iter().any(|rule| match &rule.selector {
+                Selector::Cgroup(pattern) => pattern.may_match_below(path),
+            })
+    }
+}
+
+#[cfg(test)]
+mod tests;

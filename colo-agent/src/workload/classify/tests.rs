@@ -1,0 +1,80 @@
+use super::*;
+use crate::config::Config;
+
+/// `rules` are (cgroup, level), with level 0 for online. sshd runs in `admin/ssh`.
+fn inventory(leaves: &[&str], rules: &[(&str, u8)], overrides: &[(&str, u8)]) -> Inventory {
+    let rule = |(cgroup, level): &(&str, u8)| match level {
+        0 => format!("[[workload]]\ncgroup = '{cgroup}'\nclass = 'online'\n"),
+        _ => format!("[[workload]]\ncgroup = '{cgroup}'\nclass = 'batch'\nlevel = {level}\n"),
+    };
+    let config = Config::parse(&rules.iter().map(rule).collect::<String>()).unwrap();
+    let overrides = overrides.iter().map(|(path, level)| ((*path).into(), Level::new(*level)));
+    let rules = Rules {
+        overrides: &overrides.collect(),
+        config: &config.workloads,
+        vitals: &Vitals(vec![("admin/ssh".into(), "sshd".into())]),
+    };
+    classify(&rules, |parent| {
+        let all = leaves.iter().flat_map(|leaf| cgroup::ancestors(leaf).chain([*leaf]));
+        let children = all.filter(|path| cgroup::parent(path) == parent);
+        children.map(|path| (cgroup::name(path).into(), Some(1))).collect()
+    })
+}
+
+fn levels(inventory: &Inventory) -> Vec<(&str, u8)> {
+    let all = inventory.workloads.iter();
+    all.map(|workload| (workload.path.as_str(), workload.level.map_or(0, Level::get))).collect()
+}
+
+#[test]
+fn with_no_rule_units_containers_and_top_level_cgroups_are_online() {
+    let found =
+        inventory(&["a/b", "docker/c1/x", "system.slice/x.slice/db.service/main"], &[], &[]);
+    assert_eq!(
+        levels(&found),
+        [("a", 0), ("docker/c1", 0), ("system.slice/x.slice/db.service", 0)]
+    );
+}
+
+#[test]
+fn the_first_rule_wins_and_an_exception_covers_its_descendants() {
+    let leaves = ["jobs/a/deep", "jobs/keep/deep"];
+    let found = inventory(&leaves, &[("jobs/keep", 0), ("jobs/*/**", 2)], &[]);
+    let batch: Vec<_> = found.batch().map(|(workload, _)| workload.path.as_str()).collect();
+    assert_eq!(batch.len(), 1, "{batch:?}");
+    assert!(cgroup::is_within(batch[0], "jobs/a"));
+}
+
+#[test]
+fn batch_inside_batch_has_its_own_level_but_online_inside_it_is_refused() {
+    let found = inventory(&["b/low", "b/web", "b/x"], &[("b", 3), ("b/low", 1), ("b/web", 0)], &[]);
+    assert_eq!(levels(&found), [("b", 3), ("b/low", 1)]);
+    assert_eq!(found.refused[0].0, "b/web");
+}
+
+#[test]
+fn an_override_outranks_a_rule_and_reaches_any_depth() {
+    let found = inventory(&["a", "p/q/r"], &[("a", 3)], &[("a", 0), ("p/q/r", 5)]);
+    assert_eq!(levels(&found), [("a", 0), ("p", 0), ("p/q/r", 5)]);
+}
+
+#[test]
+fn a_cgroup_that_holds_a_vital_process_stays_online() {
+    let found = inventory(&["admin/ssh", "admin2"], &[("admin*", 3)], &[]);
+    assert_eq!(levels(&found), [("admin", 0), ("admin2", 3)]);
+    assert!(found.refused[0].1.contains("sshd"), "{:?}", found.refused);
+}
+
+#[test]
+fn everything_in_the_batch_slice_is_batch_at_the_level_in_its_name() {
+    let job = format!("colo.slice/{}", super::super::job_name(Level::new(1).unwrap(), "77"));
+    let found = inventory(&[&job, "colo.slice/other.service/sub"], &[], &[]);
+    assert_eq!(levels(&found), [("colo.slice", 3), (&job, 1), ("colo.slice/other.service", 3)]);
+}
+
+#[test]
+fn a_rule_that_matches_nothing_is_warned_of() {
+    let found = inventory(&["a"], &[("a", 3), ("typo", 3)], &[]);
+    assert_eq!(found.warnings.len(), 1);
+    assert!(found.warnings[0].contains("typo"));
+}

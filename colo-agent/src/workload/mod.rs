@@ -1,0 +1,78 @@
+//! Who is on this node: which cgroups are workloads, and the class of each.
+
+mod classify;
+mod tree;
+mod vital;
+
+use colo_common::units::{Class, Level};
+
+pub(crate) use self::{
+    classify::{Rules, classify},
+    tree::{Tree, Watcher},
+    vital::Vitals,
+};
+
+/// A cgroup and everything below it, but for any other workload inside it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Workload {
+    /// From the cgroup root, with no leading slash.
+    pub path: String,
+    /// Its id on cgroup v2. `None` if it exists only on v1.
+    pub id: Option<u64>,
+    /// `Some` for batch.
+    pub level: Option<Level>,
+    pub source: Source,
+}
+
+impl Workload {
+    pub(crate) fn class(&self) -> Class {
+        if self.level.is_some() { Class::Batch } else { Class::Online }
+    }
+}
+
+/// What gave a workload its class. An earlier variant outranks a later one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Source {
+    Override,
+    Rule { index: usize, line: usize },
+    BatchSlice,
+    Default,
+}
+
+impl Source {
+    pub(crate) fn describe(self) -> Option<String> {
+        match self {
+            Self::Override => Some("colo class set".into()),
+            Self::Rule { line, .. } => Some(format!("the rule on line {line}")),
+            Self::BatchSlice => Some("the batch slice".into()),
+            Self::Default => None,
+        }
+    }
+}
+
+/// The outcome of one walk over the cgroup tree.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Inventory {
+    /// Parents before their children.
+    pub workloads: Vec<Workload>,
+    /// Cgroups that did not get the class that was asked for, each with the reason and the fix.
+    pub refused: Vec<(String, String)>,
+    pub warnings: Vec<String>,
+}
+
+impl Inventory {
+    pub(crate) fn batch(&self) -> impl Iterator<Item = (&Workload, Level)> {
+        self.workloads.iter().filter_map(|workload| Some((workload, workload.level?)))
+    }
+}
+
+const JOB_PREFIX: &str = "colo-run-level";
+
+/// The name of a `colo run` job's cgroup. It holds the level, so a new agent needs no record of it.
+pub(crate) fn job_name(level: Level, unique: &str) -> String {
+    format!("{JOB_PREFIX}{level}-{unique}.scope")
+}
+
+pub(crate) fn job_level(name: &str) -> Option<Level> {
+    name.strip_prefix(JOB_PREFIX)?.split_once('-')?.0.parse().ok()
+}

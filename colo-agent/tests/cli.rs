@@ -1,0 +1,149 @@
+//! The real `colo` binary, on what needs no agent: `check` and wrong usage.
+
+// Lets helper functions unwrap, as tests may.
+#![cfg(test)]
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::process::{Command, Output};
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+/// A scratch directory with a config file in it, and no agent at its socket.
+struct Scratch(TempDir);
+
+impl Scratch {
+    fn new(config: &str) -> Self {
+        let dir = TempDir::new().unwrap();
+        fs::write(dir.path().join("colo.toml"), config).unwrap();
+        Self(dir)
+    }
+
+    fn colo(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_colo"));
+        command.current_dir(&self.0).args(["--socket", "none.sock"]).args(line.split_whitespace());
+        command
+    }
+
+    fn run(&self, line: &str) -> Output {
+        self.colo(line).output().unwrap()
+    }
+}
+
+#[track_caller]
+fn assert_fails(output: &Output, code: i32, parts: &[&str]) {
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(code), "{stderr}");
+    assert!(output.stdout.is_empty());
+    for part in parts {
+        assert!(stderr.contains(part), "no {part:?} in: {stderr}");
+    }
+}
+
+#[test]
+fn check_prints_the_settings_as_understood() {
+    let scratch = Scratch::new(
+        r#"
+        [network]
+        capacity = "125 MB/s"
+        [network.link.eth1]
+        batch_max = "50mbit"
+        [[workload]]
+        cgroup = "/jobs/keep/"
+        class = "Online"
+        [[workload]]
+        cgroup = "jobs/*"
+        class = "batch"
+        "#,
+    );
+    let output = scratch.run("check --json colo.toml");
+    assert!(output.status.success());
+    let expected = json!({
+        "network": {
+            "enabled": true, "interfaces": null,
+            "capacity": 1_000_000_000, "batch_min": "10%", "batch_max": "100%",
+            "links": {
+                "eth1": {"capacity": 1_000_000_000, "batch_min": "50Mbit", "batch_max": "50Mbit"},
+            },
+        },
+        "cpu": {"enabled": true},
+        "workloads": [
+            {"cgroup": "jobs/keep", "class": "online"},
+            {"cgroup": "jobs/*", "class": "batch", "level": 3},
+        ],
+    });
+    assert_eq!(serde_json::from_slice::<Value>(&output.stdout).unwrap(), expected);
+
+    let text = String::from_utf8(scratch.run("check colo.toml").stdout).unwrap();
+    assert!(text.starts_with("colo.toml is valid.") && text.contains("\"jobs/*\""), "{text}");
+}
+
+#[test]
+fn a_bad_file_exits_2_naming_the_key_the_value_and_the_line() {
+    for (setting, fix) in [
+        (r#"capcity = "1Gbit""#, "did you mean `capacity`"),
+        (r#"capacity = "-1Gbit""#, "negative"),
+        (r#"capacity = "100mb""#, "MB/s"),
+        (r#"batch_min = "60%""#, "above batch_max (50%)"),
+    ] {
+        let scratch = Scratch::new(&format!("[network]\nbatch_max = \"50%\"\n{setting}\n"));
+        assert_fails(&scratch.run("check colo.toml"), 2, &["colo.toml: line 3", setting, fix]);
+    }
+    assert_fails(&Scratch::new("").run("check absent.toml"), 2, &["absent.toml", "cannot read"]);
+}
+
+#[test]
+fn check_reads_a_pipe() {
+    let (reader, mut writer) = io::pipe().unwrap();
+    writer.write_all(b"[cpu]\nenabled = 7\n").unwrap();
+    drop(writer);
+    let output = Scratch::new("").colo("check /dev/stdin").stdin(reader).output().unwrap();
+    assert_fails(&output, 2, &["line 2: cpu.enabled = 7"]);
+}
+
+#[test]
+fn the_examples_in_the_manual_are_valid() {
+    let manual = include_str!("../../docs/configuration.md");
+    let examples: Vec<_> = manual.split("```toml\n").skip(1).collect();
+    assert!(!examples.is_empty());
+    for example in examples {
+        let output = Scratch::new(example.split("```").next().unwrap()).run("check colo.toml");
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+}
+
+#[test]
+fn wrong_usage_exits_2_before_any_agent_is_asked() {
+    let scratch = Scratch::new("");
+    for (line, cause) in [
+        ("", "subcommand"),
+        ("stauts", "status"),
+        ("run", "<COMMAND>"),
+        ("run --level 0 -- true", "1 (yields first) to 5"),
+        ("class set / batch", "root cgroup"),
+        ("class set a/../b batch", "`..`"),
+        ("class set a offline", "unknown class"),
+        ("class set a online --level 2", "only batch has levels"),
+        ("net set", "--capacity"),
+        ("net set --capacity 100mbps", "MB/s"),
+        ("net set --batch-min -5Mbit", "negative"),
+        ("net set --batch-min 60% --batch-max 50%", "above batch_max"),
+        ("net reset eth0,eth1", "by itself"),
+    ] {
+        assert_fails(&scratch.run(line), 2, &[cause]);
+    }
+}
+
+#[test]
+fn a_closed_reader_is_no_failure_but_a_full_disk_is() {
+    let scratch = Scratch::new("");
+    let (reader, writer) = io::pipe().unwrap();
+    drop(reader);
+    let output = scratch.colo("check colo.toml").stdout(writer).output().unwrap();
+    assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+
+    let full = File::options().write(true).open("/dev/full").unwrap();
+    let output = scratch.colo("check colo.toml").stdout(full).output().unwrap();
+    assert_fails(&output, 1, &["cannot write the output"]);
+}

@@ -1,0 +1,208 @@
+//! The link clock: the time at which a link will have sent all that it has been given.
+//!
+//! Online packets leave at once and push the clock by their wire time. A batch packet leaves at the
+//! clock's time, so batch gets exactly what online leaves. Two bounds apply, both measured from
+//! the last batch packet: the gap is never longer than `batch_min` allows, nor shorter than
+//! `batch_max` allows. Departures never go backwards, so no flow is reordered.
+//!
+//! A packet that would wait past the horizon is dropped and not charged. The horizon is also what
+//! shares the link: a workload that has had less than its share gets a longer one, so it is
+//! admitted while those ahead of it are dropped, and nothing is held back for one that is quiet.
+//!
+//! Times are nanoseconds of `CLOCK_MONOTONIC`. Sizes are Ethernet frames without the checksum.
+
+use super::Tag;
+
+const MS: u64 = 1_000_000;
+/// Batch fills the link to this share, so that a queue downstream always drains.
+const FILL_PERCENT: u64 = 98;
+/// The preamble, checksum and gap that each Ethernet frame also takes on the wire.
+const FRAME_OVERHEAD: u64 = 24;
+/// How much of the link batch may book ahead, and so the longest that a take-back lasts.
+const HORIZON: u64 = 4 * MS;
+/// How far ahead online traffic can push the clock, and so how long batch waits once it rests.
+const MAX_DEBT: u64 = 15 * MS;
+/// Packets up to this size, such as ACKs and DNS, may go a little past the horizon.
+const SMALL: u64 = 256;
+/// The lag in service, as a power of two, at which a horizon has doubled: 54 ms at level 3.
+const RAMP_BITS: u32 = 30;
+/// How much lag is remembered. Enough to make up for a TCP retransmission timeout.
+const MAX_LAG: u64 = 6 << RAMP_BITS;
+
+/// The time that a byte takes at some rate: nanoseconds, with 20 fractional bits.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cost(u64);
+
+impl Cost {
+    const FREE: Self = Self(0);
+    /// Rates below this count as this. It keeps `of` from overflowing on packets up to 2 MiB.
+    const SLOWEST_BPS: u64 = 1000;
+
+    fn at(bits_per_second: u64) -> Self {
+        Self(((8 * 1000 * MS) << 20) / bits_per_second.max(Self::SLOWEST_BPS) + 1)
+    }
+
+    #[inline(always)]
+    fn of(self, bytes: u64) -> u64 {
+        (self.0.wrapping_mul(bytes).wrapping_add(1 << 19)) >> 20
+    }
+}
+
+/// A rate, and how long a packet may wait when that rate is what holds it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Pace {
+    cost: Cost,
+    horizon: u64,
+}
+
+/// A link's settings, in the form that the packet path uses.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Pacing {
+    link: Pace,
+    floor: Pace,
+    ceiling: Pace,
+}
+
+impl Pacing {
+    /// Rates are bits a second. With no capacity, only the ceiling holds batch.
+    pub fn new(capacity: Option<u64>, floor: u64, ceiling: u64) -> Self {
+        let link = capacity.map_or(Cost::FREE, |bps| Cost::at(bps / 100 * FILL_PERCENT));
+        let (floor, ceiling) = (Cost::at(floor.min(ceiling)), Cost::at(ceiling));
+        // TCP needs a few packets in flight to recover without a timeout, so a slow rate gets a
+        // longer horizon. What is booked at the floor must still be gone soon after online rests.
+        let horizon = HORIZON.max(link.of(12 << 10)).min(1000 * MS);
+        let slow = |cost: Cost, longest: u64| Pace {
+            cost,
+            horizon: cost.of(48 << 10).min(longest).max(horizon),
+        };
+        Self {
+            link: Pace { cost: link, horizon },
+            floor: slow(floor, MAX_DEBT),
+            ceiling: slow(ceiling, 1000 * MS),
+        }
+    }
+
+    /// How long `packet` occupies the link.
+    #[inline(always)]
+    pub fn wire_time(&self, packet: Packet) -> u64 {
+        self.link.cost.of(packet.bytes + packet.frames * FRAME_OVERHEAD)
+    }
+}
+
+/// A packet, which under GSO stands for several frames.
+#[derive(Clone, Copy, Debug)]
+pub struct Packet {
+    pub bytes: u64,
+    pub frames: u64,
+}
+
+/// What to do with a batch packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    /// Send it at this time.
+    Send(u64),
+    /// Send it at this time, and tell its sender to slow down.
+    Mark(u64),
+    Drop,
+}
+
+/// One link's state. All zeroes is a fresh clock.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Clock {
+    /// When the link will be free.
+    free_at: u64,
+    /// How much online wire time has been charged.
+    online_ns: u64,
+    /// The last batch packet. Its size is kept, not its end, so that a new rate applies at once.
+    last_departure: u64,
+    last_bytes: u64,
+    /// When the last packet that was not small will be gone.
+    large_until: u64,
+    /// The greatest service of any workload.
+    lead: u64,
+}
+
+impl Clock {
+    /// Decides on one batch packet.
+    ///
+    /// `online_ns` is the running total of online wire time. `service` is the workload's running
+    /// total of batch time on this link, scaled by its stride.
+    #[inline(always)]
+    pub fn admit(
+        &mut self,
+        pacing: &Pacing,
+        now: u64,
+        online_ns: u64,
+        packet: Packet,
+        tag: Tag,
+        service: &mut u64,
+    ) -> Verdict {
+        self.charge_online(pacing, now, online_ns);
+        let (earliest, pace) = self.next_departure(pacing);
+        let departure = earliest.max(now);
+
+        let served = (*service).max(self.lead.saturating_sub(MAX_LAG));
+        let lag = self.lead.saturating_sub(served).min(1 << RAMP_BITS);
+        let horizon = pace.horizon + ((pace.horizon * lag) >> RAMP_BITS);
+        let small = packet.bytes <= SMALL;
+        let mut deadline = now + horizon;
+        if small {
+            deadline = deadline.max(self.large_until) + pace.horizon / 2;
+        }
+        if departure > deadline {
+            return Verdict::Drop;
+        }
+
+        self.free_at += pacing.wire_time(packet);
+        self.last_departure = departure;
+        self.last_bytes = packet.bytes;
+        if !small {
+            self.large_until = departure + pace.cost.of(packet.bytes);
+        }
+        let fastest = Cost(pacing.link.cost.0.max(pacing.ceiling.cost.0));
+        *service = served + fastest.of(packet.bytes) * tag.stride();
+        self.lead = self.lead.max(*service);
+
+        if departure > now + horizon / 2 {
+            Verdict::Mark(departure)
+        } else {
+            Verdict::Send(departure)
+        }
+    }
+
+    /// Online packets take no lock and read no clock. They are charged here, as if each had been
+    /// sent as early as it could have been, which is exact whenever batch is keeping the link busy.
+    #[inline(always)]
+    fn charge_online(&mut self, pacing: &Pacing, now: u64, online_ns: u64) {
+        let unseen = online_ns.wrapping_sub(self.online_ns);
+        self.online_ns = online_ns;
+        self.free_at = if self.free_at == 0 {
+            // The programs that these replace may have booked a whole horizon.
+            now + pacing.link.horizon
+        } else {
+            let limit = self.free_at.max(now + MAX_DEBT.max(2 * pacing.link.horizon));
+            (self.free_at + unseen).min(limit).max(now)
+        };
+    }
+
+    /// When the next batch packet may leave, and the rate that decided it.
+    #[inline(always)]
+    fn next_departure(&self, pacing: &Pacing) -> (u64, Pace) {
+        let after_last = |pace: Pace| self.last_departure + pace.cost.of(self.last_bytes);
+        let (at_floor, at_ceiling) = (after_last(pacing.floor), after_last(pacing.ceiling));
+        if at_ceiling > self.free_at {
+            (at_ceiling, pacing.ceiling)
+        } else if at_floor < self.free_at {
+            (at_floor, pacing.floor)
+        } else {
+            (self.free_at, pacing.link)
+        }
+    }
+}
+
+#[cfg(test)]
+pub(super) mod tests;

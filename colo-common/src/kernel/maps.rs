@@ -1,0 +1,75 @@
+//! The values of the BPF maps. Each is `repr(C)`, of integers only, with no implicit padding.
+
+use super::{Clock, Pacing};
+
+/// How many devices can be paced at once.
+pub const MAX_LINKS: u32 = 32;
+/// How many workloads the packet path can tell apart. Slot 0 stands for "none".
+pub const MAX_WORKLOADS: u32 = 4096;
+/// How far below the root a workload's own cgroup may be. Its descendants may be at any depth.
+pub const MAX_DEPTH: u32 = 32;
+
+/// How one device is paced. Keyed by interface index; the packet path only reads it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LinkConfig {
+    /// The device's place in the per-link arrays.
+    pub slot: u32,
+    /// Non-zero if fq holds packets until their stamp. Otherwise the clock only polices.
+    pub stamps: u32,
+    pub pacing: Pacing,
+}
+
+/// The kernel finds the lock in a map value by this type name, in the object's BTF.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct bpf_spin_lock {
+    val: u32,
+}
+
+/// What the CPUs share about one device.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct LinkState {
+    /// Guards `clock` and the workloads' service on this link. Only batch packets take it.
+    pub lock: bpf_spin_lock,
+    /// When a diagnostic was last logged, in units of 2^36 ns, plus one.
+    pub logged: u32,
+    pub clock: Clock,
+    // Array values are only 8-byte aligned, so a full cache line goes on each side.
+    _before: [u64; 8],
+    /// The wire time of all online traffic so far, in nanoseconds.
+    pub online_ns: u64,
+    _after: [u64; 8],
+}
+
+/// Traffic as one CPU saw it. Dropped packets count in `drops` alone.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub bytes: u64,
+    pub packets: u64,
+    pub marks: u64,
+    pub drops: u64,
+}
+
+/// One CPU's own record of one device.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LinkLocal {
+    /// Online wire time not yet added to [`LinkState::online_ns`].
+    pub unfolded_ns: u64,
+    pub online: Counters,
+    pub batch: Counters,
+}
+
+#[cfg(feature = "aya")]
+mod pod {
+    macro_rules! pod {
+        ($($layout:ty),*) => {$(
+            // SAFETY: the type is `repr(C)` and made of integers, so any bytes are a valid value.
+            unsafe impl aya::Pod for $layout {}
+        )*};
+    }
+    pod!(super::LinkConfig, super::LinkState, super::LinkLocal, super::Counters, super::super::Tag);
+}

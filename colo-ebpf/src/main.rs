@@ -1,0 +1,26 @@
+//! Colo's kernel programs. `cargo xtask bpf` builds them into the object that the agent embeds.
+//!
+//! One object runs on every supported kernel, so no kernel struct offset is compiled in. Each
+//! program does bounded work, and reports through counters rather than events.
+
+#![no_std]
+#![no_main]
+// The BPF target has no stable atomic read-modify-write.
+#![feature(core_intrinsics)]
+#![expect(internal_features)]
+
+mod classify;
+mod pace;
+
+/// Hands the packet to the next program on the hook: `TCX_NEXT`, or `TC_ACT_UNSPEC` under clsact.
+const NEXT: i32 = -1;
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+/// Never linked in: the verifier would refuse the loop.
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    loop {}
+}
