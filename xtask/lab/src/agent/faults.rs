@@ -4,12 +4,11 @@ use std::{fs, os::unix::process::CommandExt, process::Command};
 
 use anyhow::{Result, ensure};
 
-use super::{
-    Host, NETWORK, agent_once, assert_explained, feature, has_fq, is_idle, uplink, wait_until_idle,
-};
+use super::{Host, agent_once, assert_explained, feature, has_fq, is_idle, wait_until_idle};
 use crate::{
     fixture::{Agent, Cgroup, Machine, Output, Undo, agent::STATE_DIR, colo, wait_until},
     harness::Kernel,
+    net::{self, Load, Network, Path, Port, Time, ms},
     test,
 };
 
@@ -85,20 +84,27 @@ fn a_kernel_without_fq_still_gets_cpu_priority() -> Result<()> {
 test!(a_kernel_without_fq_still_gets_cpu_priority);
 
 fn a_kernel_without_the_cpu_controller_still_gets_pacing() -> Result<()> {
-    let (batch, _uplink) = (Cgroup::new("batch")?, uplink()?);
+    let (batch, network) = (Cgroup::new("batch")?, Network::new(Port::default())?);
+    let batch_mbit = || {
+        let window = Time::soon().lasting(ms(300));
+        let path = Path::new(&network.host, &network.receiver);
+        Ok::<_, anyhow::Error>(path.send(&batch, Load::udp(30), window)?.finish()?.mbit(window))
+    };
+    let unpaced = batch_mbit()?;
     let before = Machine::snapshot()?;
     assert_doctor_blames("cpu")?;
 
-    let agent = Agent::start(&format!("{NETWORK}{}", batch.batch_rule()))?;
+    let agent = Agent::start(&net::config("batch_max = \"10Mbit\""))?;
     assert_explained(&feature(&agent, "cpu")?, "cpu")?;
-    let network = feature(&agent, "network")?;
-    ensure!(network["state"] == "enforced" && has_fq()?, "{network}");
+    let paced = batch_mbit()?;
+    ensure!(unpaced > 25.0 && (6.0..12.0).contains(&paced), "{unpaced} Mbit/s, then {paced}");
     agent.stop()?;
     before.assert_unchanged()
 }
 test!(
     a_kernel_without_the_cpu_controller_still_gets_pacing,
     kernels(&[Kernel::V6_12]),
+    virtual_clock(),
     boot_args("cgroup_disable=cpu")
 );
 

@@ -23,6 +23,7 @@ struct Host {
     /// Not at the default weight, which is what clearing `cpu.idle` would give back.
     batch: Cgroup,
     online: Cgroup,
+    /// A veth pair: the uplink, and a second link for the agent to classify on.
     _uplink: Undo,
 }
 
@@ -31,7 +32,10 @@ impl Host {
         Ok(Self {
             batch: Cgroup::with_weight("batch", 250)?,
             online: Cgroup::with_weight("online", 100)?,
-            _uplink: uplink()?,
+            _uplink: Undo::after(
+                "ip link add uplink up type veth peer name wire; ip link set wire up",
+                "ip link delete uplink",
+            )?,
         })
     }
 
@@ -63,14 +67,6 @@ impl Host {
         ensure!(share > 0.3, "{} won only {share:.2} of the CPU", cgroup.name());
         Ok(())
     }
-}
-
-/// A veth pair: the uplink, and a second link for the agent to classify on.
-fn uplink() -> Result<Undo> {
-    Undo::after(
-        "ip link add uplink up type veth peer name wire; ip link set wire up",
-        "ip link delete uplink",
-    )
 }
 
 fn has_fq() -> Result<bool> {
