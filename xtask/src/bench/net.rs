@@ -140,8 +140,9 @@ impl Figure {
     }
 
     pub fn show(&self, outcome: &Outcome) -> String {
-        let Self { unit, decimals, .. } = *self;
-        (self.read)(outcome).map_or("never".into(), |value| format!("{value:.decimals$}{unit}"))
+        let Some(value) = (self.read)(outcome) else { return "never".into() };
+        let decimals = if value < 10.0 { self.decimals } else { self.decimals.min(1) };
+        format!("{value:.decimals$}{}", self.unit)
     }
 
     fn target(&self) -> String {

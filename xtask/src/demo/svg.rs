@@ -113,25 +113,29 @@ impl Column<'_> {
         goodput.band(f, &zero, &online, ONLINE)?;
 
         delay.grid(f, 2, title("Online delay, ms"))?;
-        let line = delay.stairs(&self.worst_delays()).join(" ");
+        let worst = self.worst_delays();
+        writeln!(f, r#"<g fill-opacity=".2">"#)?;
+        delay.band(f, &zero, &worst, ONLINE)?;
+        writeln!(f, "</g>")?;
+        let line = delay.stairs(&worst).join(" ");
         writeln!(
             f,
             r#"<polyline points="{line}" fill="none" stroke="{ONLINE}" stroke-width="2"/>"#
         )?;
 
         if index == 0 {
-            text(f, (left - 8.0, 72.0), r#"text-anchor="end""#, "Online:")?;
+            text(f, (left - 8.0, 69.0), r#"text-anchor="end""#, "Online:")?;
         }
         let centred = r#"text-anchor="middle""#;
         for phase in &self.outcome.phases {
             let (from, to) =
                 (goodput.x(phase.start.as_secs_f64()), goodput.x(phase.end.as_secs_f64()));
-            text(f, (f64::midpoint(from, to), 72.0), centred, &phase.name)?;
+            text(f, (f64::midpoint(from, to), 69.0), centred, &phase.name)?;
             if !phase.start.is_zero() {
                 let end = delay.y(0.0);
                 writeln!(
                     f,
-                    r#"<path d="M{from:.1} 62V{end}" stroke="{INK}" stroke-dasharray="2 4"/>"#
+                    r#"<path d="M{from:.1} 58V{end}" stroke="{INK}" stroke-dasharray="2 4"/>"#
                 )?;
             }
         }
