@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::{Host, NETWORK, agent_once, has_fq, is_idle, wait_until_idle};
 use crate::{
-    fixture::{Agent, Cgroup, Machine, Place, agent::STATE_DIR, colo, sh},
+    fixture::{Agent, Cgroup, Machine, agent::STATE_DIR, colo, sh},
     test,
 };
 
@@ -51,17 +51,14 @@ fn priority_outlives_sigkill_and_adoption_keeps_the_first_originals() -> Result<
 }
 test!(priority_outlives_sigkill_and_adoption_keeps_the_first_originals);
 
-fn keep_on_exit_hands_over_to_the_next_agent() -> Result<()> {
+fn an_agent_with_nothing_to_protect_undoes_what_a_killed_one_left() -> Result<()> {
     let host = Host::new()?;
     let before = Machine::snapshot()?;
-    Agent::start_with(&host.config(), &["--keep-on-exit"], Place::default())?.stop()?;
-    ensure!(is_idle(&host.batch) && has_fq()?, "the stop lifted protection");
-
-    // An agent with nothing to protect undoes what the last one left.
+    host.enforce()?.kill()?;
     let _agent = Agent::start(NETWORK)?;
     before.assert_unchanged()
 }
-test!(keep_on_exit_hands_over_to_the_next_agent);
+test!(an_agent_with_nothing_to_protect_undoes_what_a_killed_one_left);
 
 fn controllers_that_the_agent_enabled_are_disabled_again() -> Result<()> {
     let nested = Cgroup::new("jobs/nightly/report")?;
