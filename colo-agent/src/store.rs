@@ -79,7 +79,7 @@ pub(crate) fn save<T: Serialize>(path: &Path, format: u32, value: &T) -> anyhow:
     };
     write().map_err(|error| {
         let _ = fs::remove_file(&draft);
-        anyhow::anyhow!("cannot write {}: {error}", path.display())
+        anyhow::Error::new(error).context(format!("cannot write {}", path.display()))
     })
 }
 

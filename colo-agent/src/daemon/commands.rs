@@ -7,7 +7,7 @@ use super::{
     survey,
 };
 use crate::{
-    cgroup::Cgroup,
+    cgroup::{self, Cgroup},
     config::{self, Limits},
     overrides::{self, MAX_CLASSES, Overrides, shell_word},
     report::{
@@ -87,6 +87,7 @@ impl Engine {
             self.bad_config.insert(message).clone()
         })?;
         self.bad_config = None;
+        self.network.routes = <_>::default();
         self.log.record(Event::action("reloaded the config").by(caller));
         if let Some(enforcer) = &mut self.enforcer {
             enforcer.forget_refusals();
@@ -147,7 +148,11 @@ impl Engine {
         }
         self.rescan_vitals();
         let trial = self.classify(Some(&overrides));
-        if let Some((_, why)) = trial.refused.into_iter().find(|(refused, _)| *refused == path) {
+        if let Some((_, why)) = trial.refused.into_iter().find(|refusal| {
+            refusal.0 == path
+                || (cgroup::is_within(&refusal.0, &path)
+                    && !self.inventory.refused.contains(refusal))
+        }) {
             return Err(why.into());
         }
         if !trial.workloads.iter().any(|workload| workload.path == path && workload.level == level)

@@ -46,9 +46,8 @@ impl Engine {
             }
         };
         if let Some(enforcer) = &mut self.enforcer {
-            for (path, cause) in enforcer.apply_cpu(&plan) {
-                plan.health.insert(path, Health::failed(cause));
-            }
+            let failures = enforcer.apply_cpu(&plan);
+            plan.health.extend(failures);
         }
         if health.state == State::Enforced {
             let parts = plan.health.iter().map(|(path, health)| (path.as_str(), health));

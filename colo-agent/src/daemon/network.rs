@@ -22,8 +22,10 @@ use crate::{
 
 #[derive(Default)]
 pub(super) struct Network {
-    /// `None` when they must be read again.
-    routes: Option<DefaultRoutes>,
+    pub routes: DefaultRoutes,
+    routes_are_fresh: bool,
+    /// A batch workload whose packets cannot be told from online ones.
+    unseen: Option<String>,
     /// Why no link is looked at, if none is.
     inactive: Option<Health>,
     /// By interface index, where there is a device. Their traffic is filled in when asked for.
@@ -34,7 +36,14 @@ pub(super) struct Network {
 
 impl Network {
     pub(super) fn health(&self) -> Health {
-        self.inactive.clone().unwrap_or_else(|| summarise(self.links.iter().map(|(_, link)| link)))
+        let of_links = || summarise(self.links.iter().map(|(_, link)| link));
+        let unseen = self.unseen.as_ref().map_or(Health::ENFORCED, |path| {
+            Health::degraded(
+                format!("{path} exists only on cgroup v1, so its packets pass for online"),
+                "put its processes in a cgroup v2 of the same path too, or use `colo run`",
+            )
+        });
+        self.inactive.clone().unwrap_or_else(of_links).or_worse(unseen)
     }
 
     pub(super) fn intentions(&self) -> impl Iterator<Item = Event> {
@@ -49,20 +58,26 @@ impl Engine {
             inactive = Some(crate::doctor::no_cgroup_v2());
         }
         if change == Change::DefaultRoute {
-            self.network.routes = None;
+            self.network.routes_are_fresh = false;
         }
         let surveyed = match inactive {
             Some(_) => links::read().map(|links| (links, Plan::default())),
-            None => plan(&self.config.network, &self.overrides, &mut self.network.routes),
+            None => {
+                let Network { routes, routes_are_fresh, .. } = &mut self.network;
+                plan(&self.config.network, &self.overrides, routes, *routes_are_fresh)
+                    .inspect(|_| *routes_are_fresh = true)
+            }
         };
         // With no picture of the devices, what is in place stays in place.
         let (links, plan) = match surveyed {
             Ok(surveyed) => surveyed,
             Err(error) => {
-                return self.network.inactive = Some(Health::failed(format!("{error:#}")));
+                return self.network.inactive = Some(Health::failed(&error));
             }
         };
         self.network.inactive = inactive;
+        let unseen = self.inventory.batch().find(|(workload, _)| workload.id.is_none());
+        self.network.unseen = unseen.map(|(workload, _)| workload.path.clone());
         self.network.links = reports(&plan, &links);
         self.network.intentions = plan
             .paced()
@@ -119,7 +134,7 @@ pub(crate) fn survey(
     config: &config::Network,
     overrides: &Overrides,
 ) -> Result<(Health, Vec<LinkReport>)> {
-    let (links, plan) = plan(config, overrides, &mut None)?;
+    let (links, plan) = plan(config, overrides, &mut DefaultRoutes::default(), false)?;
     let reports: Vec<_> = reports(&plan, &links).into_iter().map(|(_, report)| report).collect();
     Ok((summarise(reports.iter()), reports))
 }
@@ -127,13 +142,14 @@ pub(crate) fn survey(
 fn plan(
     config: &config::Network,
     overrides: &Overrides,
-    routes: &mut Option<DefaultRoutes>,
+    routes: &mut DefaultRoutes,
+    routes_are_fresh: bool,
 ) -> Result<(Links, Plan)> {
     let links = links::read()?;
-    if routes.is_none() && config.interfaces.is_none() {
-        *routes = Some(DefaultRoutes::read()?);
+    if !routes_are_fresh && config.interfaces.is_none() {
+        routes.refresh(&links)?;
     }
-    let topology = network::topology(config, &links, &routes.clone().unwrap_or_default());
+    let topology = network::topology(config, &links, routes);
     let hardware = topology
         .ports
         .iter()

@@ -50,7 +50,9 @@ fn forward<T: AsRawFd + Send + Sync + 'static>(
     sender: &Sender<Wake>,
     read: fn(&T) -> io::Result<Option<Wake>>,
 ) -> io::Result<()> {
-    let (source, sender) = (AsyncFd::new(source)?, sender.clone());
+    // SAFETY: each source owns its descriptor, and keeps the same one until it is dropped.
+    let source = unsafe { AsyncFd::register(source) }?;
+    let sender = sender.clone();
     tokio::spawn(async move {
         loop {
             match source.async_io(Interest::READABLE | Interest::ERROR, read).await {

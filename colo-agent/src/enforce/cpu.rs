@@ -8,7 +8,7 @@ use super::{Enforcer, journal::SavedRank};
 use crate::{
     cgroup::{Cgroup, Rank},
     policy::cpu::Plan,
-    report::events::Event,
+    report::{api::Health, events::Event},
 };
 
 const CONTROLLER: &str = "cpu";
@@ -16,10 +16,10 @@ const SUBTREE: &str = "cgroup.subtree_control";
 
 impl Enforcer {
     /// Returns, by path, why each workload that lacks its rank does.
-    pub(crate) fn apply_cpu(&mut self, plan: &Plan) -> BTreeMap<String, String> {
+    pub(crate) fn apply_cpu(&mut self, plan: &Plan) -> BTreeMap<String, Health> {
         self.release_ranks(plan);
         let undelegated = plan.delegate.iter().filter_map(|cgroup| {
-            self.delegate(cgroup).err().map(|error| (cgroup, format!("{error:#}")))
+            self.delegate(cgroup).err().map(|error| (cgroup, Health::failed(&error)))
         });
         let undelegated: Vec<_> = undelegated.collect();
 
@@ -31,8 +31,9 @@ impl Enforcer {
                 None if ranking.cgroup.exists() => {
                     let mut above = undelegated.iter();
                     let cause = above.find(|(above, _)| ranking.cgroup.dir.starts_with(&above.dir));
-                    let cause = cause.map_or("it has no cpu controller", |(_, cause)| cause);
-                    failed.insert(path.clone(), cause.to_owned());
+                    let none = || Health::failed(&anyhow::anyhow!("it has no cpu controller"));
+                    failed
+                        .insert(path.clone(), cause.map_or_else(none, |(_, cause)| cause.clone()));
                 }
                 _ => {}
             }
@@ -43,17 +44,18 @@ impl Enforcer {
                 let original =
                     originals.ranks.get(*path).map_or(*current, |saved| owners(saved, *current));
                 let cgroup = ranking.cgroup.clone();
-                originals
-                    .ranks
-                    .insert((*path).clone(), SavedRank { cgroup, original, applied: ranking.rank });
+                originals.ranks.insert(
+                    (*path).clone(),
+                    SavedRank { cgroup, original, applied: ranking.rank, before: *current },
+                );
             }
         });
         for (path, ranking, current) in changes {
             let outcome = match &recorded {
                 Ok(()) => {
-                    set_rank(&ranking.cgroup, ranking.rank).map_err(|error| format!("{error:#}"))
+                    set_rank(&ranking.cgroup, ranking.rank).map_err(|error| Health::failed(&error))
                 }
-                Err(error) => Err(format!("{error:#}")),
+                Err(error) => Err(Health::failed(error)),
             };
             match outcome {
                 Ok(()) => self.log.record(
@@ -139,7 +141,7 @@ impl Enforcer {
 /// The rank that the cgroup's owner wants: the first original, unless it has since set another.
 fn owners(saved: &SavedRank, current: Rank) -> Rank {
     // Clearing `cpu.idle` leaves the default weight, which so says nothing of the owner's wishes.
-    if current == saved.applied || current == saved.cgroup.default_rank() {
+    if [saved.applied, saved.before, saved.cgroup.default_rank()].contains(&current) {
         saved.original
     } else {
         current

@@ -127,8 +127,8 @@ impl Datapath {
         outcome.context("cannot update the BPF map of workloads")
     }
 
-    /// Takes effect from the next packet.
-    pub(super) fn set_link(&mut self, ifindex: u32, rates: Rates, stamps: bool) -> Result<()> {
+    /// Takes effect from the next packet. Returns whether anything has changed.
+    pub(super) fn set_link(&mut self, ifindex: u32, rates: Rates, stamps: bool) -> Result<bool> {
         let known = self.links.get(&ifindex).copied();
         let taken = |slot: &u32| self.links.values().any(|link| link.slot == *slot);
         let slot = known.map(|link| link.slot).or_else(|| (0..MAX_LINKS).find(|slot| !taken(slot)));
@@ -145,12 +145,7 @@ impl Datapath {
                 .context("cannot update the BPF map of links")?;
             self.links.insert(ifindex, config);
         }
-        Ok(())
-    }
-
-    pub(super) fn rates_differ(&self, ifindex: u32, rates: Rates) -> bool {
-        let pacing = Pacing::new(rates.capacity, rates.floor, rates.ceiling);
-        self.links.get(&ifindex).is_none_or(|link| link.pacing != pacing)
+        Ok(known != Some(config))
     }
 
     pub(super) fn retain_links(&mut self, keep: impl Fn(u32) -> bool) {

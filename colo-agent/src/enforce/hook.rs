@@ -5,6 +5,8 @@
 mod clsact;
 mod tcx;
 
+use std::sync::OnceLock;
+
 use anyhow::Result;
 use aya::programs::SchedClassifier;
 
@@ -26,19 +28,21 @@ pub(super) struct Attached {
 }
 
 /// Which hook this kernel offers.
-pub(super) fn available(device: &str) -> Hook {
-    if tcx::programs(device, Side::Egress).is_ok() { Hook::Tcx } else { Hook::Clsact }
+pub(super) fn available() -> Hook {
+    static HOOK: OnceLock<Hook> = OnceLock::new();
+    // A query also fails if someone swaps a program at that very moment.
+    let has_tcx = || (0..3).any(|_| tcx::programs("lo", Side::Egress).is_ok());
+    *HOOK.get_or_init(|| if has_tcx() { Hook::Tcx } else { Hook::Clsact })
 }
 
 /// An earlier agent's program there is replaced with no gap.
 pub(super) fn attach(
-    hook: Hook,
     journal: &mut Journal,
     program: &mut SchedClassifier,
     link: &Link,
     side: Side,
 ) -> Result<Attached> {
-    let (changed, first) = match hook {
+    let (changed, first) = match available() {
         Hook::Tcx => (tcx::attach(journal, program, link, side)?, true),
         Hook::Clsact => clsact::attach(journal, program, link, side)?,
     };

@@ -38,6 +38,8 @@ pub(super) struct Originals {
     /// Devices to which Colo added a clsact qdisc.
     pub clsacts: BTreeSet<u32>,
     pub mounted_bpffs: bool,
+    /// The `default_qdisc` sysctl, for the moment in which it is borrowed.
+    pub default_qdisc: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -46,6 +48,8 @@ pub(super) struct SavedRank {
     pub original: Rank,
     /// What Colo set, by which a later change by the cgroup's owner can be told.
     pub applied: Rank,
+    /// What it had just before, and still has if the agent died between this record and the write.
+    pub before: Rank,
 }
 
 #[derive(Serialize, Deserialize)]

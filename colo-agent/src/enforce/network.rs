@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use netlink_packet_route::tc::TcHandle;
 
 use super::{Enforcer, datapath::Datapath, hook, qdisc};
@@ -73,7 +73,9 @@ impl Enforcer {
         links: &Links,
         workloads: &[Workload],
     ) -> BTreeMap<u32, PortOutcome> {
-        let Some((first, ..)) = plan.paced().next() else { return BTreeMap::new() };
+        if plan.paced().next().is_none() {
+            return BTreeMap::new();
+        }
         let mut datapath = match self.datapath.take().map_or_else(Datapath::load, Ok) {
             Ok(datapath) => datapath,
             Err(error) => {
@@ -81,46 +83,35 @@ impl Enforcer {
                 return plan.paced().map(|(index, ..)| (index, outcome.clone())).collect();
             }
         };
-        let hook = hook::available(&links[&first].name);
-
-        // Entries before ports: a new egress program must find its flow table already filled.
-        let mut problem = datapath.set_workloads(workloads).err();
-        for link in plan.entries.iter().map(|index| &links[index]) {
-            let attached = datapath.program(Side::Ingress).and_then(|program| {
-                hook::attach(hook, &mut self.journal, program, link, Side::Ingress)
-            });
-            // A container that has just ended is no problem.
-            if nix::net::if_::if_nametoindex(link.name.as_str()).is_ok() {
-                let attached = attached
-                    .with_context(|| format!("cannot classify what enters by {}", link.name));
-                problem = problem.or(attached.err());
-            }
-        }
-        let classifying = problem.map_or(Health::ENFORCED, |error| Health {
-            state: State::Degraded,
-            ..Health::failed(format!("{error:#}"))
+        let prepared = plan.paced().map(|(index, port, rates)| {
+            (index, self.prepare(&mut datapath, &links[&index], port, rates))
         });
-
-        let outcomes = plan.paced().map(|(index, port, rates)| {
-            let outcome = match self.pace(&mut datapath, hook, &links[&index], port, rates) {
-                Ok(health) => {
-                    PortOutcome { hook: Some(hook), health: health.or_worse(classifying.clone()) }
-                }
-                Err(error) => {
-                    PortOutcome { hook: None, health: Health::failed(format!("{error:#}")) }
-                }
-            };
-            (index, outcome)
+        let prepared: Vec<_> = prepared.collect();
+        // Entries before ports: a new egress program must find its flow table already filled. And
+        // only if it can follow, since an earlier agent's depends on that agent's entries.
+        let mut classifying = Health::ENFORCED;
+        if prepared.iter().any(|(_, health)| health.is_ok())
+            && let Err(error) = self.classify(&mut datapath, plan, links, workloads)
+        {
+            classifying = Health { state: State::Degraded, ..Health::failed(&error) };
+        }
+        let outcomes = prepared.into_iter().map(|(index, health)| {
+            let attached = health.and_then(|health| {
+                Ok(health.or_worse(self.attach(&mut datapath, &links[&index])?))
+            });
+            let hook = attached.is_ok().then(hook::available);
+            let health = attached.unwrap_or_else(|error| Health::failed(&error));
+            (index, PortOutcome { hook, health: health.or_worse(classifying.clone()) })
         });
         let outcomes = outcomes.collect();
         self.datapath = Some(datapath);
         outcomes
     }
 
-    fn pace(
+    /// Sets up a port's qdisc and its entry in the maps.
+    fn prepare(
         &mut self,
         datapath: &mut Datapath,
-        hook: Hook,
         link: &Link,
         port: &PortPlan,
         rates: Rates,
@@ -141,32 +132,53 @@ impl Enforcer {
                 Err(error) => return Err(error),
             }
         }
-        let retuned = datapath.rates_differ(link.index, rates);
-        datapath.set_link(link.index, rates, stamps)?;
-        let attached = hook::attach(
-            hook,
-            &mut self.journal,
-            datapath.program(Side::Egress)?,
-            link,
-            Side::Egress,
-        )?;
-        if retuned || attached.changed {
+        if datapath.set_link(link.index, rates, stamps)? {
             let how = if stamps { "pacing" } else { "policing" };
             self.log.record(Event::action(format!("{how} batch on {}: {rates}", link.name)));
         }
-        if !attached.first {
-            let reason = "a tc filter of another kind runs before Colo's, and may end the chain";
-            health =
-                health.or_worse(Health::degraded(reason, "give that filter a priority above 1"));
-        }
         Ok(health)
+    }
+
+    /// Goes on past a veth that fails, and returns the first failure.
+    fn classify(
+        &mut self,
+        datapath: &mut Datapath,
+        plan: &Plan,
+        links: &Links,
+        workloads: &[Workload],
+    ) -> Result<()> {
+        let mut outcome = datapath.set_workloads(workloads);
+        for link in plan.entries.iter().map(|index| &links[index]) {
+            let program = datapath.program(Side::Ingress)?;
+            // A container that has just ended is no problem.
+            if let Err(error) = hook::attach(&mut self.journal, program, link, Side::Ingress)
+                && nix::net::if_::if_nametoindex(link.name.as_str()).is_ok()
+            {
+                outcome = outcome.and(Err(
+                    error.context(format!("cannot classify what enters by {}", link.name))
+                ));
+            }
+        }
+        outcome
+    }
+
+    fn attach(&mut self, datapath: &mut Datapath, link: &Link) -> Result<Health> {
+        let attached =
+            hook::attach(&mut self.journal, datapath.program(Side::Egress)?, link, Side::Egress)?;
+        if attached.changed {
+            self.log.record(Event::action(format!("attached the egress program to {}", link.name)));
+        }
+        if attached.first {
+            return Ok(Health::ENFORCED);
+        }
+        let reason = "a tc filter of another kind runs before Colo's, and may end the chain";
+        Ok(Health::degraded(reason, "give that filter a priority above 1"))
     }
 
     fn release_qdiscs(&mut self, links: &Links, paces: impl Fn(u32) -> bool) {
         let mut stuck = Vec::new();
         for link in links.values().filter(|link| link.qdiscs.root_is_ours() && !paces(link.index)) {
-            let original = self.journal.originals().qdiscs.get(&link.index).map(String::as_str);
-            let outcome = qdisc::put_back(link, original);
+            let outcome = qdisc::put_back(&mut self.journal, link);
             if self.note(outcome).is_some() {
                 self.log
                     .record(Event::action(format!("put the default qdisc back on {}", link.name)));
@@ -174,6 +186,8 @@ impl Enforcer {
                 stuck.push(link.index);
             }
         }
+        let returned = qdisc::return_default(&mut self.journal);
+        self.note(returned);
         let needed = |ifindex: &u32| paces(*ifindex) || stuck.contains(ifindex);
         if !self.journal.originals().qdiscs.keys().all(needed) {
             self.journal.forget(|originals| originals.qdiscs.retain(|ifindex, _| needed(ifindex)));
@@ -209,7 +223,7 @@ fn without_fq(cause: &str) -> Health {
 
 /// Whether the programs load, and whether fq exists. Tried for real, in a namespace of its own.
 pub(crate) fn probe_network() -> (Health, Health) {
-    let programs = match (Datapath::load(), hook::available("lo")) {
+    let programs = match (Datapath::load(), hook::available()) {
         (Ok(_), Hook::Tcx) => Health::enforced("the programs load, and attach by tcx"),
         (Ok(_), Hook::Clsact) => Health::enforced("the programs load, and attach by clsact"),
         (Err(error), _) => without_bpf(&error),

@@ -1,6 +1,10 @@
 //! Puts fq in place of a device's default qdisc, and the default back.
 
-use std::{collections::BTreeMap, fs, io};
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use netlink_packet_core::{DefaultNla, NLM_F_CREATE, NLM_F_REPLACE};
@@ -30,13 +34,15 @@ const FQ_OPTIONS: [(u16, u32); 3] = [
 ];
 const DEFAULT_QDISC: &str = "/proc/sys/net/core/default_qdisc";
 
-/// Why the kernel refused fq, by interface index. Each try flushes the device's queues, so one
-/// that failed is not repeated until a reload.
-pub(super) type Refusals = BTreeMap<u32, String>;
+/// Why the kernel refused fq, by interface index. Each try flushes the device's queues, so it is
+/// repeated only after the time given, or a reload.
+pub(super) type Refusals = BTreeMap<u32, (String, Option<Instant>)>;
+const RETRY: Duration = Duration::from_secs(30);
 
 /// Returns whether anything had to change.
 pub(super) fn set_up(journal: &mut Journal, refusals: &mut Refusals, link: &Link) -> Result<bool> {
-    if let Some(cause) = refusals.get(&link.index) {
+    refusals.retain(|_, (_, retry)| retry.is_none_or(|at| Instant::now() < at));
+    if let Some((cause, _)) = refusals.get(&link.index) {
         anyhow::bail!("{cause}");
     }
     let qdiscs = &link.qdiscs;
@@ -49,9 +55,12 @@ pub(super) fn set_up(journal: &mut Journal, refusals: &mut Refusals, link: &Link
     }
     install(link).map(|()| true).map_err(|error| {
         // Leave no mq without its fqs. There is none to delete if the first step failed.
-        let _ = delete(link.index);
+        if !qdiscs.root_is_ours() {
+            let _ = delete(link.index);
+        }
         let cause = explain(&error);
-        refusals.insert(link.index, cause.clone());
+        let retry = (error.kind() != io::ErrorKind::NotFound).then(|| Instant::now() + RETRY);
+        refusals.insert(link.index, (cause.clone(), retry));
         anyhow::anyhow!(cause)
     })
 }
@@ -88,21 +97,28 @@ pub(super) fn add_fq(ifindex: u32, parent: TcHandle, handle: u16) -> io::Result<
 }
 
 /// Deletes Colo's root qdisc, whereupon the kernel attaches its default again.
-pub(super) fn put_back(link: &Link, original: Option<&str>) -> Result<()> {
+pub(super) fn put_back(journal: &mut Journal, link: &Link) -> Result<()> {
     // The default may have been changed since the device came up. No other way gives back a
     // qdisc with no handle, so the old default is in force for the moment of the deletion.
-    let default = fs::read_to_string(DEFAULT_QDISC).unwrap_or_default();
-    let borrowed = original.is_some_and(|kind| {
-        !["", "noqueue", default.trim()].contains(&kind)
-            && !default.is_empty()
-            && fs::write(DEFAULT_QDISC, kind).is_ok()
-    });
-    let deleted = delete(link.index);
-    if borrowed {
-        fs::write(DEFAULT_QDISC, &default)
-            .with_context(|| format!("cannot put {} back in {DEFAULT_QDISC}", default.trim()))?;
+    if let Some(kind) = journal.originals().qdiscs.get(&link.index).cloned()
+        && let Ok(default) = fs::read_to_string(DEFAULT_QDISC)
+        && !["noqueue", default.trim()].contains(&kind.as_str())
+        && journal.record(|originals| _ = originals.default_qdisc.get_or_insert(default)).is_ok()
+        && fs::write(DEFAULT_QDISC, kind).is_err()
+    {
+        journal.forget(|originals| originals.default_qdisc = None);
     }
-    deleted.with_context(|| format!("cannot remove the fq of {}", link.name))
+    delete(link.index).with_context(|| format!("cannot remove the fq of {}", link.name))
+}
+
+/// Ends what [`put_back`] began, in this agent or in one that was killed.
+pub(super) fn return_default(journal: &mut Journal) -> Result<()> {
+    if let Some(default) = &journal.originals().default_qdisc {
+        fs::write(DEFAULT_QDISC, default)
+            .with_context(|| format!("cannot put {} back in {DEFAULT_QDISC}", default.trim()))?;
+        journal.forget(|originals| originals.default_qdisc = None);
+    }
+    Ok(())
 }
 
 /// The kernel refuses this if the root has another handle than ours.

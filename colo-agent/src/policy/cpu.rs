@@ -76,6 +76,12 @@ fn rank(
         Controller::V1 => 1024,
         Controller::V2 => 100,
     };
+    if is_kubelets(path) {
+        return Err(Health::unsupported(
+            format!("the kubelet writes the weight of {path}, and cannot start while it is idle"),
+            format!("name the pods below it: {path}/*"),
+        ));
+    }
     let node = snapshot.nodes.get(path).ok_or_else(|| {
         Health::unsupported(
             format!("{path} has no cgroup under the cpu controller"),
@@ -104,6 +110,12 @@ fn rank(
     Ok(())
 }
 
+/// Whether `path` is `kubepods` or one of its QoS groups, under either cgroup driver.
+fn is_kubelets(path: &str) -> bool {
+    let last = path.trim_end_matches(".slice").rsplit(['/', '-']).next();
+    path.contains("kubepods") && matches!(last, Some("kubepods" | "besteffort" | "burstable"))
+}
+
 /// Whether being idle among its siblings puts `path` below all online work.
 fn layout(path: &str, batch: &BTreeSet<&str>, snapshot: &Snapshot) -> Health {
     for above in cgroup::ancestors(path) {
@@ -114,8 +126,9 @@ fn layout(path: &str, batch: &BTreeSet<&str>, snapshot: &Snapshot) -> Health {
         let prefix = &above[..above.len() - cgroup::name(above).len()];
         let mut rivals = node.busy_siblings.iter().map(|name| format!("{prefix}{name}"));
         // PID 1 is always there, and is no service.
-        if let Some(rival) = rivals.find(|rival| rival != "init.scope" && !batch.contains(&**rival))
-        {
+        let rival = rivals.find(|rival| rival != "init.scope" && !batch.contains(&**rival));
+        let in_root = prefix.is_empty() && snapshot.work_in_root;
+        if let Some(rival) = rival.or(in_root.then(|| "the processes in the root cgroup".into())) {
             return Health::degraded(
                 format!(
                     "it yields inside {above}, but competes at that cgroup's rank with online \

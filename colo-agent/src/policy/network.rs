@@ -15,7 +15,7 @@ use crate::{
     report::api::Health,
     sense::{
         links::{DefaultRoutes, Hardware, Kind, Link, Links},
-        tc::Qdiscs,
+        tc::OUR_HANDLE,
     },
 };
 
@@ -77,7 +77,7 @@ impl std::fmt::Display for Rates {
 pub(crate) enum Queue {
     /// An fq that Colo sets up.
     Ours,
-    /// An fq that was there already.
+    /// An fq that the operator set up.
     Theirs,
     /// Nothing. Batch is held by drops and marks alone.
     Police,
@@ -194,7 +194,7 @@ pub(crate) fn plan(
         }
         let limits = overrides.limits(config, &port.uplink);
         let (rates, of_rates) = rates(&limits, &port, &hardware[&port.index]);
-        let (queue, of_queue) = queue(link);
+        let (queue, of_queue) = queue(link, rates.map_or(0, |rates| rates.ceiling));
         let health = of_rates.or_worse(of_queue);
         plan.ports.insert(port.index, PortPlan { uplink: port.uplink, rates, queue, health });
     }
@@ -240,16 +240,28 @@ fn rates(limits: &Limits, port: &Port, hardware: &Hardware) -> (Option<Rates>, H
     (Some(rates), health)
 }
 
-fn queue(link: &Link) -> (Queue, Health) {
-    let qdiscs: &Qdiscs = &link.qdiscs;
+fn queue(link: &Link, ceiling: u64) -> (Queue, Health) {
+    let qdiscs = &link.qdiscs;
     let leaves = qdiscs.leaves();
     let all_fq = !leaves.is_empty() && leaves.iter().all(|leaf| leaf.kind == "fq");
     // Only the kernel's defaults have no handle. Anything else, someone chose.
     let mut chosen = leaves.iter().filter(|leaf| leaf.kind != "fq").chain(&qdiscs.root);
-    let theirs = chosen.find(|qdisc| ![0, crate::sense::tc::OUR_HANDLE].contains(&qdisc.handle));
-    match theirs {
-        _ if all_fq && !qdiscs.root_is_ours() => (Queue::Theirs, Health::ENFORCED),
+    match chosen.find(|qdisc| ![0, OUR_HANDLE].contains(&qdisc.handle)) {
         None => (Queue::Ours, Health::ENFORCED),
+        Some(_) if all_fq => {
+            // Full-size packets in the longest horizon, of 8 ms.
+            let needed = ceiling / (1500 * 8) / 125;
+            let limit = leaves.iter().filter_map(|leaf| leaf.flow_limit).min();
+            let health = limit.filter(|limit| u64::from(*limit) < needed).map(|limit| {
+                Health::degraded(
+                    format!(
+                        "its own fq holds {limit} packets a flow, and drops batch's beyond that"
+                    ),
+                    format!("give that fq `flow_limit {needed} orphan_mask 16777215`"),
+                )
+            });
+            (Queue::Theirs, health.unwrap_or(Health::ENFORCED))
+        }
         Some(theirs) => {
             let reason = format!(
                 "it has its own {} qdisc, which ignores departure times, so batch is policed by \

@@ -2,7 +2,7 @@
 //!
 //! The reports are also what `--json` prints, so their field names are a promise to users.
 
-use std::ops::AddAssign;
+use std::{io, ops::AddAssign};
 
 use colo_common::units::{Class, Level};
 use serde::{Deserialize, Serialize};
@@ -113,8 +113,16 @@ impl Health {
     }
 
     /// For a change that the kernel or the disk refused.
-    pub(crate) fn failed(cause: impl Into<String>) -> Self {
-        Self::unsupported(cause, "remove that cause; it is tried again every few seconds")
+    pub(crate) fn failed(error: &anyhow::Error) -> Self {
+        let full = error
+            .chain()
+            .filter_map(|cause| cause.downcast_ref::<io::Error>())
+            .any(|cause| cause.kind() == io::ErrorKind::StorageFull);
+        let fix = if full { "free some space there" } else { "remove that cause" };
+        Self::unsupported(
+            format!("{error:#}"),
+            format!("{fix}; it is tried again every few seconds"),
+        )
     }
 
     /// The health of a whole, from its named parts. `None` if they are all enforced.

@@ -43,6 +43,8 @@ pub(crate) struct Snapshot {
     pub controller: Controller,
     /// By path. The root is "". A workload with no cgroup in this hierarchy is absent.
     pub nodes: BTreeMap<String, Node>,
+    /// Whether user processes, other than PID 1 and the agent, are in the root cgroup itself.
+    pub work_in_root: bool,
 }
 
 pub(crate) fn read(hierarchies: &Hierarchies, inventory: &Inventory) -> Snapshot {
@@ -70,7 +72,18 @@ pub(crate) fn read(hierarchies: &Hierarchies, inventory: &Inventory) -> Snapshot
         }
         nodes.insert(path.to_owned(), node);
     }
-    Snapshot { controller: Controller::find(hierarchies), nodes }
+    // systemd leaves only kernel threads in the root, and there can be thousands to look at.
+    let work_in_root =
+        busy_children.get("").is_some_and(|top| !top.iter().any(|name| name == "init.scope"))
+            && nodes.get("").is_some_and(|root| has_user_processes(&root.cgroup));
+    Snapshot { controller: Controller::find(hierarchies), nodes, work_in_root }
+}
+
+fn has_user_processes(root: &Cgroup) -> bool {
+    let pids = root.read("cgroup.procs").unwrap_or_default();
+    let mut others =
+        pids.lines().rev().filter(|pid| *pid != "1" && pid.parse() != Ok(std::process::id()));
+    others.any(|pid| std::fs::read_link(format!("/proc/{pid}/exe")).is_ok())
 }
 
 fn busy_children_of(parent: &Cgroup) -> Vec<String> {

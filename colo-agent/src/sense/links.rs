@@ -40,7 +40,7 @@ pub(crate) struct Link {
     pub index: u32,
     pub name: String,
     pub kind: Kind,
-    /// Up, and with a carrier.
+    /// Up, with a carrier and a qdisc.
     pub running: bool,
     pub tx_queues: u32,
     /// The device below it, if that is in this namespace.
@@ -85,13 +85,18 @@ pub(crate) fn read() -> Result<Links> {
     let links = netlink::dump(&Message::GetLink(LinkMessage::default()), &WANTED, |message| {
         if let Message::NewLink(message) = message { Some(link(message)) } else { None }
     });
-    let mut qdiscs = tc::qdiscs().context("cannot list the qdiscs")?;
-    let links = links.context("cannot list the network devices")?.into_iter();
-    Ok(links
-        .map(|link| {
-            (link.index, Link { qdiscs: qdiscs.remove(&link.index).unwrap_or_default(), ..link })
-        })
-        .collect())
+    let links = links.context("cannot list the network devices")?;
+    let read_qdiscs = || tc::qdiscs().context("cannot list the qdiscs");
+    let mut qdiscs = read_qdiscs()?;
+    // A device that goes away in mid-dump makes the kernel skip another, and not say so.
+    if links.iter().any(|link| link.running && !qdiscs.contains_key(&link.index)) {
+        qdiscs.extend(read_qdiscs()?);
+    }
+    let links = links.into_iter().map(|link| {
+        let qdiscs = qdiscs.remove(&link.index).unwrap_or_default();
+        (link.index, Link { running: link.running && qdiscs.root.is_some(), qdiscs, ..link })
+    });
+    Ok(links.collect())
 }
 
 fn link(message: LinkMessage) -> Link {
@@ -147,8 +152,24 @@ pub(crate) struct DefaultRoutes {
 }
 
 impl DefaultRoutes {
+    /// Reads the routes again. A device stays listed for as long as it exists, so that a route
+    /// that is gone for a moment, as at a DHCP renewal, leaves pacing in place.
+    pub(crate) fn refresh(&mut self, links: &Links) -> Result<()> {
+        let now = Self::read()?;
+        self.main_table.extend(now.main_table);
+        self.other_tables.extend(now.other_tables);
+        for table in [&mut self.main_table, &mut self.other_tables] {
+            table.retain(|index| links.contains_key(index));
+        }
+        if self.main_table.is_empty() {
+            let paced = links.values().filter(|link| link.qdiscs.root_is_ours());
+            self.other_tables.extend(paced.map(|link| link.index));
+        }
+        Ok(())
+    }
+
     /// The kernel has no filter for these, so on a router this reads a long table.
-    pub(crate) fn read() -> Result<Self> {
+    fn read() -> Result<Self> {
         const WANTED: Wanted =
             Wanted { fixed: 12, attributes: &[libc::RTA_OIF, libc::RTA_MULTIPATH] };
         let mut found = Self::default();

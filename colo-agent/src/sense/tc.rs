@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, io};
 
+use netlink_packet_core::{Nla, NlasIterator};
 use netlink_packet_route::{
     RouteNetlinkMessage as Message,
     tc::{TcAttribute, TcFilterBpfOption, TcHandle, TcMessage, TcOption},
@@ -21,6 +22,8 @@ pub(crate) struct Qdisc {
     pub handle: u16,
     /// Under mq, the number of its queue, from 1.
     pub queue: u16,
+    /// For fq: how many packets one flow may have waiting.
+    pub flow_limit: Option<u32>,
 }
 
 /// A device's qdiscs.
@@ -51,16 +54,17 @@ impl Qdiscs {
 /// By interface index.
 pub(crate) fn qdiscs() -> io::Result<BTreeMap<u32, Qdiscs>> {
     let request = Message::GetQueueDiscipline(TcMessage::default());
-    let wanted = Wanted { fixed: FIXED, attributes: &[libc::TCA_KIND] };
+    let wanted = Wanted { fixed: FIXED, attributes: &[libc::TCA_KIND, libc::TCA_OPTIONS] };
     let all = netlink::dump(&request, &wanted, |message| {
         let Message::NewQueueDiscipline(message) = message else { return None };
-        Some((kind(&message)?.to_owned(), message.header))
+        Some((kind(&message)?.to_owned(), fq_flow_limit(&message), message.header))
     })?;
     let mut devices = BTreeMap::<u32, Qdiscs>::new();
     // The kernel lists a root before its descendants.
-    for (kind, header) in all {
+    for (kind, flow_limit, header) in all {
         let device = devices.entry(header.index.cast_unsigned()).or_default();
-        let qdisc = Qdisc { kind, handle: header.handle.major, queue: header.parent.minor };
+        let qdisc =
+            Qdisc { kind, handle: header.handle.major, queue: header.parent.minor, flow_limit };
         if header.parent == TcHandle::ROOT {
             device.root = Some(qdisc);
         } else if header.parent == TcHandle::CLSACT {
@@ -139,6 +143,20 @@ pub(crate) fn filters(ifindex: u32, side: Side) -> io::Result<Vec<Filter>> {
 pub(crate) fn filter_info(priority: u16) -> u32 {
     const ETH_P_ALL: u16 = 3;
     (u32::from(priority) << 16) | u32::from(ETH_P_ALL.to_be())
+}
+
+fn fq_flow_limit(message: &TcMessage) -> Option<u32> {
+    const TCA_FQ_FLOW_PLIMIT: u16 = 2;
+    let mut attributes = message.attributes.iter().filter(|_| kind(message) == Some("fq"));
+    let options = attributes.find(|attribute| matches!(attribute, TcAttribute::Options(_)))?;
+    let TcAttribute::Options(options) = options else { return None };
+    // The decoder knows no fq, so it hands over all the options as one opaque value.
+    let options = options.first()?;
+    let mut bytes = vec![0; options.value_len()];
+    options.emit_value(&mut bytes);
+    let mut options = NlasIterator::new(&bytes).map_while(Result::ok);
+    let limit = options.find(|option| option.kind() == TCA_FQ_FLOW_PLIMIT)?;
+    limit.value().first_chunk().copied().map(u32::from_ne_bytes)
 }
 
 fn kind(message: &TcMessage) -> Option<&str> {

@@ -90,7 +90,7 @@ impl<F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'_, F> {
     ) -> Option<(Option<Level>, Source)> {
         let in_slice = (path == BATCH_SLICE || cgroup::parent(path) == BATCH_SLICE)
             .then(|| (Some(job_level(cgroup::name(path)).unwrap_or_default()), Source::BatchSlice));
-        let Some((level, source)) = self.asked_for(path).or(in_slice) else { return None };
+        let (level, source) = self.asked_for(path).or(in_slice)?;
         let by = source.describe().unwrap_or_default();
         let refusal = match (level, outer) {
             // A `**` goes on matching below a workload, and that is still one workload.

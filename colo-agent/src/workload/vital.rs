@@ -52,6 +52,8 @@ impl Vitals {
                     group.hierarchy == 0 || group.controllers.iter().any(|c| c == "cpu")
                 })
                 .map(move |group| (group.pathname.trim_start_matches('/').to_owned(), name.clone()))
+                // A job may bring an sshd of its own, as MPI does.
+                .filter(|(path, _)| !path.split('/').any(|name| super::job_level(name).is_some()))
         });
         Self(cgroups.collect())
     }

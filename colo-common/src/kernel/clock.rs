@@ -85,6 +85,11 @@ impl Pacing {
         }
     }
 
+    #[inline(always)]
+    fn max_debt(&self) -> u64 {
+        MAX_DEBT.max(2 * self.link.horizon)
+    }
+
     /// How long `packet` occupies the link.
     #[inline(always)]
     pub fn wire_time(&self, packet: Packet) -> u64 {
@@ -157,7 +162,8 @@ impl Clock {
             return Verdict::Drop;
         }
 
-        self.free_at += pacing.wire_time(packet);
+        // A high floor can send faster than the link does, and that must not pile up as debt.
+        self.free_at = self.free_at.min(departure + pacing.max_debt()) + pacing.wire_time(packet);
         self.last_departure = departure;
         self.last_bytes = packet.bytes;
         if !small {
@@ -184,7 +190,7 @@ impl Clock {
             // The programs that these replace may have booked a whole horizon.
             now + pacing.link.horizon
         } else {
-            let limit = self.free_at.max(now + MAX_DEBT.max(2 * pacing.link.horizon));
+            let limit = self.free_at.max(now + pacing.max_debt());
             (self.free_at + unseen).min(limit).max(now)
         };
     }

@@ -20,7 +20,7 @@ fn host(batch: &[(&str, u8)]) -> (Inventory, Snapshot) {
     });
     (
         Inventory { workloads: workloads.collect(), ..Inventory::default() },
-        Snapshot { controller: Controller::V2, nodes: nodes.collect() },
+        Snapshot { controller: Controller::V2, nodes: nodes.collect(), work_in_root: false },
     )
 }
 
@@ -66,4 +66,21 @@ fn the_controller_is_never_enabled_under_a_cgroup_with_processes() {
     let plan = plan(&inventory, &snapshot);
     assert!(plan.delegate.is_empty() && plan.ranks.is_empty());
     assert_eq!(plan.health["p/job"].state, State::Unsupported);
+}
+
+#[test]
+fn work_in_the_root_cgroup_is_a_rival_of_every_parent() {
+    let (inventory, snapshot) = host(&[("p/job", 3), ("top", 3)]);
+    let health = plan(&inventory, &Snapshot { work_in_root: true, ..snapshot }).health;
+    assert_eq!((health["p/job"].state, health["top"].state), (State::Degraded, State::Enforced));
+}
+
+#[test]
+fn the_kubelets_own_groups_are_never_made_idle() {
+    for path in ["kubepods", "kubepods/besteffort", "kubepods.slice/kubepods-burstable.slice"] {
+        let (inventory, snapshot) = host(&[(path, 3)]);
+        assert!(plan(&inventory, &snapshot).ranks.is_empty(), "{path}");
+    }
+    let (inventory, snapshot) = host(&[("kubepods/besteffort/pod1", 3)]);
+    assert_eq!(plan(&inventory, &snapshot).ranks.len(), 1);
 }

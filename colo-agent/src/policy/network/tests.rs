@@ -2,7 +2,7 @@ use super::*;
 use crate::{
     config::Config,
     report::api::State,
-    sense::tc::{OUR_HANDLE, Qdisc},
+    sense::tc::{Qdisc, Qdiscs},
 };
 
 const GBIT: u64 = 1_000_000_000;
@@ -93,13 +93,18 @@ fn a_missing_interface_and_one_that_is_down_do_not_stop_the_rest() {
 
 #[test]
 fn only_a_qdisc_that_nobody_chose_is_replaced() {
-    let qdisc = |&(kind, handle): &(&str, u16)| Qdisc { kind: kind.into(), handle, queue: 1 };
+    let qdisc = |&(kind, handle): &(&str, u16)| Qdisc {
+        kind: kind.into(),
+        handle,
+        queue: 1,
+        flow_limit: Some(100),
+    };
     let cases: [(&[(&str, u16)], Queue); 9] = [
         (&[("noqueue", 0)], Queue::Ours),
         (&[("mq", 0), ("fq_codel", 0)], Queue::Ours),
         (&[("mq", OUR_HANDLE), ("fq", 0x8001), ("fq_codel", 0)], Queue::Ours),
         (&[("fq", OUR_HANDLE)], Queue::Ours),
-        (&[("mq", 0), ("fq", 0)], Queue::Theirs),
+        (&[("mq", 0), ("fq", 0)], Queue::Ours),
         (&[("fq", 1)], Queue::Theirs),
         (&[("htb", 1), ("fq", 2)], Queue::Police),
         (&[("mq", 1), ("fq_codel", 0)], Queue::Police),
@@ -108,6 +113,9 @@ fn only_a_qdisc_that_nobody_chose_is_replaced() {
     for (tree, want) in cases {
         let children = tree[1..].iter().map(qdisc).collect();
         let qdiscs = Qdiscs { root: Some(qdisc(&tree[0])), children, filter_hook: None };
-        assert_eq!(queue(&Link { qdiscs, ..Link::default() }).0, want, "{tree:?}");
+        let link = Link { qdiscs, ..Link::default() };
+        assert_eq!(queue(&link, GBIT / 10).0, want, "{tree:?}");
+        let whole = |ceiling| queue(&link, ceiling).1 == Health::ENFORCED;
+        assert_eq!((whole(GBIT / 10), whole(GBIT)), (want != Queue::Police, want == Queue::Ours));
     }
 }

@@ -160,3 +160,15 @@ fn a_raised_ceiling_applies_to_the_next_packet() {
     assert_eq!(offer(8000), Verdict::Drop);
     assert_eq!(offer(1000 * MBIT), Verdict::Send(START + 520_000));
 }
+
+#[test]
+fn a_floor_above_what_the_link_carries_leaves_no_lasting_debt() {
+    let pacing = Pacing::new(Some(100 * MBIT), 100 * MBIT, 100 * MBIT);
+    let (mut clock, mut service) = (Clock::default(), 0);
+    let end = START + 1000 * MS;
+    for now in (START..end).step_by(4000) {
+        let packet = Packet { bytes: 64, frames: 1 };
+        clock.admit(&pacing, now, 0, packet, Tag::batch(1, 3), &mut service);
+    }
+    assert!(clock.free_at < end + 2 * MAX_DEBT, "{} ms", (clock.free_at - end) / MS);
+}
