@@ -1,14 +1,16 @@
 //! `cargo xtask bench`: measures Colo against its targets. One file a suite.
 
 mod cpu;
+mod links;
 pub mod net;
+mod packet;
 mod table;
 
-use std::fs;
+use std::{fs, sync::OnceLock};
 
 use anyhow::Result;
-use colo_lab::harness::Kernel;
-use serde::Serialize;
+use colo_lab::harness::{Job, Kernel, Spec};
+use serde::{Serialize, de::DeserializeOwned};
 
 pub use self::table::Table;
 use crate::{
@@ -19,15 +21,15 @@ use crate::{
 /// A suite's name, and the function that runs it.
 type Suite = (&'static str, fn(&mut Bench) -> Result<()>);
 
-const SUITES: &[Suite] = &[("cpu", cpu::run), ("net", net::run)];
+const SUITES: &[Suite] = &[("cpu", cpu::run), ("net", net::run), ("links", links::run), ("packet", packet::run)];
 
 #[derive(clap::Args)]
 pub struct Args {
     /// The suites to run; all by default
     #[arg(value_parser = SUITES.iter().map(|(name, _)| *name).collect::<Vec<_>>())]
     suite: Vec<String>,
-    /// Measure on this kernel only
-    #[arg(long, default_values_t = Kernel::ALL)]
+    /// Measure on this kernel only [default: each; for `links`, the newest]
+    #[arg(long)]
     kernel: Vec<Kernel>,
     /// Use the dev profile's binaries, which build sooner
     #[arg(long)]
@@ -36,15 +38,42 @@ pub struct Args {
     net: net::Options,
 }
 
+/// The lab, which is built only once a suite wants a guest.
+pub struct Guests {
+    profile: Profile,
+    kernels: Vec<Kernel>,
+    lab: OnceLock<Lab>,
+}
+
+impl Guests {
+    fn get(&self) -> Result<&Lab> {
+        if let Some(lab) = self.lab.get() {
+            return Ok(lab);
+        }
+        let lab = Lab::prepare(self.profile, &self.kernels)?;
+        Ok(self.lab.get_or_init(|| lab))
+    }
+
+    pub fn run<R: DeserializeOwned>(&self, spec: &Spec, jobs: &[Job]) -> Result<Vec<R>> {
+        self.get()?.run(spec, jobs)
+    }
+}
+
 /// What a suite runs in, and reports to.
 pub struct Bench {
-    pub lab: Lab,
+    pub lab: Guests,
     pub kernels: Vec<Kernel>,
+    kernels_chosen: bool,
     net: net::Options,
     missed: usize,
 }
 
 impl Bench {
+    /// The kernels for what hardly depends on the kernel.
+    fn newest_unless_chosen(&self) -> Vec<Kernel> {
+        if self.kernels_chosen { self.kernels.clone() } else { vec![Kernel::V6_12] }
+    }
+
     pub fn print(&mut self, table: &Table) {
         println!("\n{table}");
         self.missed += table.missed();
@@ -64,9 +93,12 @@ impl Bench {
 /// Returns whether every target was met.
 pub fn run(args: Args) -> Result<bool> {
     let profile = if args.dev { Profile::Dev } else { Profile::Release };
+    let kernels_chosen = !args.kernel.is_empty();
+    let kernels = if kernels_chosen { args.kernel } else { Kernel::ALL.into() };
     let mut bench = Bench {
-        lab: Lab::prepare(profile, &args.kernel)?,
-        kernels: args.kernel,
+        lab: Guests { profile, kernels: kernels.clone(), lab: OnceLock::new() },
+        kernels,
+        kernels_chosen,
         net: args.net,
         missed: 0,
     };

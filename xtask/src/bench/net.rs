@@ -1,11 +1,11 @@
 //! The network suite: one contest for the link, under nothing, HTB and Colo.
 
-use std::{thread, time::Duration};
+use std::{io, thread, time::Duration};
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use clap::ValueEnum;
 use colo_lab::{
-    harness::{Job, Kernel, Spec},
+    harness::{Event, Job, Kernel, Spec},
     net::{Aggressor, BIN, Contest, Greedy, Mode, Outcome, Port, contest},
 };
 use serde::Serialize;
@@ -20,7 +20,7 @@ const SMALL_BURST_KB: u32 = 3;
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "Network suite")]
 pub struct Options {
-    /// What shares out the link
+    /// What shares out the link [default: nothing, htb, colo]
     #[arg(long, value_delimiter = ',')]
     mode: Vec<Mode>,
     /// What batch sends
@@ -29,7 +29,7 @@ pub struct Options {
     /// Whether the pods are behind NAT
     #[arg(long, value_delimiter = ',')]
     nat: Vec<bool>,
-    /// The switch port's burst in KB [default: 32, and 3 without NAT]
+    /// The switch port's burst in KB [default: 32, and 3 without NAT on the newest kernel]
     #[arg(long, value_delimiter = ',', value_parser = clap::value_parser!(u32).range(2..=1024))]
     burst: Vec<u32>,
     /// Print goodput and delay for every 10 ms too
@@ -38,23 +38,19 @@ pub struct Options {
 }
 
 impl Options {
-    /// The contests to run on each kernel. Those that share a table are adjacent.
-    fn contests(&self) -> Vec<Contest> {
+    /// The contests to run on one kernel. Those that share a table are adjacent.
+    fn contests(&self, small_burst: bool) -> Vec<Contest> {
         fn or<T: Clone>(chosen: &[T], all: &[T]) -> Vec<T> {
             if chosen.is_empty() { all } else { chosen }.to_vec()
         }
         let usual = Port::default().burst_kb;
         let mut contests = Vec::new();
-        for burst_kb in or(&self.burst, &[usual, SMALL_BURST_KB]) {
+        let bursts: &[u32] = if small_burst { &[usual, SMALL_BURST_KB] } else { &[usual] };
+        for burst_kb in or(&self.burst, bursts) {
             let nats: &[bool] = if burst_kb == usual { &[false, true] } else { &[false] };
             for aggressor in or(&self.load, Aggressor::value_variants()) {
                 for nat in or(&self.nat, nats) {
-                    // fq_codel matters only to senders that slow down for it.
-                    let modes: &[Mode] = match aggressor {
-                        Aggressor::Tcp => Mode::value_variants(),
-                        Aggressor::Flood => &[Mode::Nothing, Mode::Htb, Mode::Colo],
-                    };
-                    let modes = or(&self.mode, modes).into_iter();
+                    let modes = or(&self.mode, &[Mode::Nothing, Mode::Htb, Mode::Colo]).into_iter();
                     contests.extend(modes.map(|mode| Contest {
                         mode,
                         aggressor,
@@ -77,39 +73,67 @@ struct Run {
 }
 
 impl Run {
-    /// Everything that describes the run but its mode.
     fn setting(&self) -> String {
-        let Contest { aggressor, nat, burst_kb, .. } = self.contest;
-        let nat = if nat { "NAT" } else { "no NAT" };
-        format!("Network on {}: {aggressor}, {nat}, burst {burst_kb}k", self.kernel)
+        setting(self.kernel, self.contest)
     }
+}
+
+/// Everything that describes a run but its mode.
+fn setting(kernel: Kernel, Contest { aggressor, nat, burst_kb, .. }: Contest) -> String {
+    let nat = if nat { "NAT" } else { "no NAT" };
+    format!("Network on {kernel}: {aggressor}, {nat}, burst {burst_kb}k")
 }
 
 pub fn run(bench: &mut Bench) -> Result<()> {
-    let (lab, contests) = (&bench.lab, &bench.net.contests());
-    // On the virtual clock, guests that run side by side do not disturb each other's figures.
+    // On the virtual clock, guests that run side by side do not disturb each other's figures. But
+    // each keeps two threads busy, and they crawl when those have to share a core.
+    let side_by_side = thread::available_parallelism()?.get() >= 4;
+    let (lab, options, newest) = (bench.lab.get()?, &bench.net, bench.newest_unless_chosen());
     let mut runs = Vec::new();
-    thread::scope(|scope| {
-        let spawn = |&kernel| scope.spawn(move || measure(lab, kernel, contests));
-        for guest in bench.kernels.iter().map(spawn).collect::<Vec<_>>() {
-            runs.extend(guest.join().map_err(|_| anyhow!("a guest's thread panicked"))??);
-        }
-        anyhow::Ok(())
-    })?;
-    if bench.net.timeline {
-        runs.iter().for_each(print_timeline);
+    for kernels in bench.kernels.chunks(if side_by_side { Kernel::ALL.len() } else { 1 }) {
+        thread::scope(|scope| {
+            let spawn = |&kernel| {
+                let contests = options.contests(newest.contains(&kernel));
+                scope.spawn(move || measure(lab, kernel, &contests, options.timeline))
+            };
+            for guest in kernels.iter().map(spawn).collect::<Vec<_>>() {
+                runs.extend(guest.join().map_err(|_| anyhow!("a guest's thread panicked"))??);
+            }
+            anyhow::Ok(())
+        })?;
     }
-    for runs in runs.chunk_by(|a, b| a.setting() == b.setting()) {
-        bench.print(&table(runs));
-    }
+    let tables = runs.chunk_by(|a, b| a.setting() == b.setting()).map(table);
+    bench.missed += tables.map(|table| table.missed()).sum::<usize>();
     bench.save("net", &runs)
 }
 
-fn measure(lab: &Lab, kernel: Kernel, contests: &[Contest]) -> Result<Vec<Run>> {
+/// Runs all contests in one boot, and prints each table as soon as it is complete.
+fn measure(lab: &Lab, kernel: Kernel, contests: &[Contest], timeline: bool) -> Result<Vec<Run>> {
     let jobs: Vec<_> = contests.iter().map(|it| Job::new(contest, it)).collect::<Result<_>>()?;
-    let outcomes = lab.run(&Spec::new(kernel).virtual_clock(), &jobs)?;
-    let run = |(&contest, outcome)| Run { kernel, contest, outcome };
-    Ok(contests.iter().zip(outcomes).map(run).collect())
+    let (mut runs, mut printed) = (Vec::new(), 0);
+    lab.watch(&Spec::new(kernel).virtual_clock(), &jobs, |_, event| {
+        match event {
+            Event::Progress(text) => eprintln!("  [{kernel}] {text}"),
+            Event::Retired => {}
+            Event::Finished(outcome) => {
+                let outcome = outcome.output().with_context(|| format!("a contest on {kernel}"))?;
+                let run = Run { kernel, contest: contests[runs.len()], outcome };
+                let next = contests.get(runs.len() + 1);
+                let complete = next.is_none_or(|&next| setting(kernel, next) != run.setting());
+                let _whole = io::stdout().lock();
+                if timeline {
+                    print_timeline(&run);
+                }
+                runs.push(run);
+                if complete {
+                    println!("\n{}", table(&runs[printed..]));
+                    printed = runs.len();
+                }
+            }
+        }
+        Ok(())
+    })?;
+    Ok(runs)
 }
 
 /// One measured quantity, in the unit that it is shown in. `None` is "never".

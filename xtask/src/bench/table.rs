@@ -5,6 +5,7 @@ use std::fmt;
 /// One line for each figure: what was measured, what it should be, and whether it is.
 pub struct Table {
     title: String,
+    setting: &'static str,
     header: Vec<String>,
     rows: Vec<Vec<String>>,
     missed: usize,
@@ -15,7 +16,12 @@ impl Table {
     pub fn new(title: impl Into<String>, columns: &[&str]) -> Self {
         let header = [&[""], columns, &["target", "result"]].concat();
         let header = header.into_iter().map(Into::into).collect();
-        Self { title: title.into(), header, rows: Vec::new(), missed: 0 }
+        Self { title: title.into(), setting: "emulated", header, rows: Vec::new(), missed: 0 }
+    }
+
+    /// For figures that do not come from a guest.
+    pub fn native(self) -> Self {
+        Self { setting: "native", ..self }
     }
 
     /// A figure with a target, which Colo has `met` or not.
@@ -56,7 +62,7 @@ impl fmt::Display for Table {
         let widths: Vec<_> = (0..self.header.len()).map(width).collect();
         let rule = widths.iter().map(|&width| "-".repeat(width)).collect();
 
-        writeln!(f, "### {} (emulated)\n", self.title)?;
+        writeln!(f, "### {} ({})\n", self.title, self.setting)?;
         for row in [&self.header, &rule].into_iter().chain(&self.rows) {
             for (cell, &width) in row.iter().zip(&widths) {
                 write!(f, "| {cell:width$} ")?;

@@ -3,6 +3,8 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
 
 use super::load::{self, Load, Orders};
 use super::sink::Sink;
@@ -50,6 +52,14 @@ pub struct Flow {
 }
 
 impl Flow {
+    /// Confines a sender of datagrams to one CPU.
+    pub fn bind_to(self, cpu: usize) -> Result<Self> {
+        let mut cpus = CpuSet::new();
+        cpus.set(cpu)?;
+        sched_setaffinity(Pid::from_raw(self.sender.pid().try_into()?), &cpus)?;
+        Ok(self)
+    }
+
     /// Waits for the end of the window. Fails if a connection broke before then.
     pub fn finish(self) -> Result<Trace> {
         let offered = self.sender.join()?;

@@ -50,8 +50,13 @@ impl Load {
     /// A small datagram every 2 ms: too light to matter, and enough for a 99th percentile.
     pub const PROBES: Self = Self::Udp(Pace { payload: 64, interval: ms(2), train: 1, ecn: false });
 
-    /// 150 Mbit/s of full datagrams. They go in fours, as waking up is dear under emulation.
-    pub const FLOOD: Self = Self::Udp(Pace { train: 4, ..Pace::full(150) });
+    /// 150 Mbit/s of full datagrams.
+    pub const FLOOD: Self = Self::trains(150);
+
+    /// Like [`Self::udp`], but in fours, as waking up is dear under emulation.
+    pub const fn trains(mbit: u64) -> Self {
+        Self::Udp(Pace { train: 4, ..Pace::full(mbit) })
+    }
 
     /// Evenly spaced full datagrams that carry `mbit` Mbit/s of payload.
     pub const fn udp(mbit: u64) -> Self {

@@ -3,6 +3,7 @@
 //! A scenario builds a [`Network`], takes [`Node`]s from it, starts a [`Flow`] for each stream and
 //! reads figures from the [`Trace`]s that they leave.
 
+mod bed;
 mod contest;
 mod flow;
 mod load;
@@ -11,7 +12,9 @@ mod tests;
 mod time;
 mod topology;
 mod trace;
+pub mod trials;
 
+use bed::Bed;
 pub use contest::{Aggressor, Bin, Contest, Greedy, Mode, Outcome, Phase, contest};
 pub use flow::{Flow, Path};
 pub use load::Load;
@@ -22,8 +25,12 @@ pub use trace::{BIN, Trace};
 /// An agent's config for [`Network`], in which the cgroup `batch` is batch. `settings` are further
 /// lines of the `[network]` section.
 pub fn config(settings: &str) -> String {
+    config_for(&[UPLINK], settings)
+}
+
+fn config_for(interfaces: &[&str], settings: &str) -> String {
     format!(
-        "[network]\ninterfaces = [\"{UPLINK}\"]\ncapacity = \"{LINK_MBIT}Mbit\"\n{settings}\n\n\
+        "[network]\ninterfaces = {interfaces:?}\ncapacity = \"{LINK_MBIT}Mbit\"\n{settings}\n\n\
          [[workload]]\ncgroup = \"batch\"\nclass = \"batch\"\n"
     )
 }

@@ -160,7 +160,7 @@ impl Node {
 
     /// Waits for a round trip to `peer` in each family. Links come up in the background, and this
     /// also keeps neighbour discovery out of the first measured packet's delay.
-    fn reach(&self, peer: &Self) -> Result<()> {
+    pub(super) fn reach(&self, peer: &Self) -> Result<()> {
         for family in [Family::V4, Family::V6] {
             let bind = |node: &Self| {
                 let ip = node.ip(family);

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{Bed, LOW_CEILING, expect, goodput};
+use super::{Bed, LOW_CEILING, NEWEST, expect, goodput};
 use crate::fixture::{Agent, Cgroup};
 use crate::net::{Attach, Family, Load, Network, Node, Path, Port, Time, config, ms};
 use crate::test;
@@ -77,9 +77,9 @@ fn traffic_within_the_host_is_not_charged() -> Result<()> {
 
     // Were online's local traffic charged, it would fill the link and leave batch its floor.
     let window = Time::soon().lasting(ms(300));
-    let local = Path::new(&bed.pod, &left).send(&bed.online, Load::udp(120), window)?;
+    let local = Path::new(&bed.pod, &left).send(&bed.online, Load::trains(120), window)?;
     let batch = bed.out().send(&bed.batch, super::ABOVE_CEILING, window)?;
     expect("online's local Mbit/s", local.finish()?.mbit(window), 110.0..)?;
     expect("beside it, batch's Mbit/s over the link", batch.finish()?.mbit(window), 6.0..12.0)
 }
-test!(traffic_within_the_host_is_not_charged, virtual_clock());
+test!(traffic_within_the_host_is_not_charged, virtual_clock(), kernels(NEWEST));

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::{ABOVE_CEILING, Bed, LOW_CEILING, expect, goodput};
+use super::{ABOVE_CEILING, Bed, LOW_CEILING, NEWEST, expect, goodput};
 use crate::fixture::{Agent, Cgroup};
 use crate::net::{Load, Time, UPLINK, config, ms};
 use crate::test;
@@ -47,7 +47,7 @@ fn net_set_is_in_force_when_it_returns() -> Result<()> {
     expect("Mbit/s before", trace.mbit(before), 27.0..)?;
     expect("Mbit/s in the 40 ms after", trace.mbit(after), 5.0..14.0)
 }
-test!(net_set_is_in_force_when_it_returns, virtual_clock());
+test!(net_set_is_in_force_when_it_returns, virtual_clock(), kernels(NEWEST));
 
 fn net_set_drops_no_connection() -> Result<()> {
     let bed = Bed::new()?;
@@ -59,7 +59,7 @@ fn net_set_drops_no_connection() -> Result<()> {
     ];
     steer(&bed, &agent, &bed.batch, &steps)
 }
-test!(net_set_drops_no_connection, virtual_clock());
+test!(net_set_drops_no_connection, virtual_clock(), kernels(NEWEST));
 
 fn net_set_survives_a_restart_until_net_reset() -> Result<()> {
     let bed = Bed::new()?;
@@ -78,7 +78,7 @@ fn net_set_survives_a_restart_until_net_reset() -> Result<()> {
     let _agent = Agent::start(&config(""))?;
     expect("Mbit/s after the reset and a restart", batch()?, 27.0..)
 }
-test!(net_set_survives_a_restart_until_net_reset, virtual_clock());
+test!(net_set_survives_a_restart_until_net_reset, virtual_clock(), kernels(NEWEST));
 
 fn class_set_moves_an_open_connection() -> Result<()> {
     let bed = Bed::new()?;
@@ -88,7 +88,7 @@ fn class_set_moves_an_open_connection() -> Result<()> {
     let steps = [("class set job batch", 2.0..25.0), ("class set job online", 50.0..101.0)];
     steer(&bed, &agent, &job, &steps)
 }
-test!(class_set_moves_an_open_connection, virtual_clock());
+test!(class_set_moves_an_open_connection, virtual_clock(), kernels(NEWEST));
 
 /// The entry of `report[list]` whose `key` is `name`.
 pub(super) fn entry<'a>(report: &'a Value, list: &str, key: &str, name: &str) -> Result<&'a Value> {
@@ -100,8 +100,8 @@ fn net_show_agrees_with_the_receiver() -> Result<()> {
     let bed = Bed::new()?;
     let agent = Agent::start(&config(LOW_CEILING))?;
     let window = Time::soon().lasting(ms(3000));
-    let batch = bed.out().send(&bed.batch, Load::udp(15).ecn_capable(), window)?;
-    let online = bed.out().send(&bed.online, Load::udp(5), window)?;
+    let batch = bed.out().send(&bed.batch, Load::trains(15).ecn_capable(), window)?;
+    let online = bed.out().send(&bed.online, Load::trains(5), window)?;
     (window.start + ms(2500)).wait();
     let during = agent.json("net show")?;
     let (batch, online) = (batch.finish()?, online.finish()?);
@@ -130,4 +130,4 @@ fn net_show_agrees_with_the_receiver() -> Result<()> {
     }
     Ok(())
 }
-test!(net_show_agrees_with_the_receiver, virtual_clock());
+test!(net_show_agrees_with_the_receiver, virtual_clock(), kernels(NEWEST));

@@ -3,44 +3,28 @@
 mod classify;
 mod control;
 mod lifecycle;
+mod links;
+mod neighbours;
 mod share;
 
 use std::ops::RangeBounds;
 
 use anyhow::{Result, ensure};
 
-use super::{Attach, Load, Network, Node, Path, Port, Time, Trace, Window, ms};
+use super::{Bed, Load, Path, Time, Trace, Window, ms};
 use crate::fixture::Cgroup;
+use crate::harness::Kernel;
+
+/// For what the agent or the link clock decides, whatever the kernel.
+const NEWEST: &[Kernel] = &[Kernel::V6_12];
 
 /// A ceiling so low that a rate shows a sender's class, at little cost in packets.
 const LOW_CEILING: &str = "batch_min = \"1Mbit\"\nbatch_max = \"10Mbit\"";
 
 /// Three times [`LOW_CEILING`], and well within the link.
-const ABOVE_CEILING: Load = Load::udp(30);
-
-/// A network with one routed pod, and a cgroup of each class.
-struct Bed {
-    online: Cgroup,
-    batch: Cgroup,
-    pod: Node,
-    network: Network,
-}
+const ABOVE_CEILING: Load = Load::trains(30);
 
 impl Bed {
-    fn new() -> Result<Self> {
-        Self::on(Network::new(Port::default())?, Attach::Routed { nat: false })
-    }
-
-    fn on(network: Network, attach: Attach) -> Result<Self> {
-        let pod = network.pod(attach)?;
-        Ok(Self { online: Cgroup::new("online")?, batch: Cgroup::new("batch")?, pod, network })
-    }
-
-    /// From the pod to the receiver. Both classes share it, so only the cgroup tells them apart.
-    fn out(&self) -> Path<'_> {
-        Path::new(&self.pod, &self.network.receiver)
-    }
-
     /// Runs `batch` alone for 300 ms and then beside `online` for 500 ms.
     fn compete(&self, batch: Load, online: Load) -> Result<Round> {
         let whole = Time::soon().lasting(ms(800));

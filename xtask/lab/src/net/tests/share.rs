@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 
-use super::{ABOVE_CEILING, Bed, LOW_CEILING, expect};
+use super::{ABOVE_CEILING, Bed, LOW_CEILING, NEWEST, expect};
 use crate::fixture::Agent;
-use crate::net::{Aggressor, Family, Load, Path, Time, config, ms};
+use crate::net::{Aggressor, Family, Load, Path, Time, config, ms, trials::Rival};
 use crate::test;
 
 fn batch_borrows_the_link_and_online_does_not_notice() -> Result<()> {
@@ -24,14 +24,14 @@ fn batch_keeps_its_floor_under_a_greedy_online_sender() -> Result<()> {
     // The low floor is the control: it shows that online would take the rest.
     for (floor, batch, online) in [(2, 0.5..8.0, 80.0..), (30, 22.0..36.0, 55.0..)] {
         let _agent = Agent::start(&config(&format!("batch_min = \"{floor}%\"")))?;
-        let round = bed.compete(Load::udp(50), Load::Tcp { flows: 1 })?;
+        let round = bed.compete(Load::trains(50), Load::Tcp { flows: 1 })?;
         let settled = round.together.skip(ms(100));
         expect(&format!("floor {floor}%: batch's Mbit/s"), round.batch.mbit(settled), batch)?;
         expect(&format!("floor {floor}%: online's Mbit/s"), round.online.mbit(settled), online)?;
     }
     Ok(())
 }
-test!(batch_keeps_its_floor_under_a_greedy_online_sender, virtual_clock());
+test!(batch_keeps_its_floor_under_a_greedy_online_sender, virtual_clock(), kernels(NEWEST));
 
 fn batch_never_exceeds_its_ceiling_even_at_first() -> Result<()> {
     let bed = Bed::new()?;
@@ -60,13 +60,13 @@ fn small_batch_packets_survive_a_batch_flood() -> Result<()> {
     let bed = Bed::new()?;
     let _agent = Agent::start(&config(LOW_CEILING))?;
     let window = Time::soon().lasting(ms(500));
-    let flood = bed.out().send(&bed.batch, Load::udp(60), window)?;
+    let flood = bed.out().send(&bed.batch, Load::trains(60), window)?;
     let small = bed.out().send(&bed.batch, Load::PROBES, window)?;
     let (flood, small) = (flood.finish()?, small.finish()?);
     expect("the flood's lost datagrams", flood.lost(), flood.offered() / 2..)?;
     expect("lost small datagrams", small.lost(), ..=0)
 }
-test!(small_batch_packets_survive_a_batch_flood, virtual_clock());
+test!(small_batch_packets_survive_a_batch_flood, virtual_clock(), kernels(NEWEST));
 
 fn only_ecn_capable_batch_is_marked() -> Result<()> {
     let bed = Bed::new()?;
@@ -88,3 +88,19 @@ fn only_ecn_capable_batch_is_marked() -> Result<()> {
     Ok(())
 }
 test!(only_ecn_capable_batch_is_marked, virtual_clock());
+
+fn batch_workloads_share_by_level_and_use_what_others_leave() -> Result<()> {
+    let bed = Bed::new()?;
+    let share = |rivals: [(u8, Load); 2]| {
+        let rivals = rivals.map(|(level, load)| Rival { level, load });
+        bed.share(rivals, Some("batch_max = \"24Mbit\""), ms(1000))
+    };
+    // First come, first served would favour the level 1 workload, which pushes harder.
+    let [low, high] = share([(1, Load::trains(35)), (5, Load::trains(25))])?;
+    expect("level 5's share over level 1's", high / low, 3.5..7.0)?;
+
+    let [low, high] = share([(1, Load::trains(30)), (5, Load::udp(4))])?;
+    expect("a modest level 5's Mbit/s", high, 3.8..)?;
+    expect("beside it, level 1's Mbit/s", low, 17.0..21.0)
+}
+test!(batch_workloads_share_by_level_and_use_what_others_leave, virtual_clock(), kernels(NEWEST));

@@ -1,0 +1,100 @@
+//! The packet suite: what the programs cost, at native speed on this machine's kernel.
+//!
+//! It runs no agent. It loads the checked-in object itself, and touches only network namespaces
+//! and cgroups that it makes.
+
+mod cost;
+mod programs;
+mod sandbox;
+mod throughput;
+
+use std::{fs, thread};
+
+use anyhow::{Result, anyhow, ensure};
+use serde::Serialize;
+
+use self::{cost::Cost, programs::Programs, sandbox::Cgroups, throughput::Throughput};
+use super::{Bench, Table};
+
+const MIN_THROUGHPUT: f64 = 0.95;
+
+#[derive(Serialize)]
+struct Measured {
+    machine: String,
+    costs: Vec<Cost>,
+    throughputs: Vec<Throughput>,
+}
+
+pub fn run(bench: &mut Bench) -> Result<()> {
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "the packet suite loads BPF programs on this machine: run it as root, or name other suites"
+    );
+    // A thread has its own network namespace and affinity, and they end with it.
+    let measured = thread::spawn(measure).join().map_err(|_| anyhow!("the suite panicked"))??;
+    bench.print(&cost_table(&measured));
+    bench.print(&throughput_table(&measured));
+    bench.save("packet", &measured)
+}
+
+fn measure() -> Result<Measured> {
+    sandbox::stay_on_this_cpu()?;
+    let cgroups = Cgroups::new()?;
+    let mut programs = Programs::load(&cgroups)?;
+    Ok(Measured {
+        machine: machine()?,
+        costs: cost::measure(&mut programs, &cgroups)?,
+        throughputs: throughput::measure(&mut programs, &cgroups)?,
+    })
+}
+
+fn machine() -> Result<String> {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
+    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name\t: "));
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    Ok(format!("{}, Linux {}", model.unwrap_or("unknown CPU"), release.trim()))
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+fn cost_table(Measured { machine, costs, .. }: &Measured) -> Table {
+    let title = format!(
+        "Cost of a packet, {machine}: median of {} test runs of {} packets",
+        cost::ROUNDS,
+        cost::PACKETS
+    );
+    let mut table = Table::new(title, &["on the veth", "on the uplink", "both"]).native();
+    for cost in costs {
+        let total = cost.veth_ns.unwrap_or(0.0) + cost.uplink_ns;
+        let cells = [cost.veth_ns, Some(cost.uplink_ns), Some(total)]
+            .map(|ns| ns.map_or("-".into(), |ns| format!("{ns:.0} ns")));
+        let (class, most) = if cost.batch { ("admitted batch", 100.0) } else { ("online", 50.0) };
+        let sender = if cost.veth_ns.is_some() { "a container" } else { "the host" };
+        let label = format!("{class}, from {sender}");
+        table.row(&label, cells, &format!("{most} ns or less"), total <= most);
+    }
+    table
+}
+
+fn throughput_table(Measured { machine, throughputs, .. }: &Measured) -> Table {
+    let title = format!(
+        "Online throughput over veths, {machine}: median of {} interleaved pairs of runs",
+        throughput::ROUNDS
+    );
+    let mut table = Table::new(title, &["nothing", "Colo", "ratio"]).native();
+    for Throughput { label, unit, pairs } in throughputs {
+        let [without, with] = [0, 1].map(|case| median(pairs.iter().map(|it| it[case]).collect()));
+        let ratio = median(pairs.iter().map(|[without, with]| with / without).collect());
+        let cells = [
+            format!("{without:.1} {unit}"),
+            format!("{with:.1} {unit}"),
+            format!("{:.1}%", ratio * 100.0),
+        ];
+        let target = format!("{:.0}% or more", MIN_THROUGHPUT * 100.0);
+        table.row(label, cells, &target, ratio >= MIN_THROUGHPUT);
+    }
+    table
+}
