@@ -77,9 +77,13 @@ fn is_installed(package: &str) -> bool {
         .is_ok_and(|status| status == "installed")
 }
 
+/// Runs its arguments as root. Any of the form `NAME=value` come first, and set the environment.
+pub fn as_root() -> Command {
+    Command::new(if nix::unistd::geteuid().is_root() { "env" } else { "sudo" })
+}
+
 fn apt_as_root() -> Command {
-    let is_root = nix::unistd::geteuid().is_root();
-    let mut command = Command::new(if is_root { "env" } else { "sudo" });
+    let mut command = as_root();
     command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]);
     command
 }

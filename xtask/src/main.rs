@@ -37,6 +37,7 @@ fn main() -> Result<ExitCode> {
     match Task::parse() {
         Task::Setup => {
             guest::set_up(&Kernel::ALL)?;
+            guest::disk::fetch()?;
             bpf::Tools::set_up()?;
         }
         Task::Bpf { check: false } => bpf::build()?,

@@ -5,4 +5,5 @@ mod agent;
 pub mod cpu;
 pub mod fixture;
 pub mod harness;
+mod host;
 pub mod net;

@@ -46,6 +46,7 @@ impl Image {
         fs::create_dir(&tree)?;
         fs::copy("/bin/busybox", tree.join("busybox"))?;
         fs::write(tree.join("init"), include_str!("init.sh"))?;
+        fs::write(tree.join("colo-lab.service"), include_str!("colo-lab.service"))?;
         fs::set_permissions(tree.join("init"), fs::Permissions::from_mode(0o755))?;
         for module in children(&self.0.join("boot-modules"))? {
             fs::copy(&module, tree.join(module.file_name().context("a module has no name")?))?;

@@ -1,31 +1,64 @@
 #!/busybox sh
-# The guest's init: the host's root, read-only, under a tmpfs overlay; then the jobs.
-# If it exits the kernel panics, and that ends QEMU.
+# The guest's init: mounts a throw-away root, then runs the jobs. The kernel's command line may set
+# $lab_systemd and $lab_hybrid. If it exits the kernel panics, and that ends QEMU.
 set -e
-/busybox mkdir -p /bin /lower /upper /new
+/busybox mkdir -p /bin /lower /upper /new /disk
 /busybox --install -s /bin
 for module in /*.ko; do insmod "$module"; done
 
 share() { mount -t 9p -o "trans=virtio,version=9p2000.L,msize=512000,$3" "$1" "$2"; }
+# Gives the root at $1 what every guest has, and goes there.
+furnish() {
+    cd "$1"
+    mount -t proc proc proc
+    mount -t sysfs sysfs sys
+    mount -t devtmpfs devtmpfs dev
+    mount -t tmpfs -o mode=755 tmpfs run
+    mount -t tmpfs tmpfs tmp
+    # Hide the host's own Colo, if it has one, and its module settings.
+    rm -rf etc/colo var/lib/colo etc/modprobe.d
+    mkdir -p run/share run/bin usr/lib/modules etc/modprobe.d
+    share modules usr/lib/modules ro,cache=loose
+}
+install_binaries() {
+    share share run/share cache=none
+    cp run/share/bin/* "$1"
+}
+
+# The host's root, read-only, under a tmpfs overlay.
 share root /lower ro,cache=loose
 mount -t tmpfs tmpfs /upper
 mkdir /upper/data /upper/work
 mount -t overlay -o lowerdir=/lower,upperdir=/upper/data,workdir=/upper/work overlay /new
+furnish /new
 
-cd /new
-mount -t proc proc proc
-mount -t sysfs sysfs sys
-mount -t devtmpfs devtmpfs dev
-mount -t cgroup2 cgroup2 sys/fs/cgroup
+if [ "$lab_systemd" ]; then
+    chroot . /sbin/modprobe -a virtio_blk crc32c_generic ext4
+    mount -t ext4 dev/vda /disk
+    # A 9p share can be mounted only once.
+    umount usr/lib/modules
+    furnish /disk
+    install_binaries usr/local/bin
+    # Start only what the lab's unit asks for. Generators would run again at every daemon-reload.
+    rm -rf etc/systemd/system/*.wants usr/lib/systemd/system-generators \
+        usr/lib/systemd/system/sysinit.target.wants usr/lib/systemd/system/timers.target.wants
+    cp /colo-lab.service etc/systemd/system
+    ln -s /usr/lib/systemd/system/basic.target etc/systemd/system/default.target
+    mkdir etc/systemd/system/basic.target.wants
+    ln -s ../colo-lab.service etc/systemd/system/basic.target.wants
+    exec /busybox switch_root /disk /lib/systemd/systemd
+fi
+
+if [ "$lab_hybrid" ]; then
+    mount -t tmpfs tmpfs sys/fs/cgroup
+    mkdir sys/fs/cgroup/cpu sys/fs/cgroup/unified
+    mount -t cgroup -o cpu cgroup sys/fs/cgroup/cpu
+    mount -t cgroup2 cgroup2 sys/fs/cgroup/unified
+else
+    mount -t cgroup2 cgroup2 sys/fs/cgroup
+fi
 mount -t bpf bpf sys/fs/bpf
-mount -t tmpfs -o mode=755 tmpfs run
-mount -t tmpfs tmpfs tmp
-# Hide the host's own Colo, if it has one, and its module settings.
-rm -rf etc/colo var/lib/colo etc/modprobe.d
-mkdir -p run/share run/bin usr/lib/modules etc/modprobe.d
-share share run/share cache=none
-share modules usr/lib/modules ro,cache=loose
-cp run/share/bin/* run/bin
+install_binaries run/bin
 ip link set lo up
 
 export PATH=/run/bin:/usr/sbin:/usr/bin:/sbin:/bin

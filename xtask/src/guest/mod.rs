@@ -1,5 +1,6 @@
 //! Runs the lab's jobs in throw-away guests.
 
+pub mod disk;
 mod image;
 mod qemu;
 
@@ -14,7 +15,7 @@ use self::{image::Image, qemu::Guest};
 use crate::host;
 
 /// The guests' root is the host's, so the tools that scenarios call are among these.
-const PACKAGES: [&str; 8] = [
+const PACKAGES: [&str; 9] = [
     "qemu-system-x86",
     "busybox-static",
     "kmod",
@@ -23,6 +24,7 @@ const PACKAGES: [&str; 8] = [
     "nftables",
     "ethtool",
     "bpftool",
+    "wireguard-tools",
 ];
 const PRODUCT: [&str; 2] = ["colo", "colo-agent"];
 const LAB: &str = "colo-lab";

@@ -18,7 +18,7 @@ use colo_lab::{
 use nix::sys::{prctl, signal::Signal};
 use tempfile::TempDir;
 
-use super::image::Image;
+use super::{disk, image::Image};
 use crate::host;
 
 /// Without the self-tests and mitigations, an emulated kernel boots and runs much sooner.
@@ -45,9 +45,7 @@ impl Guest {
         File::create(share.join(EVENTS_FILE))?;
         let events = BufReader::new(File::open(share.join(EVENTS_FILE))?);
 
-        let root = match spec.flavour {
-            Flavour::Plain => Path::new("/"),
-        };
+        let flavour = flavour_args(spec.flavour);
         let console = File::create(directory.path().join("console"))?;
         let mut qemu = Command::new("qemu-system-x86_64");
         qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"])
@@ -58,13 +56,18 @@ impl Guest {
             .arg(image.kernel())
             .arg("-initrd")
             .arg(image.initramfs(directory.path())?)
-            .args(["-append", &format!("{BOOT_ARGS} {GUEST_MARK} {}", spec.boot_args)])
-            .args(["-virtfs", &(export("root", root) + ",readonly=on")])
+            .args(["-append", &format!("{BOOT_ARGS} {GUEST_MARK} {flavour} {}", spec.boot_args)])
+            .args(["-virtfs", &(export("root", Path::new("/")) + ",readonly=on")])
             .args(["-virtfs", &(export("modules", &image.modules()) + ",readonly=on")])
             .args(["-virtfs", &export("share", &share)])
             .stdin(Stdio::null())
             .stdout(console.try_clone()?)
             .stderr(console);
+        if spec.flavour.has_systemd() {
+            // With `snapshot`, writes go to a temporary file.
+            let options = "if=virtio,format=raw,snapshot=on";
+            qemu.args(["-drive", &format!("file={},{options}", escape(&disk::fetch()?))]);
+        }
         // SAFETY: the closure makes one system call, which ties the guest's life to xtask's.
         unsafe { qemu.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
         Ok(Self { qemu: Process::spawn(&mut qemu)?, events, directory })
@@ -95,8 +98,23 @@ impl Guest {
     }
 }
 
+/// What `init.sh`, and then systemd, read from the kernel's command line.
+fn flavour_args(flavour: Flavour) -> &'static str {
+    match flavour {
+        Flavour::Plain => "",
+        Flavour::Hybrid => "lab_hybrid=1",
+        Flavour::Systemd => "lab_systemd=1",
+        Flavour::HybridSystemd => "lab_systemd=1 systemd.unified_cgroup_hierarchy=0",
+    }
+}
+
+/// A path as the value of a QEMU option.
+fn escape(path: &Path) -> String {
+    path.to_string_lossy().replace(',', ",,")
+}
+
 fn export(tag: &str, path: &Path) -> String {
-    let path = path.to_string_lossy().replace(',', ",,");
+    let path = escape(path);
     format!("local,mount_tag={tag},path={path},security_model=none,multidevs=remap")
 }
 

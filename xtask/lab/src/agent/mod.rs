@@ -2,28 +2,35 @@
 
 mod classes;
 mod config;
+mod control;
+mod events;
 mod faults;
 mod restore;
 mod run;
 
-use std::process::Command;
+use std::{
+    fs,
+    process::Command,
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
 use crate::{
     cpu::contested_share,
-    fixture::{Agent, Cgroup, Output, Undo, sh, wait_until},
+    fixture::{Agent, Cgroup, Output, Process, Undo, agent::colo_json, sh, wait_until},
 };
 
-const NETWORK: &str = "[network]\ninterfaces = [\"uplink\"]\ncapacity = \"100Mbit\"\n";
+pub(crate) const NETWORK: &str = "[network]\ninterfaces = [\"uplink\"]\ncapacity = \"100Mbit\"\n";
 
 /// A small host on which every feature has something to do.
 struct Host {
     /// Not at the default weight, which is what clearing `cpu.idle` would give back.
     batch: Cgroup,
     online: Cgroup,
-    /// A veth pair: the uplink, and a second link for the agent to classify on.
     _uplink: Undo,
 }
 
@@ -32,10 +39,7 @@ impl Host {
         Ok(Self {
             batch: Cgroup::with_weight("batch", 250)?,
             online: Cgroup::with_weight("online", 100)?,
-            _uplink: Undo::after(
-                "ip link add uplink up type veth peer name wire; ip link set wire up",
-                "ip link delete uplink",
-            )?,
+            _uplink: uplink()?,
         })
     }
 
@@ -54,30 +58,90 @@ impl Host {
         Ok(agent)
     }
 
-    /// Checks, by running hogs, that `cgroup` gets next to nothing of a CPU that online wants.
     fn assert_yields(&self, cgroup: &Cgroup) -> Result<()> {
-        let share = contested_share(cgroup, &self.online)?;
-        ensure!(share < 0.15, "{} won {share:.2} of the CPU from online", cgroup.name());
-        Ok(())
+        assert_yields(cgroup, &self.online)
     }
 
-    /// The control for [`Self::assert_yields`].
     fn assert_competes(&self, cgroup: &Cgroup) -> Result<()> {
-        let share = contested_share(cgroup, &self.online)?;
-        ensure!(share > 0.3, "{} won only {share:.2} of the CPU", cgroup.name());
-        Ok(())
+        assert_competes(cgroup, &self.online)
     }
 }
 
-fn has_fq() -> Result<bool> {
+/// A veth pair: the uplink, and a second link for the agent to classify on.
+pub(crate) fn uplink() -> Result<Undo> {
+    Undo::after(
+        "ip link add uplink up type veth peer name wire; ip link set wire up",
+        "ip link delete uplink",
+    )
+}
+
+/// Checks, by running hogs, that `cgroup` gets next to nothing of a CPU that `online` wants.
+pub(crate) fn assert_yields(cgroup: &Cgroup, online: &Cgroup) -> Result<()> {
+    let share = contested_share(cgroup, online)?;
+    ensure!(share < 0.15, "{} won {share:.2} of the CPU from online", cgroup.name());
+    Ok(())
+}
+
+/// The control for [`assert_yields`].
+pub(crate) fn assert_competes(cgroup: &Cgroup, online: &Cgroup) -> Result<()> {
+    let share = contested_share(cgroup, online)?;
+    ensure!(share > 0.3, "{} won only {share:.2} of the CPU", cgroup.name());
+    Ok(())
+}
+
+/// What `colo status` says of a cgroup.
+pub(crate) fn workload(cgroup: &Cgroup) -> Result<Value> {
+    find(&colo_json("status")?["workloads"], "cgroup", cgroup.name())
+}
+
+/// Starts `colo run`, and returns the command's process and its cgroup, which must be in the slice.
+pub(crate) fn start_job(level: u8) -> Result<(Process, Cgroup)> {
+    let args = format!("run --level {level} -- sleep 600");
+    let job = Process::spawn(Command::new("colo").args(args.split(' ')))?;
+    let comm = format!("/proc/{}/comm", job.pid());
+    wait_until("the command starts", || Ok(fs::read(&comm)? == b"sleep\n"))?;
+
+    let cgroup = Cgroup::of_process(job.pid())?;
+    ensure!(cgroup.name().starts_with("colo.slice/"), "the command runs in {}", cgroup.name());
+    let workload = workload(&cgroup)?;
+    ensure!(workload["class"] == "batch" && workload["level"] == level, "{workload}");
+    Ok((job, cgroup))
+}
+
+/// Checks that `holds` is true before, during and after `action`.
+pub(crate) fn throughout(
+    what: &str,
+    holds: impl Fn() -> bool + Sync,
+    action: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let (running, ended) = mpsc::channel::<()>();
+    let holds = &holds;
+    thread::scope(|scope| {
+        let watcher = scope.spawn(move || {
+            while holds() {
+                if ended.recv_timeout(Duration::from_millis(5)) != Err(RecvTimeoutError::Timeout) {
+                    return holds();
+                }
+            }
+            false
+        });
+        let done = action();
+        drop(running);
+        done?;
+        ensure!(watcher.join().is_ok_and(|held| held), "it was not always true that {what}");
+        Ok(())
+    })
+}
+
+pub(crate) fn has_fq() -> Result<bool> {
     Ok(sh("tc qdisc show dev uplink")?.contains("qdisc fq "))
 }
 
-fn is_idle(cgroup: &Cgroup) -> bool {
+pub(crate) fn is_idle(cgroup: &Cgroup) -> bool {
     cgroup.read("cpu.idle").is_ok_and(|idle| idle == "1")
 }
 
-fn wait_until_idle(cgroup: &Cgroup) -> Result<()> {
+pub(crate) fn wait_until_idle(cgroup: &Cgroup) -> Result<()> {
     wait_until(&format!("{} is idle", cgroup.name()), || Ok(is_idle(cgroup)))
 }
 
@@ -91,13 +155,13 @@ fn feature(agent: &Agent, name: &str) -> Result<Value> {
 }
 
 /// The item of a JSON list whose `key` is `value`.
-fn find(list: &Value, key: &str, value: &str) -> Result<Value> {
+pub(crate) fn find(list: &Value, key: &str, value: &str) -> Result<Value> {
     let item = list.as_array().and_then(|items| items.iter().find(|item| item[key] == value));
     item.cloned().with_context(|| format!("no item with {key} = {value} in {list}"))
 }
 
 /// Checks that a feature or a check is not enforced, and gives a fix and a reason with `cause` in it.
-fn assert_explained(item: &Value, cause: &str) -> Result<()> {
+pub(crate) fn assert_explained(item: &Value, cause: &str) -> Result<()> {
     ensure!(item["state"] != "enforced", "{item}");
     ensure!(item["reason"].as_str().is_some_and(|it| it.contains(cause)), "no `{cause}` in {item}");
     ensure!(item["fix"].as_str().is_some_and(|fix| !fix.is_empty()), "no fix in {item}");

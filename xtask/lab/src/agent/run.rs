@@ -1,31 +1,21 @@
 //! `colo run` makes a command batch, and is otherwise invisible to it.
 
-use std::{fs, os::unix::process::ExitStatusExt, path::Path, process::Command};
+use std::{os::unix::process::ExitStatusExt, path::Path, process::Command};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use nix::sys::signal::Signal;
 
-use super::{Host, NETWORK, find, has_fq};
+use super::{Host, NETWORK, has_fq, start_job};
 use crate::{
-    fixture::{Agent, Cgroup, Machine, Output, Process, colo, sh, wait_until},
+    fixture::{Agent, Machine, Output, colo, sh, wait_until},
     test,
 };
 
 fn the_command_is_batch_and_gets_its_signals() -> Result<()> {
     let host = Host::new()?;
-    let agent = Agent::start(NETWORK)?;
-    let mut job =
-        Process::spawn(Command::new("colo").args("run --level 1 -- sleep 600".split(' ')))?;
-    let proc = format!("/proc/{}", job.pid());
-    wait_until("the command starts", || Ok(fs::read(format!("{proc}/comm"))? == b"sleep\n"))?;
-
-    let membership = fs::read_to_string(format!("{proc}/cgroup"))?;
-    let name = membership.trim().strip_prefix("0::/").context("not on cgroup v2")?;
-    ensure!(name.starts_with("colo.slice/"), "the command runs in {name}");
-    let workload = find(&agent.json("status")?["workloads"], "cgroup", name)?;
-    ensure!(workload["class"] == "batch" && workload["level"] == 1, "{workload}");
+    let _agent = Agent::start(NETWORK)?;
+    let (mut job, cgroup) = start_job(1)?;
     ensure!(has_fq()?, "the uplink is not paced");
-    let cgroup = Cgroup::adopt(name);
     host.assert_yields(&cgroup)?;
 
     job.signal(Signal::SIGTERM)?;

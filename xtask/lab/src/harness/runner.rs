@@ -97,6 +97,11 @@ fn run_job(job: Job) -> Result<()> {
 }
 
 fn logs() -> Result<String> {
+    if fixture::has_systemd() {
+        fixture::sh(format!(
+            "journalctl --no-hostname --output=short-monotonic > {LOG_DIR}/journal"
+        ))?;
+    }
     let mut report = String::new();
     for path in fixture::children(Path::new(LOG_DIR))? {
         let text = tail(&fs::read(&path)?, SHOWN_LINES);

@@ -43,6 +43,18 @@ pub enum Clock {
 pub enum Flavour {
     /// The host's programs under a throw-away overlay, with cgroup v2 and no service manager.
     Plain,
+    /// The same, with the cpu controller on cgroup v1, and cgroup v2 at `unified`.
+    Hybrid,
+    /// A Debian system of its own under systemd and D-Bus. Docker and Podman are there, stopped.
+    Systemd,
+    /// The same, with every controller on cgroup v1.
+    HybridSystemd,
+}
+
+impl Flavour {
+    pub fn has_systemd(self) -> bool {
+        matches!(self, Self::Systemd | Self::HybridSystemd)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -77,12 +89,18 @@ impl Spec {
 
 impl fmt::Display for Spec {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { kernel, clock, cpus, boot_args, .. } = self;
+        let Self { kernel, clock, cpus, flavour, boot_args, .. } = self;
         let clock = match clock {
             Clock::Real => "real",
             Clock::Virtual => "virtual",
         };
         write!(f, "Linux {kernel}, {clock} clock, {cpus} CPU")?;
+        f.write_str(match flavour {
+            Flavour::Plain => "",
+            Flavour::Hybrid => ", hybrid cgroups",
+            Flavour::Systemd => ", systemd",
+            Flavour::HybridSystemd => ", systemd, hybrid cgroups",
+        })?;
         if !boot_args.is_empty() {
             write!(f, ", {boot_args}")?;
         }

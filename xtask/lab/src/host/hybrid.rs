@@ -1,0 +1,63 @@
+//! CPU priority through the v1 controller.
+
+use anyhow::{Result, ensure};
+
+use super::{
+    systemd::{self, AGENT, Units, rule, systemctl},
+    units::{daemon_reload, while_agent_is_paused},
+};
+use crate::{
+    agent::{assert_competes, assert_yields, start_job, workload},
+    fixture::{Agent, Cgroup, Machine},
+    harness::{Flavour, Kernel},
+    test,
+};
+
+fn batch_and_jobs_yield_and_all_is_restored() -> Result<()> {
+    let (batch, online) = (Cgroup::with_weight("batch", 250)?, Cgroup::with_weight("online", 100)?);
+    let before = Machine::snapshot()?;
+    assert_competes(&batch, &online)?;
+
+    let agent = Agent::start(&batch.batch_rule())?;
+    let status = workload(&batch)?;
+    ensure!(status["cpu"]["state"] == "enforced", "{status}");
+    assert_yields(&batch, &online)?;
+    let (process, job) = start_job(2)?;
+    ensure!(job.read("tasks")? == process.pid().to_string(), "the job is not placed on v1");
+    assert_yields(&job, &online)?;
+
+    drop(process);
+    agent.stop()?;
+    before.assert_unchanged()
+}
+test!(batch_and_jobs_yield_and_all_is_restored, flavour(Flavour::Hybrid));
+
+fn a_unit_keeps_its_rank_across_daemon_reload() -> Result<()> {
+    let (unit, rival) = ("backup.service", "web.service");
+    let _units = Units::install(&[(unit, "CPUShares=2500"), (rival, "")])?;
+    let (batch, online) = (systemd::cgroup(unit)?, systemd::cgroup(rival)?);
+    let settings = systemd::settings(unit)?;
+    assert_competes(&batch, &online)?;
+
+    systemd::start_agent(&rule("unit", unit))?;
+    while_agent_is_paused(|| {
+        daemon_reload()?;
+        assert_yields(&batch, &online)
+    })?;
+    let (process, job) = start_job(2)?;
+    ensure!(job.read("tasks")? == process.pid().to_string(), "the job is not placed on v1");
+    assert_yields(&job, &online)?;
+    drop(process);
+
+    systemctl(&format!("stop {AGENT}"))?;
+    systemd::assert_settings(unit, &settings)?;
+    let rank = (batch.read("cpu.idle")?, batch.read("cpu.shares")?);
+    ensure!(rank.0 == "0" && rank.1 == "2500", "cpu.idle and cpu.shares are {rank:?}");
+    systemd::assert_no_failed_write()
+}
+test!(
+    a_unit_keeps_its_rank_across_daemon_reload,
+    kernels(&[Kernel::V6_12]),
+    flavour(Flavour::HybridSystemd),
+    timeout(240)
+);

@@ -1,0 +1,7 @@
+//! Kernel tests on hosts as operators have them: under systemd, with containers, on hybrid cgroups.
+
+mod containers;
+mod hybrid;
+mod service;
+mod systemd;
+mod units;

@@ -1,0 +1,88 @@
+//! The files in `deploy/`: the agent's life as a sandboxed systemd service.
+
+use std::{fs, path::Path};
+
+use anyhow::{Result, ensure};
+
+use super::systemd::{self, AGENT, Units, property, rule, systemctl};
+use crate::{
+    agent::{NETWORK, find, has_fq, is_idle, throughout, uplink, wait_until_idle},
+    fixture::{
+        Machine,
+        agent::{CONFIG_FILE, colo_json, write_config},
+        colo, sh, wait_until,
+    },
+    harness::{Flavour, Kernel},
+    test,
+};
+
+const EXAMPLE: &str = include_str!("../../../../deploy/colo.toml");
+const KEEP_ON_EXIT: &str = "/run/colo/keep-on-exit";
+const BATCH: &str = "report.service";
+
+fn the_example_config_is_valid_with_every_example_in_use() -> Result<()> {
+    let uncommented = EXAMPLE.lines().filter(|line| !line.starts_with("# "));
+    let uncommented: Vec<_> = uncommented.map(|line| line.trim_start_matches('#')).collect();
+    write_config(&uncommented.join("\n"))?;
+    colo(&format!("check {CONFIG_FILE}"))?.exits(0, &["eth1", "backup.service", "tier=batch"])
+}
+test!(the_example_config_is_valid_with_every_example_in_use, kernels(&[Kernel::V6_12]));
+
+/// A pinned link is an attached program. These are the host's pins, not the sandbox's.
+fn is_paced() -> bool {
+    fs::read_dir("/sys/fs/bpf/colo/v1").is_ok_and(|mut pins| pins.next().is_some())
+}
+
+fn the_shipped_unit_reloads_hands_over_survives_a_kill_and_restores() -> Result<()> {
+    let (_units, _uplink) = (Units::install(&[(BATCH, "CPUWeight=250")])?, uplink()?);
+    let batch = systemd::cgroup(BATCH)?;
+    let (before, settings) = (Machine::snapshot()?, systemd::settings(BATCH)?);
+
+    // Once `systemctl start` returns, the agent answers.
+    systemd::start_agent(EXAMPLE)?;
+    let pid = colo_json("status")?["pid"].to_string();
+    ensure!(property(AGENT, "MainPID")? == pid && !property(AGENT, "StatusText")?.is_empty());
+    let first_ping = property(AGENT, "WatchdogTimestampMonotonic")?;
+    let sysctls = format!("/proc/{pid}/root/proc/sys");
+    sh(format!("test -w {sysctls}/net/core/default_qdisc -a ! -w {sysctls}/kernel/core_pattern"))?;
+
+    let config = format!("{NETWORK}{}", rule("unit", BATCH));
+    write_config(&config)?;
+    systemctl(&format!("reload {AGENT}"))?;
+    wait_until_idle(&batch)?;
+    let network = find(&colo_json("status")?["features"], "name", "network")?;
+    ensure!(network["state"] == "enforced" && has_fq()? && is_paced(), "{network}");
+
+    let protected = || is_idle(&batch) && is_paced();
+    throughout("batch is idle and paced", protected, || {
+        write_config("[netwrok]")?;
+        ensure!(systemctl(&format!("reload {AGENT}")).is_err(), "a bad file was reloaded");
+        write_config(&config)?;
+        wait_until("the agent pings the watchdog", || {
+            Ok(property(AGENT, "WatchdogTimestampMonotonic")? != first_ping)
+        })?;
+        ensure!(property(AGENT, "MainPID")? == pid, "the agent did not last");
+
+        fs::write(KEEP_ON_EXIT, "")?;
+        systemctl(&format!("restart {AGENT}"))?;
+        ensure!(property(AGENT, "MainPID")? != pid && !Path::new(KEEP_ON_EXIT).exists());
+
+        systemctl(&format!("kill --signal=KILL --kill-whom=main {AGENT}"))?;
+        wait_until("systemd restarts the agent", || {
+            Ok(property(AGENT, "NRestarts")? == "1" && property(AGENT, "SubState")? == "running")
+        })?;
+        ensure!(has_fq()?);
+        Ok(())
+    })?;
+
+    systemctl(&format!("stop {AGENT}"))?;
+    ensure!(property(AGENT, "Result")? == "success", "the stop, or ExecStopPost, failed");
+    systemd::assert_settings(BATCH, &settings)?;
+    before.assert_unchanged()
+}
+test!(
+    the_shipped_unit_reloads_hands_over_survives_a_kill_and_restores,
+    kernels(&[Kernel::V6_12]),
+    flavour(Flavour::Systemd),
+    timeout(240)
+);

@@ -1,0 +1,99 @@
+//! Priority on cgroups that systemd owns and rewrites.
+
+use anyhow::{Result, ensure};
+
+use super::systemd::{self, AGENT, Units, property, rule, systemctl};
+use crate::{
+    agent::{
+        assert_competes, assert_explained, assert_yields, is_idle, start_job, throughout,
+        wait_until_idle, workload,
+    },
+    fixture::wait_until,
+    harness::{Flavour, Kernel},
+    test,
+};
+
+const BATCH: &str = "backup.service";
+const ONLINE: &str = "web.service";
+
+/// Runs a daemon-reload, and waits for the cgroup writes that systemd queues behind it.
+pub fn daemon_reload() -> Result<()> {
+    systemctl("daemon-reload")?;
+    property(AGENT, "ActiveState").map(drop)
+}
+
+/// Runs `action` with the agent stopped in its tracks, so that it cannot mend anything.
+pub fn while_agent_is_paused(action: impl FnOnce() -> Result<()>) -> Result<()> {
+    systemctl(&format!("kill --signal=STOP {AGENT}"))?;
+    let done = action();
+    systemctl(&format!("kill --signal=CONT {AGENT}"))?;
+    done
+}
+
+fn priority_holds_whatever_systemd_does_to_the_unit() -> Result<()> {
+    let _units = Units::install(&[(BATCH, "CPUWeight=250"), (ONLINE, "")])?;
+    let (batch, online) = (systemd::cgroup(BATCH)?, systemd::cgroup(ONLINE)?);
+
+    // The control: a rank written straight to the cgroup does not last.
+    batch.write("cpu.idle", 1)?;
+    daemon_reload()?;
+    assert_competes(&batch, &online)?;
+
+    systemd::start_agent(&rule("unit", BATCH))?;
+    assert_yields(&batch, &online)?;
+    while_agent_is_paused(|| throughout("batch is idle", || is_idle(&batch), daemon_reload))?;
+    assert_yields(&batch, &online)?;
+
+    systemctl(&format!("set-property {BATCH} CPUWeight=400"))?;
+    wait_until("systemd holds the rank again", || Ok(property(BATCH, "CPUWeight")? != "400"))?;
+    wait_until_idle(&batch)?;
+    systemctl(&format!("restart {BATCH}"))?;
+    wait_until_idle(&batch)?;
+    assert_yields(&batch, &online)?;
+
+    // The operator's latest word on the weight is what comes back.
+    systemctl(&format!("stop {AGENT}"))?;
+    let weights = (property(BATCH, "CPUWeight")?, batch.read("cpu.weight")?);
+    ensure!(weights.0 == "400" && weights.1 == "400", "systemd and the kernel have {weights:?}");
+    assert_competes(&batch, &online)?;
+    systemd::assert_no_failed_write()
+}
+test!(
+    priority_holds_whatever_systemd_does_to_the_unit,
+    kernels(&[Kernel::V6_12]),
+    flavour(Flavour::Systemd),
+    timeout(240)
+);
+
+fn rank_holds_in_the_slice_and_is_degraded_outside_it() -> Result<()> {
+    let (outside, inside, online) = ("outside.service", "inside.service", "shop.service");
+    let services = [(outside, ""), (inside, "Slice=colo.slice"), (online, "Slice=shop.slice")];
+    let _units = Units::install(&services)?;
+    systemd::start_agent(&rule("unit", outside))?;
+    let [outside, inside, online] = [outside, inside, online].map(systemd::cgroup);
+    let (outside, inside, online) = (outside?, inside?, online?);
+
+    let cpu = &workload(&outside)?["cpu"];
+    ensure!(cpu["state"] == "degraded", "{cpu}");
+    assert_explained(cpu, "shop.slice")?;
+    ensure!(cpu["fix"].to_string().contains("Slice=colo.slice"), "{cpu}");
+    assert_competes(&outside, &online)?;
+
+    let status = workload(&inside)?;
+    ensure!(status["class"] == "batch" && status["cpu"]["state"] == "enforced", "{status}");
+    assert_yields(&inside, &online)?;
+
+    let (process, job) = start_job(1)?;
+    let scope = job.name().trim_start_matches("colo.slice/");
+    ensure!(property(scope, "ActiveState")? == "active", "systemd does not know of {scope}");
+    assert_yields(&job, &online)?;
+    drop(process);
+    wait_until("the scope is removed", || Ok(!job.path().exists()))?;
+    systemd::assert_no_failed_write()
+}
+test!(
+    rank_holds_in_the_slice_and_is_degraded_outside_it,
+    kernels(&[Kernel::V6_12]),
+    flavour(Flavour::Systemd),
+    timeout(240)
+);
