@@ -147,3 +147,33 @@ fn a_closed_reader_is_no_failure_but_a_full_disk_is() {
     let output = scratch.colo("check colo.toml").stdout(full).output().unwrap();
     assert_fails(&output, 1, &["cannot write the output"]);
 }
+
+#[test]
+fn events_filters_the_record_with_no_agent() {
+    let scratch = Scratch::new("");
+    let dir = scratch.0.path().join("events");
+    fs::create_dir(&dir).unwrap();
+    let line = |hour, workload| {
+        let time = format!("2026-01-31T0{hour}:00:00Z");
+        json!({"format": 1, "time": time, "kind": "action", "workload": workload, "message": "m"})
+    };
+    let lines = [line(1, "a/b"), line(2, "a/bc"), line(3, "x\u{1b}/b")];
+    fs::write(dir.join("00000001.jsonl"), lines.map(|line| format!("{line}\n")).concat()).unwrap();
+
+    for (filter, expected) in [
+        ("--workload /a/", json!(["a/b", "a/bc"])),
+        ("--workload b", json!(["a/b", "x\u{1b}/b"])),
+        ("--since 2026-01-31T01:30Z --until 2026-01-31T02:00Z", json!(["a/bc"])),
+        ("--until 2026-01-01", json!([])),
+    ] {
+        let output = scratch.run(&format!("events --json --state-dir . {filter}"));
+        let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+        let events = report["events"].as_array().unwrap().iter();
+        assert_eq!(events.map(|event| event["workload"].clone()).collect::<Value>(), expected);
+    }
+    let mut local = scratch.colo("events --state-dir . --since 2026-01-31T12:00");
+    let text = String::from_utf8(local.env("TZ", "JST-9").output().unwrap().stdout).unwrap();
+    assert_eq!(text, "2026-01-31 12:00:00 +09:00  action   x\\u{1b}/b: m\n");
+    assert_fails(&scratch.run("events --since 1h --until 2h"), 2, &["is after --until"]);
+    assert_fails(&scratch.run("events --since 30"), 2, &["30m", "@30"]);
+}

@@ -6,8 +6,10 @@ use std::path::PathBuf;
 use clap::{ArgGroup, Parser, Subcommand};
 use colo_common::units::{Bandwidth, Class, Level, Rate};
 
+use super::events::Filter;
 use crate::config::{self, cgroup_path, check_interface_name};
 use crate::paths;
+use crate::report::api::FeatureName;
 
 const AFTER_HELP: &str = "\
 Examples:
@@ -15,6 +17,8 @@ Examples:
   colo run -- make -j32                             run a job on what is idle
   colo class set system.slice/backup.service batch  make a running service batch
   colo net set eth0 --batch-max 2Gbit               cap batch on one link
+  colo events --since 2h                            see what Colo did, and why
+  colo off                                          lift all enforcement, until `colo on`
 
 Exit codes: 0 done, 1 failed, 2 wrong usage or input.";
 
@@ -35,7 +39,7 @@ pub(super) struct Args {
     #[arg(long, global = true, help_heading = GLOBAL, value_name = "PATH", default_value = paths::SOCKET)]
     pub socket: PathBuf,
 
-    /// Where the agent keeps its journal, for `restore`
+    /// Where the agent keeps its journal and its record, for `restore` and `events`
     #[arg(long, global = true, help_heading = GLOBAL, value_name = "DIR", default_value = paths::STATE_DIR)]
     pub state_dir: PathBuf,
 }
@@ -54,6 +58,21 @@ pub(super) enum Command {
 
     /// Show what the agent enforces, and on which workloads
     Status,
+
+    /// Show what was done and why, and who changed what, oldest first; needs no agent
+    Events(Filter),
+
+    /// Lift enforcement at once, and keep it lifted across restarts, until `colo on`
+    Off {
+        /// The feature to turn off [default: all]
+        feature: Option<FeatureName>,
+    },
+
+    /// Undo `colo off`
+    On {
+        /// The feature to turn on [default: all]
+        feature: Option<FeatureName>,
+    },
 
     /// Run a command as batch
     ///
@@ -82,7 +101,11 @@ pub(super) enum Command {
     Net(NetCommand),
 
     /// Undo every change that an agent left behind; refuses while one runs
-    Restore,
+    Restore {
+        /// Lift only the measures that must not outlive an agent, and keep the protection
+        #[arg(long)]
+        transient: bool,
+    },
 }
 
 #[derive(Subcommand)]

@@ -1,10 +1,12 @@
 //! `colo`: turns a command line into a request, and the answer into text or JSON.
 
 mod args;
+mod events;
 mod output;
 mod page;
 mod settings;
 mod views;
+mod when;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
@@ -57,9 +59,12 @@ fn execute(args: Args) -> Result<(), Failure> {
     let request = match args.command {
         Command::Doctor => return doctor(output),
         Command::Check { file } => return check(&file, output),
-        Command::Restore => return restore(&args.state_dir, output),
+        Command::Events(filter) => return events::show(&args.state_dir, &filter, output),
+        Command::Restore { transient } => return restore(&args.state_dir, transient, output),
         Command::Run { level, command } => return run(&args.socket, level, &command),
         Command::Status => Request::Status,
+        Command::Off { feature } => Request::Off { feature },
+        Command::On { feature } => Request::On { feature },
         Command::Reload => Request::Reload,
         Command::Class(command) => class_request(command)?,
         Command::Net(command) => net_request(command)?,
@@ -115,8 +120,8 @@ fn check(file: &Path, output: Output) -> Result<(), Failure> {
     output.report(&config, |config| settings::view(file, config))
 }
 
-fn restore(state_dir: &Path, output: Output) -> Result<(), Failure> {
-    let restored = crate::enforce::restore(state_dir)?;
+fn restore(state_dir: &Path, transient: bool, output: Output) -> Result<(), Failure> {
+    let restored = crate::enforce::restore(state_dir, transient)?;
     output.report(&restored, views::restored)?;
     if !restored.problems.is_empty() {
         return Err(Failure::failed("not everything was restored; see the problems listed"));

@@ -1,12 +1,14 @@
 //! The only place where the CLI writes to its standard streams.
 
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, BufWriter, ErrorKind, StdoutLock, Write};
 
 use serde::Serialize;
 
 use super::Failure;
 use super::page::Page;
 use crate::text::{is_invisible, plain};
+
+type Stream = BufWriter<StdoutLock<'static>>;
 
 #[derive(Clone, Copy)]
 pub(super) struct Output {
@@ -38,8 +40,13 @@ pub(super) fn tell(message: &str) {
 }
 
 fn print(text: &str) -> Result<(), Failure> {
-    let mut stdout = io::stdout().lock();
-    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+    stream(|out| out.write_all(text.as_bytes()))
+}
+
+/// For output too long to hold. What `write` writes must already be escaped.
+pub(super) fn stream(write: impl FnOnce(&mut Stream) -> io::Result<()>) -> Result<(), Failure> {
+    let mut stdout = BufWriter::new(io::stdout().lock());
+    match write(&mut stdout).and_then(|()| stdout.flush()) {
         // A reader such as `head` leaves once it has seen enough.
         Err(error) if error.kind() != ErrorKind::BrokenPipe => {
             Err(Failure::failed(format!("cannot write the output: {error}")))
@@ -48,15 +55,19 @@ fn print(text: &str) -> Result<(), Failure> {
     }
 }
 
-/// JSON that is also safe on a terminal: serde_json escapes only the C0 controls.
 pub(super) fn json(report: &impl Serialize) -> Result<String, Failure> {
+    Ok(escape_json(&serde_json::to_string_pretty(report).map_err(Failure::failed)?) + "\n")
+}
+
+/// Makes JSON safe on a terminal too: serde_json escapes only the C0 controls.
+pub(super) fn escape_json(json: &str) -> String {
     let mut text = String::new();
-    for c in serde_json::to_string_pretty(report).map_err(Failure::failed)?.chars() {
+    for c in json.chars() {
         if c != '\n' && is_invisible(c) {
             text.extend(c.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));
         } else {
             text.push(c);
         }
     }
-    Ok(text + "\n")
+    text
 }

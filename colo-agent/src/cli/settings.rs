@@ -19,7 +19,7 @@ pub(super) fn with_defaults(mut config: Config) -> Config {
 }
 
 pub(super) fn view(file: &Path, config: &Config) -> Page {
-    let Config { network, cpu, workloads } = config;
+    let Config { network, cpu, workloads, warnings } = config;
     let switch = |enabled| if enabled { "enabled" } else { "off" };
     let interfaces = match &network.interfaces {
         Some(names) => names.join(", "),
@@ -61,5 +61,6 @@ pub(super) fn view(file: &Path, config: &Config) -> Page {
         page.gap();
         page.line("No [[workload]] rules: only `colo run` and `colo class set` make work batch.");
     }
+    page.list("Warnings:", warnings);
     page
 }

@@ -8,6 +8,7 @@ mod network;
 mod pattern;
 mod reader;
 mod rule;
+mod selector;
 mod source;
 mod syntax;
 
@@ -19,7 +20,8 @@ pub use error::ConfigError;
 pub use network::{Limits, Network, check_interface_name};
 pub use pattern::{Pattern, cgroup_path};
 use reader::Section;
-pub use rule::{Rule, Selector};
+pub use rule::Rule;
+pub use selector::{Container, Selector, is_user_manager};
 use source::Source;
 
 pub const DEFAULT_PATH: &str = "/etc/colo/colo.toml";
@@ -30,6 +32,9 @@ pub struct Config {
     pub cpu: Cpu,
     /// In the file's order: the first rule that matches a cgroup wins.
     pub workloads: Vec<Rule>,
+    /// What the file asks for that is not applied, each with the fix.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 impl Config {
@@ -41,13 +46,11 @@ impl Config {
         let source = Source::new(text)?;
         let document = syntax::parse(&source)?;
         let mut root = Section::root(&source, document.get_ref());
-        let config = Self {
-            network: root.section("network", Network::read)?,
-            cpu: root.section("cpu", Cpu::read)?,
-            workloads: rule::read_all(root.sections("workload")?)?,
-        };
+        let network = root.section("network", Network::read)?;
+        let cpu = root.section("cpu", Cpu::read)?;
+        let (workloads, warnings) = rule::read_all(root.sections("workload")?)?;
         root.finish()?;
-        Ok(config)
+        Ok(Self { network, cpu, workloads, warnings })
     }
 }
 

@@ -1,11 +1,9 @@
 //! `[[workload]]`: which cgroups are batch.
 
-use std::fmt;
-
 use colo_common::units::{Class, Level};
 use serde::{Serialize, Serializer};
 
-use super::{ConfigError, Pattern, Section};
+use super::{ConfigError, Section, Selector};
 
 const MAX_RULES: usize = 1024;
 
@@ -49,32 +47,28 @@ impl Serialize for Rule {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Selector {
-    Cgroup(Pattern),
-}
-
-impl fmt::Display for Selector {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Cgroup(pattern) => write!(f, "cgroup = \"{pattern}\""),
-        }
-    }
-}
-
-pub(super) fn read_all(sections: Vec<Section>) -> Result<Vec<Rule>, ConfigError> {
+/// The rules to apply, and a warning for each that is left out.
+pub(super) fn read_all(sections: Vec<Section>) -> Result<(Vec<Rule>, Vec<String>), ConfigError> {
     if let Some(extra) = sections.get(MAX_RULES) {
         let problem = format!("more than the limit of {MAX_RULES} rules; use globs to merge them");
         return Err(ConfigError::at(extra.line(), problem));
     }
-    let mut rules = Vec::new();
+    let (mut rules, mut warnings) = (Vec::new(), Vec::new());
     for mut section in sections {
         let rule = Rule::read(&mut section)?;
-        rule.check_after(&rules).map_err(|problem| section.error("cgroup", problem))?;
+        if rule.class == Class::Batch && rule.selector.names_only_a_daemon() {
+            warnings.push(format!(
+                "the rule on line {} ({}) is not applied: it matches only the runtime's daemon, \
+                 and the containers are not in that cgroup. Select them with container = \"NAME\" \
+                 or label = \"KEY=VALUE\", or start them with --cgroup-parent=colo.slice",
+                rule.line, rule.selector
+            ));
+            continue;
+        }
+        rule.check_after(&rules).map_err(|problem| section.error(rule.selector.key(), problem))?;
         rules.push(rule);
     }
-    Ok(rules)
+    Ok((rules, warnings))
 }
 
 impl Rule {
@@ -84,15 +78,20 @@ impl Rule {
     }
 
     fn read(section: &mut Section) -> Result<Self, ConfigError> {
-        let cgroup = section.get("cgroup")?;
+        let mut selectors = Selector::read_all(section)?.into_iter();
         let class = section.get("class")?;
         let level: Option<Level> = section.get("level")?;
         // A misspelt key explains a missing one, so it is reported first.
         section.finish()?;
 
-        let selector = cgroup.map(Selector::Cgroup).ok_or_else(|| {
-            section.error("cgroup", "the rule selects nothing; add cgroup = \"PATH\"")
+        let selector = selectors.next().ok_or_else(|| {
+            let fix = "add cgroup = \"PATH\", or one of unit, container and label";
+            section.error("cgroup", format!("the rule selects nothing; {fix}"))
         })?;
+        if let Some(second) = selectors.next() {
+            let problem = format!("the rule also has {selector}; keep one, or write two rules");
+            return Err(section.error(second.key(), problem));
+        }
         let class = match (class, level) {
             (Some(Class::Online), Some(_)) => {
                 let problem = "only batch has levels; remove the level, or set class = \"batch\"";
@@ -100,18 +99,12 @@ impl Rule {
             }
             (None, None) => {
                 let problem = "the rule has no class; add class = \"batch\" or class = \"online\"";
-                return Err(section.error("cgroup", problem));
+                return Err(section.error(selector.key(), problem));
             }
             (Some(class), _) => class,
             (None, Some(_)) => Class::Batch,
         };
         Ok(Self { selector, class, level: level.unwrap_or_default(), line: section.line() })
-    }
-
-    fn matches(&self, path: &str) -> bool {
-        match &self.selector {
-            Selector::Cgroup(pattern) => pattern.matches(path),
-        }
     }
 
     /// Checks the rule against those above it, which take precedence.
@@ -124,8 +117,8 @@ impl Rule {
         }
         let covered = VITAL.iter().find(|(path, _)| {
             self.class == Class::Batch
-                && self.matches(path)
-                && !earlier.iter().any(|rule| rule.matches(path))
+                && self.selector.matches(path, None)
+                && !earlier.iter().any(|rule| rule.selector.matches(path, None))
         });
         covered.map_or(Ok(()), |(path, holds)| {
             Err(format!(

@@ -41,7 +41,7 @@ fn assert_refused(text: &str, parts: &[&str]) {
 #[test]
 fn every_key_is_understood() {
     assert_eq!(Config::parse("").unwrap(), Config::default());
-    let Config { network, cpu, workloads } = Config::parse(CLEAN).unwrap();
+    let Config { network, cpu, workloads, .. } = Config::parse(CLEAN).unwrap();
     assert!(network.enabled && !cpu.enabled);
     assert_eq!(network.interfaces.unwrap(), ["eth0"]);
     let eth0 = network.links["eth0"].or(network.limits);
@@ -237,5 +237,53 @@ proptest! {
             prop_assert!(message.starts_with("line "), "{message}");
             prop_assert!(!message.contains(['\n', '\x1b', '\u{202e}']), "{message:?}");
         }
+    }
+}
+
+fn selecting(selector: &str) -> String {
+    format!("[[workload]]\n{selector}\nclass = 'batch'\n")
+}
+
+#[test]
+fn a_unit_is_matched_wherever_systemd_puts_it_but_not_inside_a_container() {
+    for (unit, path, matches) in [
+        ("backup", "system.slice/backup.service", true),
+        ("backup", "user.slice/user-1.slice/user@1.service/app.slice/backup.service", true),
+        ("backup", "system.slice/docker-1.scope/system.slice/backup.service", false),
+        ("backup", "system.slice/backup.scope", false),
+        ("db.dump", "system.slice/db.dump.service", true),
+        ("ci@", "system.slice/system-ci.slice/ci@7.service", true),
+        ("run-*", "system.slice/run-r1.scope", true),
+        ("run-*", "run-by-hand", false),
+        ("cpu", "system.slice/_cpu.service", true),
+    ] {
+        let config = Config::parse(&selecting(&format!("unit = '{unit}'"))).unwrap();
+        assert_eq!(config.workloads[0].selector.matches(path, None), matches, "{unit} {path}");
+    }
+}
+
+#[test]
+fn a_selector_that_cannot_be_meant_is_refused() {
+    for (selector, cause) in [
+        ("unit = 'ssh'", "which holds sshd"),
+        ("unit = '*'", "which holds"),
+        ("unit = 'docker*'", "which holds"),
+        ("unit = 'backup.timer'", "backup.service"),
+        ("unit = 'system.slice/a.service'", "goes in `cgroup`"),
+        ("container = 'nginx:1'", "not an image"),
+        ("label = '=x'", "key=value"),
+        ("label = 'a=*'", "the key alone"),
+        ("unit = 'a'\nlabel = 'b'", "keep one"),
+    ] {
+        assert_refused(&selecting(selector), &[cause]);
+    }
+}
+
+#[test]
+fn a_rule_for_a_runtimes_daemon_is_warned_of_and_the_rest_stands() {
+    for daemon in ["unit = 'docker'", "unit = 'podman'", "cgroup = 'system.slice/docker.service'"] {
+        let config = Config::parse(&(selecting(daemon) + &selecting("label = 'a'"))).unwrap();
+        assert_eq!((config.workloads.len(), config.warnings.len()), (1, 1));
+        assert!(config.warnings[0].contains("--cgroup-parent"));
     }
 }

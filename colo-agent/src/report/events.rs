@@ -1,22 +1,80 @@
-//! What the agent did, and why.
+//! What the agent did, and why: told to the log, and kept for `colo events`.
 
-use std::sync::{Arc, Mutex, PoisonError};
+mod fold;
+mod segments;
+mod writer;
 
+use std::{
+    path::Path,
+    sync::{Arc, Mutex, PoisonError},
+};
+
+use jiff::Timestamp;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::segments::Reader;
+use self::writer::Writer;
 use super::server::Caller;
 use crate::text::plain;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// The most that the record keeps of each of an event's texts.
+const MAX_TEXT_BYTES: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Kind {
+    /// Colo changed the machine.
+    Action,
+    /// Somebody told Colo to do something.
+    Command,
+    /// The agent or a feature entered a state.
+    State,
+    Warning,
+}
+
+impl Kind {
+    pub(crate) fn as_str(self) -> &'static str {
+        match self {
+            Self::Action => "action",
+            Self::Command => "command",
+            Self::State => "state",
+            Self::Warning => "warning",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Event {
+    pub kind: Kind,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub workload: Option<String>,
     pub message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub evidence: Option<String>,
     /// Who asked for it.
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub by: Option<String>,
 }
 
 impl Event {
+    fn new(kind: Kind, message: String) -> Self {
+        Self { kind, workload: None, message, evidence: None, by: None }
+    }
+
     pub(crate) fn action(message: impl Into<String>) -> Self {
-        Self { workload: None, message: message.into(), evidence: None, by: None }
+        Self::new(Kind::Action, message.into())
+    }
+
+    pub(crate) fn command(message: impl Into<String>) -> Self {
+        Self::new(Kind::Command, message.into())
+    }
+
+    pub(crate) fn state(message: impl Into<String>) -> Self {
+        Self::new(Kind::State, message.into())
+    }
+
+    pub(crate) fn warning(message: impl Into<String>) -> Self {
+        Self::new(Kind::Warning, message.into())
     }
 
     pub(crate) fn about(self, workload: &str) -> Self {
@@ -39,21 +97,73 @@ impl Event {
     }
 }
 
+/// An event as the record holds it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Entry {
+    pub time: Timestamp,
+    #[serde(flatten)]
+    pub event: Event,
+    /// Set if this stands for repeats of an earlier entry.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub repeats: Option<Repeats>,
+}
+
+impl Entry {
+    fn now(event: Event) -> Self {
+        Self { time: Timestamp::now(), event, repeats: None }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Repeats {
+    pub times: u64,
+    pub first: Timestamp,
+    pub last: Timestamp,
+}
+
+/// The default only logs. Dropping the last clone writes out what is pending.
 #[derive(Clone, Default)]
 pub(crate) struct Log {
+    writer: Option<Arc<Writer>>,
     collected: Option<Arc<Mutex<Vec<Event>>>>,
 }
 
 impl Log {
-    /// A log that also keeps its events for [`Self::collected`].
-    pub(crate) fn collecting() -> Self {
-        Self { collected: Some(Arc::default()) }
+    /// A log that also appends to the record. Hold the node lock. Trouble with the disk costs
+    /// events, which are counted, and is never an error.
+    pub(crate) fn open(state_dir: &Path) -> Self {
+        let writer = Writer::start(segments::dir(state_dir))
+            .inspect_err(|error| tracing::warn!("no events will be kept: {error}"));
+        Self { writer: writer.ok().map(Arc::new), collected: None }
     }
 
-    pub(crate) fn record(&self, event: Event) {
-        tracing::info!("{}", plain(&event.summary()));
+    /// As [`Self::open`], and keeps its events for [`Self::collected`].
+    pub(crate) fn collecting(state_dir: &Path) -> Self {
+        Self { collected: Some(Arc::default()), ..Self::open(state_dir) }
+    }
+
+    /// Never waits for the record's disk.
+    pub(crate) fn record(&self, mut event: Event) {
+        match event.kind {
+            Kind::Warning => tracing::warn!("{}", plain(&event.summary())),
+            _ => tracing::info!("{}", plain(&event.summary())),
+        }
         if let Some(events) = &self.collected {
-            events.lock().unwrap_or_else(PoisonError::into_inner).push(event);
+            events.lock().unwrap_or_else(PoisonError::into_inner).push(event.clone());
+        }
+        if let Some(writer) = &self.writer {
+            let Event { workload, message, evidence, by, .. } = &mut event;
+            for text in workload.iter_mut().chain([message]).chain(evidence).chain(by) {
+                text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
+            }
+            writer.submit(Entry::now(event));
+        }
+    }
+
+    /// Waits until `colo events` would show what has been recorded, or half a second.
+    pub(crate) fn flush(&self) {
+        if let Some(writer) = &self.writer {
+            writer.flush(false);
         }
     }
 
@@ -64,3 +174,6 @@ impl Log {
             .collect()
     }
 }
+
+#[cfg(test)]
+mod tests;

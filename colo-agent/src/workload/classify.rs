@@ -2,7 +2,8 @@
 //!
 //! A cgroup takes its class from `colo class set`, else the first rule that matches it, else from
 //! being in the batch slice. Where nothing names one, each unit, container or top-level cgroup is
-//! an online workload. The walk goes no deeper than some rule could match.
+//! an online workload. The walk goes no deeper than some rule could match, though a container may
+//! be anywhere.
 
 use std::collections::BTreeMap;
 
@@ -11,10 +12,14 @@ use colo_common::{
     units::Level,
 };
 
-use super::{Inventory, Source, Vitals, Workload, job_level};
+use super::{
+    Inventory, Source, Vitals, Workload,
+    containers::{Catalog, Runtime},
+    job_level,
+};
 use crate::{
     cgroup,
-    config::{Rule, Selector},
+    config::{Container, Rule, is_user_manager},
     paths::BATCH_SLICE,
 };
 
@@ -27,6 +32,7 @@ pub(crate) struct Rules<'a> {
     pub overrides: &'a BTreeMap<String, Option<Level>>,
     pub config: &'a [Rule],
     pub vitals: &'a Vitals,
+    pub containers: &'a Catalog,
 }
 
 /// `list` gives the children of a path by name, each with its v2 id.
@@ -34,10 +40,13 @@ pub(crate) fn classify(
     rules: &Rules,
     list: impl FnMut(&str) -> BTreeMap<String, Option<u64>>,
 ) -> Inventory {
-    let mut walk =
-        Walk { rules, list, matched: vec![false; rules.config.len()], found: <_>::default() };
+    let seeks_containers = rules.config.iter().any(|rule| rule.selector.needs_containers());
+    let matched = vec![false; rules.config.len()];
+    let mut walk = Walk { rules, list, seeks_containers, matched, found: <_>::default() };
     walk.descend("", 1, None);
     let Walk { matched, mut found, .. } = walk;
+    let unasked = found.containers.keys().filter_map(|runtime| rules.containers.problem(*runtime));
+    found.warnings.extend(unasked);
     for (rule, _) in rules.config.iter().zip(matched).filter(|(_, matched)| !matched) {
         found.warnings.push(format!(
             "the rule on line {} ({}) matches nothing yet: check its spelling, unless that \
@@ -59,19 +68,27 @@ pub(crate) fn classify(
 struct Walk<'a, F> {
     rules: &'a Rules<'a>,
     list: F,
+    seeks_containers: bool,
     matched: Vec<bool>,
     found: Inventory,
 }
 
-impl<F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'_, F> {
+impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
     fn descend(&mut self, parent: &str, depth: u32, outer: Option<&Workload>) {
         for (name, id) in (self.list)(parent) {
             let path = if parent.is_empty() { name } else { format!("{parent}/{name}") };
             let is_group = path.ends_with(".slice") || GROUPS.contains(&path.as_str());
-            let class = self.class_of(&path, outer);
+            let container = self.container_at(&path);
+            let class = self.class_of(&path, container, outer);
             let class = class.or((outer.is_none() && !is_group).then_some((None, Source::Default)));
-            let workload =
-                class.map(|(level, source)| Workload { path: path.clone(), id, level, source });
+            let name = container.map(|container| container.name.clone());
+            let workload = class.map(|(level, source)| Workload {
+                path: path.clone(),
+                id,
+                name,
+                level,
+                source,
+            });
             self.found.workloads.extend(workload.clone());
             let inner = workload.as_ref().or(outer);
             if depth < MAX_DEPTH
@@ -82,15 +99,24 @@ impl<F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'_, F> {
         }
     }
 
+    /// Notes the container whose own cgroup `path` is, and gives what is known of it.
+    fn container_at(&mut self, path: &str) -> Option<&'a Container> {
+        let (runtime, id) = Runtime::of_cgroup(cgroup::name(path))
+            .filter(|_| self.seeks_containers && may_hold_containers(cgroup::parent(path)))?;
+        self.found.containers.entry(runtime).or_default().insert(id.into());
+        self.rules.containers.get(runtime, id)
+    }
+
     /// The class that `path` gets in its own right, if any.
     fn class_of(
         &mut self,
         path: &str,
+        container: Option<&Container>,
         outer: Option<&Workload>,
     ) -> Option<(Option<Level>, Source)> {
         let in_slice = (path == BATCH_SLICE || cgroup::parent(path) == BATCH_SLICE)
             .then(|| (Some(job_level(cgroup::name(path)).unwrap_or_default()), Source::BatchSlice));
-        let (level, source) = self.asked_for(path).or(in_slice)?;
+        let (level, source) = self.asked_for(path, container).or(in_slice)?;
         let by = source.describe().unwrap_or_default();
         let refusal = match (level, outer) {
             // A `**` goes on matching below a workload, and that is still one workload.
@@ -116,13 +142,14 @@ impl<F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'_, F> {
         in_slice.filter(|_| level.is_none())
     }
 
-    fn asked_for(&mut self, path: &str) -> Option<(Option<Level>, Source)> {
+    fn asked_for(
+        &mut self,
+        path: &str,
+        container: Option<&Container>,
+    ) -> Option<(Option<Level>, Source)> {
         let mut first = self.rules.overrides.get(path).map(|level| (*level, Source::Override));
         for (index, rule) in self.rules.config.iter().enumerate() {
-            let matches = match &rule.selector {
-                Selector::Cgroup(pattern) => pattern.matches(path),
-            };
-            if matches {
+            if rule.selector.matches(path, container) {
                 self.matched[index] = true;
                 let level = rule.batch_level();
                 first.get_or_insert((level, Source::Rule { index, line: rule.line }));
@@ -135,11 +162,17 @@ impl<F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'_, F> {
         let below = format!("{path}/");
         let mut overrides = self.rules.overrides.range(below.clone()..);
         overrides.next().is_some_and(|(cgroup, _)| cgroup.starts_with(&below))
-            || self.rules.config.iter().any(|rule| match &rule.selector {
-                Selector::Cgroup(pattern) => pattern.may_match_below(path),
-            })
+            || self.rules.config.iter().any(|rule| rule.selector.may_match_below(path))
+            || (self.seeks_containers && may_hold_containers(path))
     }
 }
 
+/// The host's runtimes know nothing of nested or rootless containers, or of the kubelet's.
+fn may_hold_containers(path: &str) -> bool {
+    !path.split('/').any(|name| {
+        Runtime::of_cgroup(name).is_some() || is_user_manager(name) || name.contains("kubepods")
+    })
+}
+
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;

@@ -1,6 +1,7 @@
 //! Who is on this node: which cgroups are workloads, and the class of each.
 
 mod classify;
+mod containers;
 mod tree;
 mod vital;
 
@@ -8,6 +9,7 @@ use colo_common::units::{Class, Level};
 
 pub(crate) use self::{
     classify::{Rules, classify},
+    containers::Containers,
     tree::{Tree, Watcher},
     vital::Vitals,
 };
@@ -19,6 +21,8 @@ pub(crate) struct Workload {
     pub path: String,
     /// Its id on cgroup v2. `None` if it exists only on v1.
     pub id: Option<u64>,
+    /// A container's name, where some rule has had it looked up.
+    pub name: Option<String>,
     /// `Some` for batch.
     pub level: Option<Level>,
     pub source: Source,
@@ -58,6 +62,8 @@ pub(crate) struct Inventory {
     /// Cgroups that did not get the class that was asked for, each with the reason and the fix.
     pub refused: Vec<(String, String)>,
     pub warnings: Vec<String>,
+    /// Empty unless some rule selects containers.
+    pub containers: containers::Running,
 }
 
 impl Inventory {

@@ -13,12 +13,18 @@ fn inventory(leaves: &[&str], rules: &[(&str, u8)], overrides: &[(&str, u8)]) ->
         overrides: &overrides.collect(),
         config: &config.workloads,
         vitals: &Vitals(vec![("admin/ssh".into(), "sshd".into())]),
+        containers: &Catalog::default(),
     };
-    classify(&rules, |parent| {
-        let all = leaves.iter().flat_map(|leaf| cgroup::ancestors(leaf).chain([*leaf]));
-        let children = all.filter(|path| cgroup::parent(path) == parent);
-        children.map(|path| (cgroup::name(path).into(), Some(1))).collect()
-    })
+    classify(&rules, |parent| children(leaves, parent))
+}
+
+pub(in crate::workload) fn children(
+    leaves: &[&str],
+    parent: &str,
+) -> BTreeMap<String, Option<u64>> {
+    let all = leaves.iter().flat_map(|leaf| cgroup::ancestors(leaf).chain([*leaf]));
+    let children = all.filter(|path| cgroup::parent(path) == parent);
+    children.map(|path| (cgroup::name(path).into(), Some(1))).collect()
 }
 
 fn levels(inventory: &Inventory) -> Vec<(&str, u8)> {
