@@ -20,5 +20,6 @@ mod policy;
 mod report;
 mod sense;
 mod store;
+mod systemd;
 mod text;
 mod workload;

@@ -1,16 +1,18 @@
-//! What `colo class set` and `colo net set` have changed. It outranks the config, and is stored.
+//! What `colo off`, `colo class set` and `colo net set` have changed. It outranks the config, and is stored.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
 };
 
 use anyhow::Result;
+use clap::ValueEnum;
 use colo_common::units::Level;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     config::{Limits, Network},
+    report::api::FeatureName,
     store::{self, LoadError},
 };
 
@@ -24,6 +26,9 @@ pub(crate) struct Overrides {
     pub classes: BTreeMap<String, Option<Level>>,
     pub all_links: Limits,
     pub links: BTreeMap<String, Limits>,
+    /// Covers features that a later version adds, too.
+    all_off: bool,
+    off: BTreeSet<FeatureName>,
 }
 
 impl Overrides {
@@ -52,13 +57,33 @@ impl Overrides {
         own(&self.links).or(self.all_links).or(own(&config.links)).or(config.limits)
     }
 
+    pub(crate) fn is_off(&self, feature: FeatureName) -> bool {
+        self.all_off || self.off.contains(&feature)
+    }
+
+    /// With no feature, switches them all.
+    pub(crate) fn switch(&mut self, feature: Option<FeatureName>, off: bool) {
+        match feature {
+            None => (self.all_off, self.off) = (off, BTreeSet::new()),
+            Some(feature) if off => self.off.extend((!self.all_off).then_some(feature)),
+            Some(feature) => {
+                let others =
+                    FeatureName::value_variants().iter().filter(|other| **other != feature);
+                self.off = others.copied().filter(|other| self.is_off(*other)).collect();
+                self.all_off = false;
+            }
+        }
+    }
+
     /// Each override, as the command that makes it.
     pub(crate) fn describe(&self) -> Vec<String> {
         let classes = self.classes.iter().map(|(cgroup, level)| class_command(cgroup, *level));
         let links = self.links.iter().map(|(name, limits)| (Some(name.as_str()), limits));
         let links = [(None, &self.all_links)].into_iter().chain(links);
         let links = links.filter(|(_, limits)| **limits != Limits::default());
-        classes.chain(links.map(|(name, limits)| net_command(name, limits))).collect()
+        let off = self.off.iter().map(|feature| format!("colo off {feature}"));
+        let off = self.all_off.then(|| "colo off".into()).into_iter().chain(off);
+        off.chain(classes).chain(links.map(|(name, limits)| net_command(name, limits))).collect()
     }
 }
 
@@ -114,6 +139,17 @@ mod tests {
         };
         assert_eq!(overrides.limits(&config, "eth1"), want);
         assert_eq!(overrides.limits(&config, "eth0").capacity, "1Gbit".parse().ok());
+    }
+
+    #[test]
+    fn one_feature_can_be_turned_on_after_all_were_turned_off() {
+        let mut overrides = Overrides::default();
+        overrides.switch(None, true);
+        assert_eq!(overrides.describe(), ["colo off"]);
+        overrides.switch(Some(FeatureName::Cpu), false);
+        assert!(overrides.is_off(FeatureName::Network) && !overrides.is_off(FeatureName::Cpu));
+        overrides.switch(None, false);
+        assert_eq!(overrides, Overrides::default());
     }
 
     #[test]

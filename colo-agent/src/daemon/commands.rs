@@ -11,7 +11,7 @@ use crate::{
     config::{self, Limits},
     overrides::{self, MAX_CLASSES, Overrides, shell_word},
     report::{
-        api::{Mode, Request, Response, State, Status, WorkloadStatus},
+        api::{FeatureName, Mode, Request, Response, State, Status, WorkloadStatus},
         events::Event,
         server::Caller,
     },
@@ -43,6 +43,8 @@ impl Engine {
         let outcome = match request {
             Request::Status => return Response::Status(self.status()),
             Request::NetShow => return Response::Net(self.net_report()),
+            Request::Off { feature } => self.turn_off(feature, caller),
+            Request::On { feature } => self.turn_on(feature, caller),
             Request::Reload => self.reload(Some(caller)),
             Request::Run { level } => self.start_job(level, caller),
             Request::ClassSet { cgroup, class, level } => {
@@ -64,6 +66,7 @@ impl Engine {
     fn status(&self) -> Status {
         let workloads = self.inventory.workloads.iter().map(|workload| WorkloadStatus {
             cgroup: workload.path.clone(),
+            name: workload.name.clone(),
             class: workload.class(),
             level: workload.level,
             source: workload.source.describe(),
@@ -88,12 +91,30 @@ impl Engine {
         })?;
         self.bad_config = None;
         self.network.routes = <_>::default();
-        self.log.record(Event::action("reloaded the config").by(caller));
+        self.log.record(Event::command("reloaded the config").by(caller));
         if let Some(enforcer) = &mut self.enforcer {
             enforcer.forget_refusals();
         }
         self.reconcile(Stale::ALL);
         Ok(self.warnings())
+    }
+
+    /// The one change that goes ahead when it cannot be stored: the disk may be the incident.
+    fn turn_off(&mut self, feature: Option<FeatureName>, caller: Caller) -> Outcome {
+        self.overrides.switch(feature, true);
+        self.log.record(Event::command(switch_command("off", feature)).by(Some(caller)));
+        self.reconcile(Stale::ALL);
+        let unsaved = self.overrides.save(&self.options.state_dir).err();
+        let unsaved =
+            unsaved.map(|error| format!("it is off only until the agent restarts: {error:#}"));
+        Ok(unsaved.into_iter().chain(self.not_undone()).collect())
+    }
+
+    fn turn_on(&mut self, feature: Option<FeatureName>, caller: Caller) -> Outcome {
+        let mut overrides = self.overrides.clone();
+        overrides.switch(feature, false);
+        self.commit(overrides, Event::command(switch_command("on", feature)), caller)?;
+        Ok(Vec::new())
     }
 
     fn start_job(&mut self, level: Level, caller: Caller) -> Outcome {
@@ -109,7 +130,7 @@ impl Engine {
         })?;
         let path = enforcer.start_job(&self.hierarchies, pid, level)?;
         self.log.record(
-            Event::action(format!("colo run --level {level}")).about(&path).by(Some(caller)),
+            Event::command(format!("colo run --level {level}")).about(&path).by(Some(caller)),
         );
         self.reconcile(Stale { cgroups: true, network: None });
         Ok(self.shortfalls(Some(&path)))
@@ -162,7 +183,7 @@ impl Engine {
                 format!("{path} is over {limit} levels deep: classify a cgroup above it").into()
             );
         }
-        let event = Event::action(overrides::class_command(&path, level)).about(&path);
+        let event = Event::command(overrides::class_command(&path, level)).about(&path);
         self.commit(overrides, event, caller)?;
         Ok(if level.is_some() { self.shortfalls(Some(&path)) } else { Vec::new() })
     }
@@ -173,7 +194,7 @@ impl Engine {
         if overrides.classes.remove(&path).is_none() {
             return Ok(vec![format!("{path} had no class set at run time")]);
         }
-        let event = Event::action(format!("colo class reset {}", shell_word(&path))).about(&path);
+        let event = Event::command(format!("colo class reset {}", shell_word(&path))).about(&path);
         self.commit(overrides, event, caller)?;
         Ok(Vec::new())
     }
@@ -208,7 +229,7 @@ impl Engine {
             let merged = overrides.limits(&self.config.network, uplink);
             merged.validate().map_err(|error| format!("on {uplink}, {error}"))?;
         }
-        self.commit(overrides, Event::action(overrides::net_command(interface, &limits)), caller)?;
+        self.commit(overrides, Event::command(overrides::net_command(interface, &limits)), caller)?;
         Ok(self.shortfalls(None))
     }
 
@@ -227,7 +248,7 @@ impl Engine {
             overrides.all_links = Limits::default();
             overrides.links.clear();
         }
-        self.commit(overrides, Event::action(command), caller)?;
+        self.commit(overrides, Event::command(command), caller)?;
         Ok(Vec::new())
     }
 
@@ -249,4 +270,8 @@ impl Engine {
             .map(|(name, health)| format!("{name} is {health}"))
             .collect()
     }
+}
+
+fn switch_command(verb: &str, feature: Option<FeatureName>) -> String {
+    feature.map_or(format!("colo {verb}"), |feature| format!("colo {verb} {feature}"))
 }

@@ -4,21 +4,24 @@ use super::engine::Engine;
 use crate::{
     policy::cpu::{self, Plan},
     report::{
-        api::{Health, State},
+        api::{FeatureName, Health, State},
         events::Event,
     },
     sense,
+    systemd::Manager,
 };
 
 pub(super) struct Cpu {
     pub health: Health,
     /// Its health is that of each workload after enforcement.
     plan: Plan,
+    /// Its version, once it has answered.
+    systemd: Option<u32>,
 }
 
 impl Default for Cpu {
     fn default() -> Self {
-        Self { health: Health::ENFORCED, plan: Plan::default() }
+        Self { health: Health::ENFORCED, plan: Plan::default(), systemd: None }
     }
 }
 
@@ -28,20 +31,30 @@ impl Cpu {
     }
 
     pub(super) fn intentions(&self) -> impl Iterator<Item = Event> {
-        self.plan.ranks.iter().map(|(path, ranking)| {
-            Event::action(format!("would make its CPU rank {}", ranking.rank))
-                .about(path)
-                .because(&ranking.reason)
+        let cgroups =
+            self.plan.ranks.iter().map(|(path, ranking)| (path, ranking.rank, &ranking.reason));
+        let units =
+            self.plan.units.iter().map(|(path, ranking)| (path, ranking.rank, &ranking.reason));
+        cgroups.chain(units).map(|(path, rank, reason)| {
+            Event::action(format!("would make its CPU rank {rank}")).about(path).because(reason)
         })
     }
 }
 
 impl Engine {
     pub(super) fn reconcile_cpu(&mut self) {
-        let (mut plan, mut health) = match self.why_off("cpu", self.config.cpu.enabled) {
+        let off = self.why_off(FeatureName::Cpu, self.config.cpu.enabled);
+        let lifted = self.overrides.is_off(FeatureName::Cpu);
+        let mut systemd = self.cpu.systemd;
+        let mut read = || {
+            systemd = systemd.or_else(|| Manager::connect()?.version());
+            sense::cpu::read(&self.hierarchies, &self.inventory, systemd)
+        };
+        let (mut plan, mut health) = match off {
+            Some(off) if lifted => (cpu::lifted(&read()), off),
             Some(off) => (Plan::default(), off),
             None => {
-                let snapshot = sense::cpu::read(&self.hierarchies, &self.inventory);
+                let snapshot = read();
                 (cpu::plan(&self.inventory, &snapshot), cpu::support(snapshot.controller))
             }
         };
@@ -53,6 +66,6 @@ impl Engine {
             let parts = plan.health.iter().map(|(path, health)| (path.as_str(), health));
             health = Health::of_parts(parts).unwrap_or(health);
         }
-        self.cpu = Cpu { health, plan };
+        self.cpu = Cpu { health, plan, systemd };
     }
 }

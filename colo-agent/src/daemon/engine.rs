@@ -8,6 +8,8 @@ use std::{
 
 use anyhow::{Result, ensure};
 
+use sd_notify::NotifyState;
+
 use super::{Options, network::Network, wake::Wake};
 use crate::{
     cgroup::Hierarchies,
@@ -15,14 +17,13 @@ use crate::{
     enforce::Enforcer,
     lock::NodeLock,
     overrides::Overrides,
-    paths::BATCH_SLICE,
+    paths::{self, BATCH_SLICE},
     report::{
-        api::{Feature, Health, State},
+        api::{Feature, FeatureName, Health, Request, State},
         events::{Event, Log},
     },
     sense::links::Change,
-    text::plain,
-    workload::{self, Inventory, Rules, Source, Tree, Vitals, Watcher},
+    workload::{self, Containers, Inventory, Rules, Source, Tree, Vitals, Watcher},
 };
 
 /// How often batch's files are compared with the plan.
@@ -55,6 +56,7 @@ pub(super) struct Engine {
 
     pub hierarchies: Hierarchies,
     tree: Tree,
+    containers: Containers,
     vitals: (Instant, Vitals),
     pub inventory: Inventory,
     last_job: Option<Instant>,
@@ -77,9 +79,10 @@ impl Engine {
         options: Options,
         config: Config,
         watcher: Option<Watcher>,
+        containers: Containers,
     ) -> Result<Self> {
         let overrides = Overrides::load(&options.state_dir)?;
-        let log = Log::default();
+        let log = Log::open(&options.state_dir);
         let enforcer =
             (!options.dry_run).then(|| Enforcer::open(lock, &options.state_dir, log.clone()));
         let hierarchies = Hierarchies::find()?;
@@ -91,6 +94,7 @@ impl Engine {
             log,
             tree: Tree::new(hierarchies.clone(), watcher),
             hierarchies,
+            containers,
             vitals: (Instant::now(), Vitals::default()),
             inventory: Inventory::default(),
             last_job: None,
@@ -105,11 +109,12 @@ impl Engine {
 
     pub(super) fn run(mut self, inbox: &Receiver<Wake>) -> Result<()> {
         let mode = if self.options.dry_run { ", in a dry run" } else { "" };
-        self.log.record(Event::action(format!(
+        self.log.record(Event::state(format!(
             "colo-agent {} started{mode}",
             env!("CARGO_PKG_VERSION")
         )));
         self.reconcile(Stale::ALL);
+        notify(&[NotifyState::Ready]);
 
         let mut stale = Stale::default();
         let (mut next_tick, mut next_full) = (Instant::now() + TICK, Instant::now() + FULL_PASS);
@@ -122,7 +127,12 @@ impl Engine {
                     Ok(Wake::Cgroups) => stale.cgroups = true,
                     Ok(Wake::Network(change)) => stale.network = stale.network.max(Some(change)),
                     Ok(Wake::Call(call)) => {
-                        drop(call.reply.send(self.handle(call.request, call.caller)))
+                        let is_query = matches!(call.request, Request::Status | Request::NetShow);
+                        let response = self.handle(call.request, call.caller);
+                        if !is_query {
+                            self.log.flush();
+                        }
+                        drop(call.reply.send(response));
                     }
                     Ok(Wake::Reload) => drop(self.reload(None)),
                     Ok(Wake::Stop) | Err(RecvTimeoutError::Disconnected) => return self.stop(),
@@ -137,6 +147,7 @@ impl Engine {
             self.reconcile(std::mem::take(&mut stale));
             if now >= next_tick {
                 self.sample_traffic();
+                notify(&[NotifyState::Watchdog]);
                 next_tick = Instant::now() + TICK;
             }
             // However fast things change, most of the time is left for calls, and for others' work.
@@ -145,8 +156,12 @@ impl Engine {
     }
 
     fn stop(mut self) -> Result<()> {
-        let problems = self.enforcer.as_mut().map(Enforcer::undo_all).unwrap_or_default();
-        self.log.record(Event::action("colo-agent stopped"));
+        notify(&[NotifyState::Stopping]);
+        let keep = std::fs::remove_file(paths::KEEP_ON_EXIT).is_ok() || self.options.keep_on_exit;
+        let undo = if keep { Enforcer::undo_transient } else { Enforcer::undo_all };
+        let problems = self.enforcer.as_mut().map(undo).unwrap_or_default();
+        let how = if keep { ", leaving protection in force" } else { "" };
+        self.log.record(Event::state(format!("colo-agent stopped{how}")));
         ensure!(
             problems.is_empty(),
             "not everything was put back; run `colo restore` to try again: {}",
@@ -187,6 +202,12 @@ impl Engine {
     fn discover(&mut self) -> bool {
         self.tree.forget_removed();
         let mut found = self.classify(None);
+        self.containers.refresh(&found.containers);
+        if self.config.workloads.iter().any(|rule| rule.selector.needs_containers())
+            && self.containers.await_first(&found.containers)
+        {
+            found = self.classify(None);
+        }
         let known: BTreeSet<_> = self.inventory.batch().map(|(w, _)| (&w.path, w.id)).collect();
         let is_new = found.batch().any(|(w, _)| !known.contains(&(&w.path, w.id)));
         let matters = !known.is_empty() || !found.refused.is_empty();
@@ -214,16 +235,19 @@ impl Engine {
             overrides: &overrides.unwrap_or(&self.overrides).classes,
             config: &self.config.workloads,
             vitals: &self.vitals.1,
+            containers: &self.containers.current(),
         };
         workload::classify(&rules, |path| self.tree.list(path))
     }
 
     /// Why a feature is to change nothing, if it is.
-    pub(super) fn why_off(&self, section: &str, enabled: bool) -> Option<Health> {
-        if !enabled {
+    pub(super) fn why_off(&self, feature: FeatureName, enabled: bool) -> Option<Health> {
+        if self.overrides.is_off(feature) {
+            Some(Health::off("turned off by `colo off`", format!("run `colo on {feature}`")))
+        } else if !enabled {
             Some(Health::off(
                 "the config disables it",
-                format!("set `enabled = true` under [{section}]"),
+                format!("set `enabled = true` under [{feature}]"),
             ))
         } else if !self.armed {
             let fix =
@@ -256,8 +280,17 @@ impl Engine {
 
     pub(super) fn warnings(&self) -> Vec<String> {
         let refused = self.inventory.refused.iter().map(|(_, why)| why);
-        let all = self.bad_config.iter().chain(refused).chain(&self.inventory.warnings);
-        all.chain(self.problems.values().flatten()).cloned().collect()
+        let all = self
+            .bad_config
+            .iter()
+            .chain(&self.config.warnings)
+            .chain(refused)
+            .chain(&self.inventory.warnings);
+        all.cloned().chain(self.not_undone()).collect()
+    }
+
+    pub(super) fn not_undone(&self) -> impl Iterator<Item = String> {
+        self.problems.values().flatten().cloned()
     }
 
     /// Logs each state, warning and, in a dry run, intention once, when it becomes true.
@@ -265,14 +298,20 @@ impl Engine {
         let mut current = BTreeSet::new();
         let mut is_news =
             |text: &String| current.insert(text.clone()) && !self.announced.contains(text);
-        for Feature { name, health } in self.features() {
+        let features = self.features();
+        let states = features.iter().map(|f| format!("{} {}", f.name, f.health.state.as_str()));
+        let states = states.collect::<Vec<_>>().join(", ");
+        if is_news(&states) {
+            notify(&[NotifyState::Status(&states)]);
+        }
+        for Feature { name, health } in features {
             let text = format!("{name} is {health}");
             if is_news(&text) {
-                self.log.record(Event::action(text));
+                self.log.record(Event::state(text));
             }
         }
         for warning in self.warnings().into_iter().filter(&mut is_news) {
-            tracing::warn!("{}", plain(&warning));
+            self.log.record(Event::warning(warning));
         }
         if self.options.dry_run {
             for intention in self.cpu.intentions().chain(self.network.intentions()) {
@@ -283,4 +322,9 @@ impl Engine {
         }
         self.announced = current;
     }
+}
+
+/// Does nothing unless systemd started the agent.
+fn notify(states: &[NotifyState]) {
+    let _ = sd_notify::notify(states);
 }

@@ -20,7 +20,7 @@ use crate::{
     paths,
     report::server,
     text::plain,
-    workload::Watcher,
+    workload::{Containers, Watcher},
 };
 
 /// Lets batch work use what online services leave idle, and takes it back when they want it.
@@ -41,6 +41,9 @@ struct Options {
     /// Say what would be done, and change nothing
     #[arg(long)]
     dry_run: bool,
+    /// At a stop, leave pacing and priorities in force for the next agent to adopt
+    #[arg(long)]
+    keep_on_exit: bool,
 }
 
 impl Options {
@@ -101,10 +104,12 @@ fn run(mut options: Options, config: Config) -> Result<()> {
         })
         .ok();
     let socket = options.socket.clone();
-    let engine = Engine::new(&lock, options, config, watcher.clone())?;
+    let (sender, inbox) = mpsc::channel();
+    let waker = sender.clone();
+    let containers = Containers::start(move || drop(waker.send(wake::Wake::Cgroups)))?;
+    let engine = Engine::new(&lock, options, config, watcher.clone(), containers)?;
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let (sender, inbox) = mpsc::channel();
     {
         let _entered = runtime.enter();
         wake::on_signals(&sender)?;

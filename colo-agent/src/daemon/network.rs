@@ -11,7 +11,7 @@ use crate::{
     overrides::Overrides,
     policy::network::{self, Plan},
     report::{
-        api::{Health, LinkReport, NetReport, State, Traffic, WorkloadTraffic},
+        api::{FeatureName, Health, LinkReport, NetReport, State, Traffic, WorkloadTraffic},
         events::Event,
     },
     sense::{
@@ -53,7 +53,7 @@ impl Network {
 
 impl Engine {
     pub(super) fn reconcile_network(&mut self, change: Change) {
-        let mut inactive = self.why_off("network", self.config.network.enabled);
+        let mut inactive = self.why_off(FeatureName::Network, self.config.network.enabled);
         if inactive.is_none() && self.hierarchies.unified.is_none() {
             inactive = Some(crate::doctor::no_cgroup_v2());
         }

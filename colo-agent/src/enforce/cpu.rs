@@ -23,7 +23,7 @@ impl Enforcer {
         });
         let undelegated: Vec<_> = undelegated.collect();
 
-        let mut failed = BTreeMap::new();
+        let mut failed = self.rank_units(&plan.units);
         let mut changes = Vec::new();
         for (path, ranking) in &plan.ranks {
             match ranking.cgroup.rank() {

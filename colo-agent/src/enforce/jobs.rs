@@ -1,14 +1,22 @@
 //! The cgroups of `colo run`.
 
-use std::{fs, io::ErrorKind, path::Path};
+use std::{
+    fs,
+    io::ErrorKind,
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result, ensure};
 use colo_common::units::Level;
 
+use procfs::process::Process;
+
 use super::Enforcer;
 use crate::{
-    cgroup::{Cgroup, Hierarchies},
+    cgroup::{self, Cgroup, Hierarchies},
     paths::BATCH_SLICE,
+    systemd::Manager,
     workload::job_name,
 };
 
@@ -21,10 +29,14 @@ impl Enforcer {
         level: Level,
     ) -> Result<String> {
         // The pid alone could name a job whose children outlived it.
-        let started = procfs::process::Process::new(pid).and_then(|process| process.stat());
-        let started = started.context("cannot find the calling process")?.starttime;
+        let process = Process::new(pid).context("cannot find the calling process")?;
+        let started = process.stat().context("cannot find the calling process")?.starttime;
         let path = format!("{BATCH_SLICE}/{}", job_name(level, &format!("{pid}-{started}")));
 
+        if let Some(manager) = Manager::connect() {
+            manager.start_scope(cgroup::name(&path), BATCH_SLICE, pid.cast_unsigned())?;
+            return wait_for_move(&process, &path).map(|()| path);
+        }
         let roots: Vec<&Path> = hierarchies.roots().collect();
         ensure!(!roots.is_empty(), "no cgroup hierarchy is mounted: see `colo doctor`");
         let dirs = roots.iter().flat_map(|root| [root.join(BATCH_SLICE), root.join(&path)]);
@@ -63,7 +75,16 @@ impl Enforcer {
     }
 }
 
+fn wait_for_move(process: &Process, path: &str) -> Result<()> {
+    let deadline = Instant::now() + Duration::from_secs(5);
+    while !process.cgroups()?.into_iter().any(|group| group.pathname.ends_with(path)) {
+        ensure!(Instant::now() < deadline, "systemd did not start {path} in time: see its journal");
+        std::thread::sleep(Duration::from_millis(2));
+    }
+    Ok(())
+}
+
 fn remove_tree(cgroup: &Cgroup) -> std::io::Result<()> {
     cgroup.children().iter().try_for_each(remove_tree)?;
-    crate::cgroup::unless_gone(fs::remove_dir(&cgroup.dir))
+    cgroup::unless_gone(fs::remove_dir(&cgroup.dir))
 }

@@ -29,6 +29,8 @@ const FILES: [&str; 2] = ["journal.json", "journal.copy.json"];
 pub(super) struct Originals {
     /// By workload path.
     pub ranks: BTreeMap<String, SavedRank>,
+    /// By systemd unit.
+    pub units: BTreeMap<String, SavedProperty>,
     /// Cgroups in whose `cgroup.subtree_control` Colo enabled a controller.
     pub delegated: BTreeSet<(Cgroup, String)>,
     /// Cgroups that Colo made.
@@ -50,6 +52,17 @@ pub(super) struct SavedRank {
     pub applied: Rank,
     /// What it had just before, and still has if the agent died between this record and the write.
     pub before: Rank,
+}
+
+/// As [`SavedRank`], for a property of a unit.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct SavedProperty {
+    pub name: String,
+    pub original: u64,
+    /// Whether the original came from a run-time drop-in, which is then not Colo's to remove.
+    pub had_drop_in: bool,
+    pub applied: u64,
+    pub before: u64,
 }
 
 #[derive(Serialize, Deserialize)]

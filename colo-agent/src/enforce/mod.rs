@@ -11,6 +11,7 @@ mod jobs;
 mod journal;
 mod network;
 mod qdisc;
+mod units;
 
 use std::path::Path;
 
@@ -61,6 +62,14 @@ impl Enforcer {
         std::mem::take(&mut self.problems)
     }
 
+    /// Lifts only what must not outlast an agent, and returns what could not be lifted.
+    pub(crate) fn undo_transient(&mut self) -> Vec<String> {
+        let returned = qdisc::return_default(&mut self.journal);
+        self.note(returned);
+        self.reap_jobs(true);
+        self.finish_pass()
+    }
+
     /// Puts the whole machine back, and returns what could not be.
     pub(crate) fn undo_all(&mut self) -> Vec<String> {
         let links = crate::sense::links::read();
@@ -82,12 +91,12 @@ impl Enforcer {
 pub(crate) struct TornJournal(String);
 
 /// `colo restore`: undoes what an agent that is no longer running left behind.
-pub(crate) fn restore(state_dir: &Path) -> Result<Restored> {
+pub(crate) fn restore(state_dir: &Path, transient: bool) -> Result<Restored> {
     let lock = NodeLock::take("colo restore")?;
-    let log = Log::collecting();
+    let log = Log::collecting(state_dir);
     let mut problems = Vec::new();
     let mut enforcer = match Enforcer::open(&lock, state_dir, log.clone()) {
-        Err(error) if error.is::<TornJournal>() => {
+        Err(error) if error.is::<TornJournal>() && !transient => {
             let kept = Journal::set_aside(state_dir)?;
             problems.push(format!(
                 "the journal was torn, and is now {}. Colo's programs and qdiscs are removed \
@@ -99,6 +108,6 @@ pub(crate) fn restore(state_dir: &Path) -> Result<Restored> {
         }
         other => other?,
     };
-    problems.extend(enforcer.undo_all());
+    problems.extend(if transient { enforcer.undo_transient() } else { enforcer.undo_all() });
     Ok(Restored { undone: log.collected().iter().map(Event::summary).collect(), problems })
 }

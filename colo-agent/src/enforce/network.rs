@@ -76,6 +76,7 @@ impl Enforcer {
         if plan.paced().next().is_none() {
             return BTreeMap::new();
         }
+        let in_use = self.datapath.is_some();
         let mut datapath = match self.datapath.take().map_or_else(Datapath::load, Ok) {
             Ok(datapath) => datapath,
             Err(error) => {
@@ -90,9 +91,8 @@ impl Enforcer {
         // Entries before ports: a new egress program must find its flow table already filled. And
         // only if it can follow, since an earlier agent's depends on that agent's entries.
         let mut classifying = Health::ENFORCED;
-        if prepared.iter().any(|(_, health)| health.is_ok())
-            && let Err(error) = self.classify(&mut datapath, plan, links, workloads)
-        {
+        let any_ready = prepared.iter().any(|(_, health)| health.is_ok());
+        if any_ready && let Err(error) = self.classify(&mut datapath, plan, links, workloads) {
             classifying = Health { state: State::Degraded, ..Health::failed(&error) };
         }
         let outcomes = prepared.into_iter().map(|(index, health)| {
@@ -104,7 +104,7 @@ impl Enforcer {
             (index, PortOutcome { hook, health: health.or_worse(classifying.clone()) })
         });
         let outcomes = outcomes.collect();
-        self.datapath = Some(datapath);
+        self.datapath = (in_use || any_ready).then_some(datapath);
         outcomes
     }
 

@@ -5,7 +5,10 @@
 //! its level. Rank counts among siblings alone: a workload whose parent competes with other online
 //! work is degraded.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::PathBuf,
+};
 
 use colo_common::units::Level;
 
@@ -23,6 +26,8 @@ pub(crate) struct Plan {
     pub delegate: BTreeSet<Cgroup>,
     /// By workload path.
     pub ranks: BTreeMap<String, Ranking>,
+    /// By workload path, for those that systemd must be asked to rank.
+    pub units: BTreeMap<String, UnitRanking>,
     /// How well each batch workload will yield, if the plan is carried out.
     pub health: BTreeMap<String, Health>,
 }
@@ -33,6 +38,21 @@ pub(crate) struct Ranking {
     pub rank: Rank,
     pub reason: String,
 }
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct UnitRanking {
+    pub unit: String,
+    pub property: &'static str,
+    /// Its v2 cgroup, which lasts as long as this run of the unit.
+    pub unified: Cgroup,
+    /// Where the rank will show. On v1, systemd makes it only when the property is set.
+    pub dir: PathBuf,
+    pub rank: Rank,
+    pub reason: String,
+}
+
+/// The first systemd that knows `cpu.idle`. Earlier ones write a weight, which an idle cgroup refuses.
+const SYSTEMD_WITH_IDLE: u32 = 252;
 
 /// The feature's health before any workload is considered.
 pub(crate) fn support(controller: Controller) -> Health {
@@ -53,34 +73,82 @@ pub(crate) fn plan(inventory: &Inventory, snapshot: &Snapshot) -> Plan {
     for (workload, level) in inventory.batch() {
         let path = &workload.path;
         let outer = cgroup::ancestors(path).filter(|above| batch.contains(above)).last();
-        let ranked = rank(&mut plan, path, level, outer.is_some(), snapshot);
+        let ranked =
+            wanted(path, outer.map(|_| level), snapshot).and_then(|(rank, reason, health)| {
+                assign(&mut plan, path, rank, reason, snapshot).map(|()| health)
+            });
         let health = match outer {
             // It yields as well as the outermost batch workload does, whatever its own weight.
             Some(outer) => plan.health[outer].clone(),
-            None => ranked.err().unwrap_or_else(|| layout(path, &batch, snapshot)),
+            None => layout(path, &batch, snapshot).or_worse(ranked.unwrap_or_else(|health| health)),
         };
         plan.health.insert(path.clone(), health);
     }
     plan
 }
 
-fn rank(
-    plan: &mut Plan,
+/// The plan under `colo off`. The batch slice's own unit file makes it idle, so that is lifted too.
+pub(crate) fn lifted(snapshot: &Snapshot) -> Plan {
+    let mut plan = Plan::default();
+    if snapshot.controller == Controller::V2 && snapshot.units.contains_key(BATCH_SLICE) {
+        let _ = assign(&mut plan, BATCH_SLICE, Rank::Weight(100), "colo off".into(), snapshot);
+    }
+    plan
+}
+
+/// The rank for `path`, the reason, and how well it works. `nested` is its level if it is inside batch.
+fn wanted(
     path: &str,
-    level: Level,
-    nested: bool,
+    nested: Option<Level>,
     snapshot: &Snapshot,
-) -> Result<(), Health> {
-    let default_weight = match snapshot.controller {
+) -> Result<(Rank, String, Health), Health> {
+    let (least, default) = match snapshot.controller {
         Controller::Missing => return Err(support(Controller::Missing)),
-        Controller::V1 => 1024,
-        Controller::V2 => 100,
+        Controller::V1 => (2, 1024),
+        Controller::V2 => (1, 100),
     };
     if is_kubelets(path) {
         return Err(Health::unsupported(
             format!("the kubelet writes the weight of {path}, and cannot start while it is idle"),
             format!("name the pods below it: {path}/*"),
         ));
+    }
+    if let Some(level) = nested {
+        let weight = default * u64::from(level.get()) / u64::from(Level::default().get());
+        let reason = format!("it is at level {level}, inside a batch workload");
+        return Ok((Rank::Weight(weight), reason, Health::ENFORCED));
+    }
+    let is_unit = snapshot.units.contains_key(path);
+    let current = snapshot.nodes.get(path).and_then(|node| node.rank);
+    let (writer, fix) = if is_unit && snapshot.controller == Controller::V1 {
+        ("systemd on cgroup v1", "boot with systemd.unified_cgroup_hierarchy=1".into())
+    } else if is_unit && snapshot.systemd < Some(SYSTEMD_WITH_IDLE) {
+        ("this systemd", format!("use systemd {SYSTEMD_WITH_IDLE} or later"))
+    } else if is_container(path)
+        && matches!(current, Some(Rank::Weight(weight)) if weight != default)
+    {
+        ("its runtime", format!("run it without --cpu-shares, or in {BATCH_SLICE}"))
+    } else {
+        return Ok((Rank::Idle, "it is batch".into(), Health::ENFORCED));
+    };
+    let reason = format!("{writer} writes its weight, which an idle cgroup would refuse");
+    let weaker = format!("it has the least weight but is not idle, since {reason}");
+    Ok((Rank::Weight(least), reason, Health::degraded(weaker, fix)))
+}
+
+fn assign(
+    plan: &mut Plan,
+    path: &str,
+    rank: Rank,
+    reason: String,
+    snapshot: &Snapshot,
+) -> Result<(), Health> {
+    if let Some(((unit, unified), root)) = snapshot.units.get(path).zip(snapshot.nodes.get("")) {
+        let property =
+            if snapshot.controller == Controller::V1 { "CPUShares" } else { "CPUWeight" };
+        let (unit, unified, dir) = (unit.clone(), unified.clone(), root.cgroup.dir.join(path));
+        plan.units.insert(path.into(), UnitRanking { unit, property, unified, dir, rank, reason });
+        return Ok(());
     }
     let node = snapshot.nodes.get(path).ok_or_else(|| {
         Health::unsupported(
@@ -100,14 +168,13 @@ fn rank(
         }
         plan.delegate.extend(above.into_iter().map(|(_, node)| node.cgroup.clone()));
     }
-    let (rank, reason) = if nested {
-        let weight = default_weight * u64::from(level.get()) / u64::from(Level::default().get());
-        (Rank::Weight(weight), format!("it is at level {level}, inside a batch workload"))
-    } else {
-        (Rank::Idle, "it is batch".into())
-    };
     plan.ranks.insert(path.into(), Ranking { cgroup: node.cgroup.clone(), rank, reason });
     Ok(())
+}
+
+/// Whether the cgroup is named after a container's id.
+fn is_container(path: &str) -> bool {
+    cgroup::name(path).split(|c: char| !c.is_ascii_hexdigit()).any(|digits| digits.len() == 64)
 }
 
 /// Whether `path` is `kubepods` or one of its QoS groups, under either cgroup driver.

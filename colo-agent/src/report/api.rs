@@ -35,6 +35,29 @@ pub(crate) enum Request {
     NetReset {
         interface: Option<String>,
     },
+    /// With no feature, applies to all of them.
+    Off {
+        feature: Option<FeatureName>,
+    },
+    On {
+        feature: Option<FeatureName>,
+    },
+}
+
+/// What can be turned off by itself. Each has a config section of the same name.
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
+)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum FeatureName {
+    Network,
+    Cpu,
+}
+
+impl std::fmt::Display for FeatureName {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
 }
 
 impl Request {
@@ -191,6 +214,9 @@ pub(crate) struct Status {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct WorkloadStatus {
     pub cgroup: String,
+    /// A container's name, where a rule has had it looked up.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
     pub class: Class,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub level: Option<Level>,

@@ -45,9 +45,17 @@ pub(crate) struct Snapshot {
     pub nodes: BTreeMap<String, Node>,
     /// Whether user processes, other than PID 1 and the agent, are in the root cgroup itself.
     pub work_in_root: bool,
+    /// systemd's version, if it runs this host and can be reached.
+    pub systemd: Option<u32>,
+    /// By path: the batch workloads that are its units, each with its name and its v2 cgroup.
+    pub units: BTreeMap<String, (String, Cgroup)>,
 }
 
-pub(crate) fn read(hierarchies: &Hierarchies, inventory: &Inventory) -> Snapshot {
+pub(crate) fn read(
+    hierarchies: &Hierarchies,
+    inventory: &Inventory,
+    systemd: Option<u32>,
+) -> Snapshot {
     let mut nodes = BTreeMap::new();
     let node = |path: &str| {
         let cgroup = Cgroup::at(hierarchies.cpu()?.join(path))?;
@@ -76,7 +84,21 @@ pub(crate) fn read(hierarchies: &Hierarchies, inventory: &Inventory) -> Snapshot
     let work_in_root =
         busy_children.get("").is_some_and(|top| !top.iter().any(|name| name == "init.scope"))
             && nodes.get("").is_some_and(|root| has_user_processes(&root.cgroup));
-    Snapshot { controller: Controller::find(hierarchies), nodes, work_in_root }
+    let units = inventory.batch().filter_map(|(workload, _)| {
+        let root = hierarchies.unified.as_ref().filter(|_| systemd.is_some())?;
+        let unit = crate::systemd::unit_of(root, &workload.path)?.to_owned();
+        Some((
+            workload.path.clone(),
+            (unit, Cgroup { dir: root.join(&workload.path), id: workload.id? }),
+        ))
+    });
+    Snapshot {
+        controller: Controller::find(hierarchies),
+        nodes,
+        work_in_root,
+        systemd,
+        units: units.collect(),
+    }
 }
 
 fn has_user_processes(root: &Cgroup) -> bool {

@@ -8,6 +8,7 @@ use crate::{
 /// A host with these batch workloads, on which every cgroup exists.
 fn host(batch: &[(&str, u8)]) -> (Inventory, Snapshot) {
     let workloads = batch.iter().map(|(path, level)| Workload {
+        name: None,
         path: (*path).into(),
         id: Some(1),
         level: Level::new(*level),
@@ -20,7 +21,13 @@ fn host(batch: &[(&str, u8)]) -> (Inventory, Snapshot) {
     });
     (
         Inventory { workloads: workloads.collect(), ..Inventory::default() },
-        Snapshot { controller: Controller::V2, nodes: nodes.collect(), work_in_root: false },
+        Snapshot {
+            controller: Controller::V2,
+            nodes: nodes.collect(),
+            work_in_root: false,
+            systemd: None,
+            units: BTreeMap::new(),
+        },
     )
 }
 
@@ -83,4 +90,36 @@ fn the_kubelets_own_groups_are_never_made_idle() {
     }
     let (inventory, snapshot) = host(&[("kubepods/besteffort/pod1", 3)]);
     assert_eq!(plan(&inventory, &snapshot).ranks.len(), 1);
+}
+
+#[test]
+fn a_unit_is_ranked_through_systemd_and_is_idle_only_if_systemd_knows_how() {
+    let (inventory, mut snapshot) = host(&[(BATCH_SLICE, 3)]);
+    let unified = snapshot.nodes[BATCH_SLICE].cgroup.clone();
+    snapshot.units.insert(BATCH_SLICE.into(), (BATCH_SLICE.into(), unified));
+    for (version, controller, property, rank, state) in [
+        (251, Controller::V2, "CPUWeight", Rank::Weight(1), State::Degraded),
+        (252, Controller::V1, "CPUShares", Rank::Weight(2), State::Degraded),
+        (252, Controller::V2, "CPUWeight", Rank::Idle, State::Enforced),
+    ] {
+        (snapshot.systemd, snapshot.controller) = (Some(version), controller);
+        let plan = plan(&inventory, &snapshot);
+        assert!(plan.ranks.is_empty() && plan.delegate.is_empty());
+        let unit = &plan.units[BATCH_SLICE];
+        assert_eq!(
+            (unit.property, unit.rank, plan.health[BATCH_SLICE].state),
+            (property, rank, state)
+        );
+    }
+    assert_eq!(lifted(&snapshot).units[BATCH_SLICE].rank, Rank::Weight(100));
+}
+
+#[test]
+fn a_container_whose_runtime_sets_a_weight_is_not_made_idle() {
+    let path = format!("docker/{}", "a".repeat(64));
+    let (inventory, mut snapshot) = host(&[(&path, 3)]);
+    for (current, want) in [(100, Rank::Idle), (20, Rank::Weight(1)), (1, Rank::Weight(1))] {
+        node(&mut snapshot, &path).rank = Some(Rank::Weight(current));
+        assert_eq!(plan(&inventory, &snapshot).ranks[&path].rank, want);
+    }
 }

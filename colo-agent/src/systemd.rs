@@ -1,0 +1,105 @@
+//! The little that Colo asks of systemd, over the system bus.
+//!
+//! systemd rewrites its units' cgroup files at every reload, so a setting lasts only if systemd
+//! holds it. Calls are rare, and each opens its own connection.
+
+use std::{ffi::CString, os::unix::ffi::OsStrExt, path::Path, time::Duration};
+
+use anyhow::{Context, Result};
+use serde::{Serialize, de::DeserializeOwned};
+use zbus::{
+    blocking::{Connection, connection::Builder},
+    zvariant::{DynamicType, OwnedObjectPath, OwnedValue, Type, Value},
+};
+
+use crate::cgroup;
+
+const SERVICE: &str = "org.freedesktop.systemd1";
+const MANAGER: (&str, &str) = ("/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager");
+const TIMEOUT: Duration = Duration::from_secs(5);
+
+/// The unit that owns the cgroup `path`, under the v2 hierarchy at `root`, if PID 1 made it for one.
+pub(crate) fn unit_of<'a>(root: &Path, path: &'a str) -> Option<&'a str> {
+    let dir = CString::new(root.join(path).as_os_str().as_bytes()).ok()?;
+    // SAFETY: both strings are terminated, and a size of 0 asks for no value.
+    let size = unsafe {
+        libc::getxattr(dir.as_ptr(), c"trusted.invocation_id".as_ptr(), std::ptr::null_mut(), 0)
+    };
+    // Below anything but a slice, it is some other systemd's: a user's, or a container's.
+    let is_unit = size > 0 && cgroup::ancestors(path).all(|above| above.ends_with(".slice"));
+    // systemd puts an underscore before a name that could clash with a cgroup file.
+    let name = cgroup::name(path);
+    is_unit.then(|| name.strip_prefix('_').unwrap_or(name))
+}
+
+pub(crate) struct Manager(Connection);
+
+impl Manager {
+    /// `None` if this host does not run systemd, or has no system bus.
+    pub(crate) fn connect() -> Option<Self> {
+        sd_notify::booted().ok().filter(|booted| *booted)?;
+        Builder::system().ok()?.method_timeout(TIMEOUT).build().ok().map(Self)
+    }
+
+    pub(crate) fn version(&self) -> Option<u32> {
+        let version: String = self.get(MANAGER, "Version").ok()?.try_into().ok()?;
+        version.split(|c: char| !c.is_ascii_digit()).find_map(|digits| digits.parse().ok())
+    }
+
+    /// A resource-control property. `None` if there is no such unit any more.
+    pub(crate) fn property(&self, unit: &str, name: &str) -> Result<Option<u64>> {
+        let object: OwnedObjectPath = self.call(MANAGER, "LoadUnit", &unit)?;
+        let state: String =
+            self.get((&object, "org.freedesktop.systemd1.Unit"), "LoadState")?.try_into()?;
+        if state != "loaded" {
+            return Ok(None);
+        }
+        // It is on the interface named after the unit's type, such as `Service`.
+        let kind = unit.rsplit('.').next().and_then(|kind| kind.split_at_checked(1));
+        let (initial, rest) = kind.context("the unit has no type")?;
+        let interface = format!("{SERVICE}.{}{rest}", initial.to_uppercase());
+        Ok(Some(self.get((&object, &interface), name)?.try_into()?))
+    }
+
+    /// For `enforce/` alone. Lasts until the next boot, and is in the cgroup when this returns.
+    pub(crate) fn set_property(&self, unit: &str, name: &str, value: u64) -> Result<()> {
+        self.call::<()>(
+            MANAGER,
+            "SetUnitProperties",
+            &(unit, true, vec![(name, Value::from(value))]),
+        )?;
+        // systemd writes cgroups between one message and the next.
+        self.get(MANAGER, "Version").map(drop)
+    }
+
+    /// For `enforce/` alone. The process is moved shortly after this returns.
+    pub(crate) fn start_scope(&self, scope: &str, slice: &str, pid: u32) -> Result<()> {
+        let properties = vec![
+            ("Description", Value::from("A batch job started by colo run")),
+            ("Slice", slice.into()),
+            ("PIDs", vec![pid].into()),
+            ("CollectMode", "inactive-or-failed".into()),
+        ];
+        let no_others: Vec<(&str, Vec<(&str, Value)>)> = Vec::new();
+        self.call::<OwnedObjectPath>(
+            MANAGER,
+            "StartTransientUnit",
+            &(scope, "fail", properties, no_others),
+        )
+        .map(drop)
+    }
+
+    fn get(&self, (object, interface): (&str, &str), name: &str) -> Result<OwnedValue> {
+        self.call((object, "org.freedesktop.DBus.Properties"), "Get", &(interface, name))
+    }
+
+    fn call<T: DeserializeOwned + Type>(
+        &self,
+        (object, interface): (&str, &str),
+        method: &str,
+        body: &(impl Serialize + DynamicType),
+    ) -> Result<T> {
+        let reply = self.0.call_method(Some(SERVICE), object, Some(interface), method, body);
+        Ok(reply.with_context(|| format!("systemd did not do {method}"))?.body().deserialize()?)
+    }
+}
