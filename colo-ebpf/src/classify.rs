@@ -4,7 +4,7 @@ use aya_ebpf::{
     bindings::{__sk_buff, BPF_F_NO_PREALLOC},
     btf_maps::{Array, HashMap, PerCpuArray},
     helpers::generated::{
-        bpf_get_hash_recalc, bpf_ktime_get_coarse_ns, bpf_set_hash, bpf_skb_ancestor_cgroup_id,
+        bpf_get_hash_recalc, bpf_jiffies64, bpf_set_hash, bpf_skb_ancestor_cgroup_id,
         bpf_skb_cgroup_id,
     },
     macros::{btf_map, classifier},
@@ -59,7 +59,7 @@ fn colo_classify(ctx: TcContext) -> i32 {
             // Tunnels clear a hash that is not flagged as layer 4, such as an ICMP packet's.
             bpf_set_hash(skb, hash);
         }
-        (hash, bpf_ktime_get_coarse_ns())
+        (hash, bpf_jiffies64())
     };
     if let Some(entry) = FLOWS.get_ptr_mut(FlowEntry::index(hash)) {
         let fresh = FlowEntry::new(hash, now, tag);
@@ -77,8 +77,9 @@ fn colo_classify(ctx: TcContext) -> i32 {
 /// The workload of a packet that is about to leave.
 #[inline(always)]
 pub fn of_packet(skb: *mut __sk_buff) -> Tag {
-    // SAFETY: `skb` is the running program's context.
-    let cgroup = unsafe { bpf_skb_cgroup_id(skb) };
+    // SAFETY: `skb` is the running program's context. A forwarded packet is spared the call.
+    let cgroup =
+        unsafe { if (*skb).__bindgen_anon_2.sk.is_null() { 0 } else { bpf_skb_cgroup_id(skb) } };
     if cgroup > ROOT_CGROUP {
         return of_cgroup(skb, cgroup);
     }
@@ -86,7 +87,7 @@ pub fn of_packet(skb: *mut __sk_buff) -> Tag {
     unsafe {
         let hash = (*skb).hash;
         match FLOWS.get_ptr(FlowEntry::index(hash)) {
-            Some(entry) => entry.read_volatile().tag_of(hash, bpf_ktime_get_coarse_ns()),
+            Some(entry) => entry.read_volatile().tag_of(hash, bpf_jiffies64()),
             None => Tag::NONE,
         }
     }

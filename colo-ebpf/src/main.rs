@@ -15,6 +15,12 @@ mod pace;
 /// Hands the packet to the next program on the hook: `TCX_NEXT`, or `TC_ACT_UNSPEC` under clsact.
 const NEXT: i32 = -1;
 
+/// Never attached. The benchmark runs it to learn what the kernel's test loop itself costs.
+#[aya_ebpf::macros::classifier]
+fn colo_nothing(_: aya_ebpf::programs::TcContext) -> i32 {
+    NEXT
+}
+
 #[unsafe(link_section = "license")]
 #[unsafe(no_mangle)]
 static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";

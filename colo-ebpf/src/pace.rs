@@ -127,7 +127,9 @@ fn stamp(ctx: &TcContext, state: *mut LinkState, departure: u64) {
     // SAFETY: `skb` is this program's context, and `state` points into a map.
     unsafe {
         // TCP stamps its own packets, and its pacing must not be hurried.
-        if (*skb).tstamp_type == MONOTONIC && (*skb).tstamp >= departure {
+        if (*skb).tstamp_type == MONOTONIC {
+            // The stamp is on the right clock already, so it takes no call to move it.
+            (*skb).tstamp = (*skb).tstamp.max(departure);
             return;
         }
         let error = bpf_skb_set_tstamp(skb, departure, MONOTONIC.into());

@@ -45,13 +45,16 @@ impl Tag {
 /// The size of the flow table. A power of two.
 pub const FLOW_ENTRIES: u32 = 1 << 14;
 const INDEX_MASK: u32 = FLOW_ENTRIES - 1;
+/// An epoch is 512 jiffies: 0.5 to 5 s, by the kernel's tick. Jiffies are the one clock that the
+/// verifier reads inline, and under return-address mitigations a call costs more than the lookup.
+const EPOCH_BITS: u32 = 9;
 
 /// One word of the flow table, so that it is read and written whole.
 ///
-/// The low bits of the hash are the entry's index, so their place holds the second in which it
-/// was written. An entry lasts until the end of the next second, and a busy flow rewrites it only
-/// once a second. Two flows that share an index overwrite each other; a packet that loses its
-/// entry on the way is taken for online.
+/// The low bits of the hash are the entry's index, so their place holds the epoch in which it was
+/// written. An entry lasts until the end of the next epoch, and a busy flow rewrites it only once
+/// in each. Two flows that share an index overwrite each other; a packet that loses its entry on
+/// the way is taken for online.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct FlowEntry(u64);
@@ -63,18 +66,18 @@ impl FlowEntry {
     }
 
     #[inline(always)]
-    pub const fn new(hash: u32, now_ns: u64, tag: Tag) -> Self {
-        let key = (hash & !INDEX_MASK) as u64 | ((now_ns >> 30) & INDEX_MASK as u64);
+    pub const fn new(hash: u32, jiffies: u64, tag: Tag) -> Self {
+        let key = (hash & !INDEX_MASK) as u64 | ((jiffies >> EPOCH_BITS) & INDEX_MASK as u64);
         Self((key << 32) | tag.0 as u64)
     }
 
     /// The workload of the flow `hash`, if this entry is that flow's and is fresh.
     #[inline(always)]
     #[expect(clippy::cast_possible_truncation, reason = "the tag is the low half")]
-    pub const fn tag_of(self, hash: u32, now_ns: u64) -> Tag {
+    pub const fn tag_of(self, hash: u32, jiffies: u64) -> Tag {
         let key = self.0 >> 32;
         let same_flow = (key ^ hash as u64) <= INDEX_MASK as u64;
-        let age = (now_ns >> 30).wrapping_sub(key) & INDEX_MASK as u64;
+        let age = (jiffies >> EPOCH_BITS).wrapping_sub(key) & INDEX_MASK as u64;
         if same_flow && age <= 1 { Tag(self.0 as u32) } else { Tag::NONE }
     }
 }
@@ -94,8 +97,8 @@ mod tests {
         ) {
             let tag = Tag::batch(slot, level);
             let entry = FlowEntry::new(hash, now, tag);
-            prop_assert_eq!(entry.tag_of(hash, now + 1_000_000_000), tag);
-            prop_assert_eq!(entry.tag_of(hash, now + 2_200_000_000), Tag::NONE);
+            prop_assert_eq!(entry.tag_of(hash, now + 512), tag);
+            prop_assert_eq!(entry.tag_of(hash, now + 1024), Tag::NONE);
             prop_assert_eq!(entry.tag_of(hash ^ (1 << flip), now), Tag::NONE);
         }
 

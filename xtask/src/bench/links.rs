@@ -17,6 +17,8 @@ use super::{Bench, Table};
 
 const CROWD: Crowd = Crowd { cpus: 4, max_mbit: 20, seconds: 5 };
 const MAX_CEILING_ERROR: f64 = 0.03;
+/// How long rivals compete under Colo.
+const SECONDS: u64 = 5;
 const MAX_SHARE_GAP: f64 = 0.10;
 const MAX_DELAY: Duration = Duration::from_millis(5);
 const MAX_OFF: Duration = Duration::from_secs(1);
@@ -45,17 +47,17 @@ struct Measured {
 pub fn run(bench: &mut Bench) -> Result<()> {
     let mut all = Vec::new();
     for kernel in bench.newest_unless_chosen() {
-        let mut jobs = vec![
-            Job::new(trials::off, &())?,
+        let shares = RIVALS.iter().map(|(_, rivals)| Job::new(trials::shares, &(*rivals, SECONDS)));
+        let mut jobs = shares.collect::<Result<Vec<_>>>()?;
+        jobs.extend([
             Job::new(trials::restart, &false)?,
             Job::new(trials::restart, &true)?,
-        ];
-        for (_, rivals) in &RIVALS {
-            jobs.push(Job::new(trials::shares, rivals)?);
-        }
+            Job::new(trials::off, &())?,
+        ]);
         let results: Vec<Value> = bench.lab.run(&Spec::new(kernel).virtual_clock(), &jobs)?;
-        let (off, restarts) = (parse(&results[0])?, [parse(&results[1])?, parse(&results[2])?]);
-        let shares = results[3..].iter().map(parse).collect::<Result<Vec<_>>>()?;
+        let (shares, rest) = results.split_at(RIVALS.len());
+        let shares = shares.iter().map(parse).collect::<Result<Vec<_>>>()?;
+        let (restarts, off) = ([parse(&rest[0])?, parse(&rest[1])?], parse(&rest[2])?);
         bench.print(&share_table(kernel, &shares));
         bench.print(&restart_table(kernel, &restarts));
         bench.print(&off_table(kernel, &off));

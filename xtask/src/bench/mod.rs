@@ -21,7 +21,8 @@ use crate::{
 /// A suite's name, and the function that runs it.
 type Suite = (&'static str, fn(&mut Bench) -> Result<()>);
 
-const SUITES: &[Suite] = &[("cpu", cpu::run), ("net", net::run), ("links", links::run), ("packet", packet::run)];
+const SUITES: &[Suite] =
+    &[("cpu", cpu::run), ("net", net::run), ("links", links::run), ("packet", packet::run)];
 
 #[derive(clap::Args)]
 pub struct Args {

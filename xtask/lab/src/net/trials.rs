@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Bed, Flow, Load, Time, Trace, UPLINK, Window, config, ms};
 use crate::fixture::{Agent, Cgroup, Place, sh, wait_until};
-use crate::scenario;
+use crate::{harness::progress, scenario};
 
 /// A full datagram's Ethernet frame over IPv4, which is what `batch_max` counts, to its payload.
 const FRAME_TO_PAYLOAD: f64 = 1482.0 / 1440.0;
@@ -50,14 +50,13 @@ pub struct Rival {
 }
 
 impl Bed {
-    /// Each rival's goodput in Mbit/s over `length`, under an agent with `settings` or under none.
+    /// Each rival's goodput in Mbit/s in each of `seconds`, under an agent with `settings` or none.
     pub(super) fn share(
         &self,
         rivals: [Rival; 2],
         settings: Option<&str>,
-        length: Duration,
-    ) -> Result<[f64; 2]> {
-        const WARM_UP: Duration = ms(500);
+        seconds: u64,
+    ) -> Result<Vec<[f64; 2]>> {
         let cgroups = [Cgroup::new("first")?, Cgroup::new("second")?];
         let both = || cgroups.iter().zip(rivals);
         let rules: String = both()
@@ -65,17 +64,23 @@ impl Bed {
             .collect();
         let _agent = settings.map(|it| Agent::start(&(config(it) + &rules))).transpose()?;
 
-        let window = Time::soon().lasting(WARM_UP + length);
+        let window = Time::soon().lasting(Duration::from_secs(seconds));
         let flows = both().map(|(cgroup, rival)| self.out().send(cgroup, rival.load, window));
         let traces = finish(flows.collect::<Result<_>>()?)?;
-        Ok([0, 1].map(|index| traces[index].mbit(window.skip(WARM_UP))))
+        Ok(window.bins(ms(1000)).map(|bin| [0, 1].map(|index| traces[index].mbit(bin))).collect())
     }
 }
 
-/// Each rival's goodput in Mbit/s, without Colo and with it.
-pub fn shares(rivals: [Rival; 2]) -> Result<[[f64; 2]; 2]> {
+/// Each rival's mean goodput in Mbit/s: over a second without Colo, and `seconds` with it.
+///
+/// The start counts. A workload that loses then is made up for it later, so leaving out a warm-up
+/// would count the amends and not the loss.
+pub fn shares((rivals, seconds): ([Rival; 2], u64)) -> Result<[[f64; 2]; 2]> {
     let bed = Bed::new()?;
-    Ok([bed.share(rivals, None, ms(1000))?, bed.share(rivals, Some(""), ms(3000))?])
+    let (nothing, colo) = (bed.share(rivals, None, 1)?, bed.share(rivals, Some(""), seconds)?);
+    progress(format!("shares, second by second: {colo:.1?}"))?;
+    let mean = |index: usize| colo.iter().map(|it| it[index]).sum::<f64>() / seconds as f64;
+    Ok([nothing[0], [mean(0), mean(1)]])
 }
 scenario!(shares);
 

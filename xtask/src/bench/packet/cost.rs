@@ -1,8 +1,9 @@
-//! The programs' time for one packet, by `BPF_PROG_TEST_RUN`. It includes the kernel's test loop.
+//! The programs' time for one packet, by `BPF_PROG_TEST_RUN`. An empty program times the test loop.
 //!
 //! A test packet gets a socket in the caller's cgroup, and no flow hash. So a run from a
 //! workload's cgroup takes the host's path, and a run from the root cgroup looks up hash 0 as it
-//! would a container's flow. The counters prove which path each packet took.
+//! would a container's flow. The counters prove which path each packet took. The packet is
+//! reused, so like one of TCP's it comes with a stamp.
 
 use anyhow::{Result, ensure};
 use aya::programs::{TestRun, TestRunOptions};
@@ -10,12 +11,12 @@ use serde::Serialize;
 
 use super::{
     median,
-    programs::{ON_UPLINK, ON_VETH, Programs},
+    programs::{EMPTY, ON_UPLINK, ON_VETH, Programs},
     sandbox::{Cgroups, Netns},
 };
 
 pub const ROUNDS: usize = 21;
-pub const PACKETS: u32 = 500_000;
+pub const PACKETS: u32 = 200_000;
 
 /// The device that a test packet claims to leave by. Nothing is sent.
 const LOOPBACK: u32 = 1;
@@ -24,12 +25,14 @@ const ONLINE_GBIT: u64 = 10;
 /// A drop is cheaper than an admission, so the link must be faster than the test loop.
 const BATCH_GBIT: u64 = 2000;
 
+/// Medians. The programs' figures each include the test loop.
 #[derive(Serialize)]
 pub struct Cost {
     pub batch: bool,
     /// Only a container's packet crosses a veth.
     pub veth_ns: Option<f64>,
     pub uplink_ns: f64,
+    pub loop_ns: f64,
 }
 
 pub fn measure(programs: &mut Programs, cgroups: &Cgroups) -> Result<Vec<Cost>> {
@@ -37,11 +40,12 @@ pub fn measure(programs: &mut Programs, cgroups: &Cgroups) -> Result<Vec<Cost>> 
     let mut costs = Vec::new();
     for batch in [false, true] {
         programs.pace(LOOPBACK, if batch { BATCH_GBIT } else { ONLINE_GBIT })?;
-        let uplink_ns = cgroups.within(batch, || on_uplink(programs, batch))?;
-        costs.push(Cost { batch, veth_ns: None, uplink_ns });
-        if cgroups.at_root {
-            let veth_ns = Some(cgroups.within(batch, || on_veth(programs, batch))?);
-            costs.push(Cost { batch, veth_ns, uplink_ns: on_uplink(programs, batch)? });
+        for container in [false, true].into_iter().filter(|it| !it || cgroups.at_root) {
+            let rounds = (0..ROUNDS).map(|_| round(programs, cgroups, batch, container));
+            let rounds = rounds.collect::<Result<Vec<_>>>()?;
+            let [veth_ns, uplink_ns, loop_ns] =
+                [0, 1, 2].map(|part| median(rounds.iter().map(|round| round[part]).collect()));
+            costs.push(Cost { batch, veth_ns: container.then_some(veth_ns), uplink_ns, loop_ns });
         }
     }
     if !cgroups.at_root {
@@ -50,25 +54,25 @@ pub fn measure(programs: &mut Programs, cgroups: &Cgroups) -> Result<Vec<Cost>> 
     Ok(costs)
 }
 
-fn on_veth(programs: &mut Programs, batch: bool) -> Result<f64> {
-    let times = (0..ROUNDS).map(|_| time(programs, ON_VETH)).collect::<Result<_>>()?;
-    ensure!(programs.noted(batch)? > 0, "the veth's program did not note the test flow");
-    Ok(median(times))
-}
-
-fn on_uplink(programs: &mut Programs, batch: bool) -> Result<f64> {
-    let round = |_| {
-        programs.note(0, batch)?;
-        let before = programs.passed(batch)?;
-        let time = time(programs, ON_UPLINK)?;
-        let passed = programs.passed(batch)? - before;
-        ensure!(
-            passed == u64::from(PACKETS),
-            "only {passed} of {PACKETS} packets took the right path"
-        );
-        Ok(time)
+/// The time on the veth, on the uplink, and in the test loop alone.
+fn round(
+    programs: &mut Programs,
+    cgroups: &Cgroups,
+    batch: bool,
+    container: bool,
+) -> Result<[f64; 3]> {
+    let before = programs.passed(batch)?;
+    let empty = time(programs, EMPTY)?;
+    let (veth, uplink) = if container {
+        let veth = cgroups.within(batch, || time(programs, ON_VETH))?;
+        programs.refile_as_hash_zero()?;
+        (veth, time(programs, ON_UPLINK)?)
+    } else {
+        (0.0, cgroups.within(batch, || time(programs, ON_UPLINK))?)
     };
-    Ok(median((0..ROUNDS).map(round).collect::<Result<_>>()?))
+    let passed = programs.passed(batch)? - before;
+    ensure!(passed == u64::from(PACKETS), "only {passed} of {PACKETS} packets took the right path");
+    Ok([veth, uplink, empty])
 }
 
 fn time(programs: &mut Programs, name: &str) -> Result<f64> {

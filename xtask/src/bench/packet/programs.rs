@@ -2,12 +2,11 @@
 
 use anyhow::{Context, Result};
 use aya::{
-    Ebpf, Pod,
+    Ebpf,
     maps::{Array, HashMap, Map, MapData, MapError, PerCpuArray},
     programs::SchedClassifier,
 };
-use colo_common::kernel::{Counters, FlowEntry, LinkConfig, LinkState, Pacing, Tag};
-use colo_lab::fixture::now;
+use colo_common::kernel::{Counters, FLOW_ENTRIES, LinkConfig, LinkState, Pacing, Tag};
 
 use super::sandbox::Cgroups;
 
@@ -15,13 +14,7 @@ static OBJECT: &[u8] = aya::include_bytes_aligned!("../../../../colo-agent/bpf/c
 
 pub const ON_VETH: &str = "colo_classify";
 pub const ON_UPLINK: &str = "colo_egress";
-
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-struct Flow(FlowEntry);
-
-// SAFETY: it is one integer.
-unsafe impl Pod for Flow {}
+pub const EMPTY: &str = "colo_nothing";
 
 fn tag(batch: bool) -> Tag {
     if batch { Tag::batch(2, 3) } else { Tag::online(1) }
@@ -31,7 +24,7 @@ pub struct Programs {
     object: Ebpf,
     links: HashMap<MapData, u32, LinkConfig>,
     states: Array<MapData, LinkState>,
-    flows: Array<MapData, Flow>,
+    flows: Array<MapData, u64>,
     sent: PerCpuArray<MapData, Counters>,
 }
 
@@ -49,7 +42,7 @@ impl Programs {
             sent: take(&mut object, "SENT")?,
             object,
         };
-        for name in [ON_VETH, ON_UPLINK] {
+        for name in [ON_VETH, ON_UPLINK, EMPTY] {
             programs.get(name)?.load().with_context(|| format!("the kernel refused {name}"))?;
         }
         Ok(programs)
@@ -68,22 +61,14 @@ impl Programs {
         Ok(self.links.insert(ifindex, LinkConfig { slot: 0, stamps: 1, pacing }, 0)?)
     }
 
-    /// Notes a flow's class, as the veth's program would.
-    pub fn note(&mut self, hash: u32, batch: bool) -> Result<()> {
-        let entry = FlowEntry::new(hash, now().as_nanos().try_into()?, tag(batch));
-        Ok(self.flows.set(FlowEntry::index(hash), Flow(entry), 0)?)
-    }
-
-    /// How many flows the veth's program has noted, within the last second, for a class.
-    pub fn noted(&self, batch: bool) -> Result<usize> {
-        let now = now().as_nanos().try_into()?;
-        let entries = self.flows.iter().collect::<Result<Vec<_>, _>>()?;
-        let of_class = |Flow(entry): &&Flow| {
-            // SAFETY: it is one integer, whose upper half has the hash's upper bits.
-            let word: u64 = unsafe { std::mem::transmute(*entry) };
-            entry.tag_of((word >> 32) as u32, now) == tag(batch)
-        };
-        Ok(entries.iter().filter(of_class).count())
+    /// Moves the one entry that the veth's program has written to where hash 0 finds it.
+    pub fn refile_as_hash_zero(&mut self) -> Result<()> {
+        let entries = (0..).zip(self.flows.iter().collect::<Result<Vec<_>, _>>()?);
+        let written = entries.skip(1).find(|(_, entry)| *entry != 0);
+        let (index, entry) = written.context("the veth's program noted no flow")?;
+        self.flows.set(index, 0, 0)?;
+        // The tag is the low half. Then comes the epoch, and the hash's upper bits are last.
+        Ok(self.flows.set(0, entry % (u64::from(FLOW_ENTRIES) << 32), 0)?)
     }
 
     /// How many packets the uplink's program has passed for a class's workload.

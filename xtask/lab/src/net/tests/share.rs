@@ -93,7 +93,7 @@ fn batch_workloads_share_by_level_and_use_what_others_leave() -> Result<()> {
     let bed = Bed::new()?;
     let share = |rivals: [(u8, Load); 2]| {
         let rivals = rivals.map(|(level, load)| Rival { level, load });
-        bed.share(rivals, Some("batch_max = \"24Mbit\""), ms(1000))
+        anyhow::Ok(bed.share(rivals, Some("batch_max = \"24Mbit\""), 1)?[0])
     };
     // First come, first served would favour the level 1 workload, which pushes harder.
     let [low, high] = share([(1, Load::trains(35)), (5, Load::trains(25))])?;
