@@ -61,6 +61,7 @@ fn status_lists_batch_counts_online_and_gives_every_fix() {
             {"cgroup": "web", "class": "online"},
             {"cgroup": "job\u{1b}", "class": "batch", "level": 2, "source": "line 3",
              "cpu": {"state": "degraded", "reason": "nested", "fix": "move it"}},
+            {"cgroup": "3f9a", "name": "ci-1", "class": "batch", "level": 3, "source": "line 7"},
         ],
         "overrides": [], "warnings": ["disk full"],
     });
@@ -73,8 +74,9 @@ cpu      enforced
 
 BATCH WORKLOAD  LEVEL  CPU       SOURCE
 job\u{1b}           2  degraded  line 3
+ci-1 (3f9a)         3  -         line 7
 
-Workloads: 1 batch, 1 online.
+Workloads: 2 batch, 1 online.
 
 CPU priority of job\u{1b} is degraded:
   nested

@@ -7,7 +7,8 @@ use colo_common::units::{Class, format_bps};
 use super::page::Column::{Left, Right};
 use super::page::{Page, or_dash};
 use crate::report::api::{
-    Diagnosis, Feature, Health, Hook, LinkReport, Mode, NetReport, Restored, State, Status, Traffic,
+    Diagnosis, Feature, Health, Hook, LinkReport, Mode, NetReport, Restored, State, Status,
+    Traffic, WorkloadStatus,
 };
 
 pub(super) fn status(status: &Status) -> Page {
@@ -25,7 +26,7 @@ pub(super) fn status(status: &Status) -> Page {
         [Left("BATCH WORKLOAD"), Right("LEVEL"), Left("CPU"), Left("SOURCE")],
         batch.iter().map(|workload| {
             [
-                workload.cgroup.clone(),
+                workload_name(workload),
                 or_dash(workload.level),
                 or_dash(workload.cpu.as_ref().map(|cpu| cpu.state.as_str())),
                 or_dash(workload.source.as_ref()),
@@ -41,12 +42,17 @@ pub(super) fn status(status: &Status) -> Page {
     }
     for workload in batch {
         if let Some(cpu) = &workload.cpu {
-            explain(&mut page, &format!("CPU priority of {}", workload.cgroup), cpu);
+            explain(&mut page, &format!("CPU priority of {}", workload_name(workload)), cpu);
         }
     }
     page.list("Run-time changes, which outrank the config:", &status.overrides);
     page.list("Warnings:", &status.warnings);
     page
+}
+
+/// A container's cgroup is named after its id, which tells a person nothing.
+fn workload_name(WorkloadStatus { name, cgroup, .. }: &WorkloadStatus) -> String {
+    name.as_ref().map_or_else(|| cgroup.clone(), |name| format!("{name} ({cgroup})"))
 }
 
 pub(super) fn diagnosis(diagnosis: &Diagnosis) -> Page {
