@@ -5,6 +5,7 @@ use anyhow::{Result, ensure};
 use super::{Host, NETWORK, find, has_fq, is_idle, wait_until_idle};
 use crate::{
     fixture::{Agent, Cgroup, Machine, Undo, agent::batch_rule, colo},
+    harness::NEWEST,
     test,
 };
 
@@ -37,7 +38,7 @@ fn an_owner_overwriting_cpu_idle_is_corrected() -> Result<()> {
     agent.stop()?;
     before.assert_unchanged()
 }
-test!(an_owner_overwriting_cpu_idle_is_corrected);
+test!(an_owner_overwriting_cpu_idle_is_corrected, kernels(NEWEST));
 
 fn class_set_takes_effect_at_once_and_survives_a_restart() -> Result<()> {
     let host = Host::new()?;
@@ -56,7 +57,7 @@ fn class_set_takes_effect_at_once_and_survives_a_restart() -> Result<()> {
     agent.cli("class reset batch")?;
     before.assert_unchanged()
 }
-test!(class_set_takes_effect_at_once_and_survives_a_restart);
+test!(class_set_takes_effect_at_once_and_survives_a_restart, kernels(NEWEST));
 
 fn class_set_online_overrides_a_rule() -> Result<()> {
     let host = Host::new()?;
@@ -67,7 +68,7 @@ fn class_set_online_overrides_a_rule() -> Result<()> {
     ensure!(is_idle(&host.batch));
     Ok(())
 }
-test!(class_set_online_overrides_a_rule);
+test!(class_set_online_overrides_a_rule, kernels(NEWEST));
 
 fn neither_pid_1_nor_the_agent_can_be_made_batch() -> Result<()> {
     let (init, own, plain) = (Cgroup::new("a/inner")?, Cgroup::new("b")?, Cgroup::new("c")?);
@@ -88,4 +89,4 @@ fn neither_pid_1_nor_the_agent_can_be_made_batch() -> Result<()> {
     ensure!(is_idle(&plain), "a refused rule stopped a good one");
     Ok(())
 }
-test!(neither_pid_1_nor_the_agent_can_be_made_batch);
+test!(neither_pid_1_nor_the_agent_can_be_made_batch, kernels(NEWEST));

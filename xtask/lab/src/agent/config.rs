@@ -10,6 +10,7 @@ use crate::{
         agent::{CONFIG_FILE, write_config},
         colo, wait_until,
     },
+    harness::NEWEST,
     test,
 };
 
@@ -30,7 +31,7 @@ fn a_bad_config_exits_2_naming_the_key_the_value_and_the_line() -> Result<()> {
     colo(&format!("check {CONFIG_FILE}"))?.success()?;
     before.assert_unchanged()
 }
-test!(a_bad_config_exits_2_naming_the_key_the_value_and_the_line);
+test!(a_bad_config_exits_2_naming_the_key_the_value_and_the_line, kernels(NEWEST));
 
 fn a_bad_reload_changes_nothing() -> Result<()> {
     let host = Host::new()?;
@@ -48,7 +49,7 @@ fn a_bad_reload_changes_nothing() -> Result<()> {
     ensure!(capacity(&agent)? == Some(100_000_000));
     Ok(())
 }
-test!(a_bad_reload_changes_nothing);
+test!(a_bad_reload_changes_nothing, kernels(NEWEST));
 
 fn a_good_reload_applies_and_gives_back_what_it_drops() -> Result<()> {
     let host = Host::new()?;
@@ -71,7 +72,7 @@ fn a_good_reload_applies_and_gives_back_what_it_drops() -> Result<()> {
     ensure!(feature(&agent, "network")?["state"] == "off");
     before.assert_unchanged()
 }
-test!(a_good_reload_applies_and_gives_back_what_it_drops);
+test!(a_good_reload_applies_and_gives_back_what_it_drops, kernels(NEWEST));
 
 fn capacity(agent: &Agent) -> Result<Option<u64>> {
     Ok(find(&agent.json("net show")?["links"], "name", "uplink")?["capacity_bps"].as_u64())
@@ -95,4 +96,4 @@ fn with_no_batch_rule_nothing_changes() -> Result<()> {
     let _agent = Agent::start(NETWORK)?;
     before.assert_unchanged()
 }
-test!(with_no_batch_rule_nothing_changes);
+test!(with_no_batch_rule_nothing_changes, kernels(NEWEST));

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use super::{Host, agent_once, assert_explained, feature, has_fq, is_idle, wait_until_idle};
 use crate::{
     fixture::{Agent, Cgroup, Machine, Output, Undo, agent::STATE_DIR, colo, wait_until},
-    harness::Kernel,
+    harness::NEWEST,
     net::{self, Load, Network, Path, Port, Time, ms},
     test,
 };
@@ -35,7 +35,7 @@ fn a_second_agent_is_turned_away() -> Result<()> {
     ensure!(agent.json("status")?["pid"] == agent.pid());
     enforcing.assert_unchanged()
 }
-test!(a_second_agent_is_turned_away);
+test!(a_second_agent_is_turned_away, kernels(NEWEST));
 
 fn a_caller_who_is_not_root_can_look_but_not_change() -> Result<()> {
     let as_nobody = |program: &str, args: &str| {
@@ -56,7 +56,7 @@ fn a_caller_who_is_not_root_can_look_but_not_change() -> Result<()> {
     enforcing.assert_unchanged()?;
     colo("restore")?.exits(0, &[])
 }
-test!(a_caller_who_is_not_root_can_look_but_not_change);
+test!(a_caller_who_is_not_root_can_look_but_not_change, kernels(NEWEST));
 
 /// Checks that `colo doctor` has a failing check that blames `cause`, and still exits with 0.
 fn assert_doctor_blames(cause: &str) -> Result<()> {
@@ -103,7 +103,7 @@ fn a_kernel_without_the_cpu_controller_still_gets_pacing() -> Result<()> {
 }
 test!(
     a_kernel_without_the_cpu_controller_still_gets_pacing,
-    kernels(&[Kernel::V6_12]),
+    kernels(NEWEST),
     virtual_clock(),
     boot_args("cgroup_disable=cpu")
 );
@@ -146,7 +146,7 @@ fn on_a_full_disk_nothing_changes_until_there_is_room() -> Result<()> {
     agent.stop()?;
     before.assert_unchanged()
 }
-test!(on_a_full_disk_nothing_changes_until_there_is_room);
+test!(on_a_full_disk_nothing_changes_until_there_is_room, kernels(NEWEST));
 
 fn a_disk_that_fills_later_refuses_changes_but_not_the_stop() -> Result<()> {
     let (host, disk) = (Host::new()?, SmallDisk::mount()?);
@@ -159,4 +159,4 @@ fn a_disk_that_fills_later_refuses_changes_but_not_the_stop() -> Result<()> {
     agent.stop()?;
     before.assert_unchanged()
 }
-test!(a_disk_that_fills_later_refuses_changes_but_not_the_stop);
+test!(a_disk_that_fills_later_refuses_changes_but_not_the_stop, kernels(NEWEST));

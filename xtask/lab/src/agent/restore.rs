@@ -7,6 +7,7 @@ use anyhow::{Result, ensure};
 use super::{Host, NETWORK, agent_once, has_fq, is_idle, wait_until_idle};
 use crate::{
     fixture::{Agent, Cgroup, Machine, agent::STATE_DIR, colo, sh},
+    harness::NEWEST,
     test,
 };
 
@@ -58,7 +59,7 @@ fn an_agent_with_nothing_to_protect_undoes_what_a_killed_one_left() -> Result<()
     let _agent = Agent::start(NETWORK)?;
     before.assert_unchanged()
 }
-test!(an_agent_with_nothing_to_protect_undoes_what_a_killed_one_left);
+test!(an_agent_with_nothing_to_protect_undoes_what_a_killed_one_left, kernels(NEWEST));
 
 fn controllers_that_the_agent_enabled_are_disabled_again() -> Result<()> {
     let nested = Cgroup::new("jobs/nightly/report")?;
@@ -77,7 +78,7 @@ fn a_cgroup_that_was_idle_before_stays_idle() -> Result<()> {
     host.enforce()?.stop()?;
     before.assert_unchanged()
 }
-test!(a_cgroup_that_was_idle_before_stays_idle);
+test!(a_cgroup_that_was_idle_before_stays_idle, kernels(NEWEST));
 
 fn a_new_cgroup_does_not_get_the_originals_of_its_namesake() -> Result<()> {
     let first = Cgroup::with_weight("job", 250)?;
@@ -90,7 +91,7 @@ fn a_new_cgroup_does_not_get_the_originals_of_its_namesake() -> Result<()> {
     ensure!(second.read("cpu.weight")? == "70");
     Ok(())
 }
-test!(a_new_cgroup_does_not_get_the_originals_of_its_namesake);
+test!(a_new_cgroup_does_not_get_the_originals_of_its_namesake, kernels(NEWEST));
 
 const JOURNALS: [&str; 2] = ["journal.json", "journal.copy.json"];
 
@@ -114,7 +115,7 @@ fn one_torn_journal_copy_loses_nothing() -> Result<()> {
     agent.stop()?;
     before.assert_unchanged()
 }
-test!(one_torn_journal_copy_loses_nothing);
+test!(one_torn_journal_copy_loses_nothing, kernels(NEWEST));
 
 fn a_lost_journal_is_explained_and_restore_salvages_the_rest() -> Result<()> {
     let host = Host::new()?;

@@ -8,6 +8,7 @@ use nix::sys::signal::Signal;
 use super::{Host, NETWORK, has_fq, start_job};
 use crate::{
     fixture::{Agent, Machine, Output, colo, sh, wait_until},
+    harness::NEWEST,
     test,
 };
 
@@ -41,11 +42,11 @@ fn input_output_arguments_and_the_exit_code_pass_through() -> Result<()> {
     agent.stop()?;
     before.assert_unchanged()
 }
-test!(input_output_arguments_and_the_exit_code_pass_through);
+test!(input_output_arguments_and_the_exit_code_pass_through, kernels(NEWEST));
 
 fn without_an_agent_the_command_does_not_run() -> Result<()> {
     colo("run -- touch /tmp/ran")?.exits(1, &["agent"])?;
     ensure!(!Path::new("/tmp/ran").exists(), "the command ran, as online work");
     Ok(())
 }
-test!(without_an_agent_the_command_does_not_run);
+test!(without_an_agent_the_command_does_not_run, kernels(NEWEST));

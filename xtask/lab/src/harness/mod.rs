@@ -13,7 +13,7 @@ pub use protocol::{EVENTS_FILE, Event, JOBS_FILE, Job, Outcome, Skip, progress};
 pub use registry::{Entry, Test, call_with_json, name_of, tests};
 pub(crate) use runner::LOG_DIR;
 pub use runner::{GUEST_MARK, main, tail};
-pub use spec::{Clock, Flavour, Kernel, Spec};
+pub use spec::{Clock, Flavour, Kernel, NEWEST, Spec};
 
 #[doc(hidden)]
 pub use inventory;

@@ -21,6 +21,9 @@ impl Kernel {
     pub const ALL: [Self; 2] = [Self::V6_1, Self::V6_12];
 }
 
+/// For tests of what Colo decides by itself, whatever the kernel.
+pub const NEWEST: &[Kernel] = &[Kernel::V6_12];
+
 impl fmt::Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {

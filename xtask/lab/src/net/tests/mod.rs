@@ -13,10 +13,7 @@ use anyhow::{Result, ensure};
 
 use super::{Bed, Load, Path, Time, Trace, Window, ms};
 use crate::fixture::Cgroup;
-use crate::harness::Kernel;
-
-/// For what the agent or the link clock decides, whatever the kernel.
-const NEWEST: &[Kernel] = &[Kernel::V6_12];
+use crate::harness::NEWEST;
 
 /// A ceiling so low that a rate shows a sender's class, at little cost in packets.
 const LOW_CEILING: &str = "batch_min = \"1Mbit\"\nbatch_max = \"10Mbit\"";
