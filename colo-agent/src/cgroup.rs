@@ -88,6 +88,19 @@ impl Cgroup {
         self.read("cgroup.procs").is_some_and(|pids| !pids.is_empty())
     }
 
+    /// On cgroup v2, those above this one, the root first.
+    pub(crate) fn ancestors(&self) -> Vec<Self> {
+        let above = self.dir.ancestors().skip(1).filter_map(|dir| Self::at(dir.into()));
+        let mut above: Vec<_> = above.take_while(Self::is_v2).collect();
+        above.reverse();
+        above
+    }
+
+    /// One counter of a file of `key value` lines, such as `cpu.stat`.
+    pub(crate) fn stat(&self, file: &str, key: &str) -> Option<u64> {
+        counter(&self.read(file)?, key)
+    }
+
     pub(crate) fn children(&self) -> Vec<Self> {
         let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten();
         entries
@@ -140,6 +153,11 @@ impl std::fmt::Display for Rank {
             Self::Weight(weight) => write!(f, "weight {weight}"),
         }
     }
+}
+
+/// One counter of a text of `key value` lines.
+pub(crate) fn counter(text: &str, key: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' '))?.parse().ok()
 }
 
 /// The parent of a path that is relative to the cgroup root. The root is "".

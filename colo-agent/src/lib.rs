@@ -10,8 +10,10 @@ pub mod daemon;
 
 mod cgroup;
 mod config;
+mod cpuset;
 mod doctor;
 mod enforce;
+mod knob;
 mod lock;
 mod netlink;
 mod overrides;
@@ -23,3 +25,10 @@ mod store;
 mod systemd;
 mod text;
 mod workload;
+
+/// Makes a property test repeatable.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config { rng_seed, failure_persistence: None, ..<_>::default() }
+}

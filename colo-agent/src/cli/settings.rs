@@ -19,7 +19,7 @@ pub(super) fn with_defaults(mut config: Config) -> Config {
 }
 
 pub(super) fn view(file: &Path, config: &Config) -> Page {
-    let Config { network, cpu, workloads, warnings } = config;
+    let Config { network, workloads, warnings, .. } = config;
     let switch = |enabled| if enabled { "enabled" } else { "off" };
     let interfaces = match &network.interfaces {
         Some(names) => names.join(", "),
@@ -29,7 +29,7 @@ pub(super) fn view(file: &Path, config: &Config) -> Page {
     let mut page = Page::default();
     page.line(&format!("{} is valid.", file.display()));
     page.gap();
-    page.line(&format!("cpu:         {}", switch(cpu.enabled)));
+
     page.line(&format!("network:     {}", switch(network.enabled)));
     page.line(&format!("interfaces:  {interfaces}"));
 
@@ -46,14 +46,23 @@ pub(super) fn view(file: &Path, config: &Config) -> Page {
             ]
         }),
     );
+    let sections = serde_json::to_value(config).unwrap_or_default();
+    let sections = sections.as_object().into_iter().flatten();
     page.table(
-        [Right("LINE"), Left("RULE"), Left("CLASS"), Right("LEVEL")],
+        [Left("SECTION"), Left("SETTINGS")],
+        sections
+            .filter(|(name, keys)| *name != "network" && keys.is_object())
+            .map(|(name, keys)| [name.clone(), assignments(keys)]),
+    );
+    page.table(
+        [Right("LINE"), Left("RULE"), Left("CLASS"), Right("LEVEL"), Left("OTHER KEYS")],
         workloads.iter().map(|rule| {
             [
                 rule.line.to_string(),
                 rule.selector.to_string(),
                 rule.class.to_string(),
                 or_dash(rule.batch_level()),
+                assignments(&serde_json::to_value(rule.traits).unwrap_or_default()),
             ]
         }),
     );
@@ -63,4 +72,9 @@ pub(super) fn view(file: &Path, config: &Config) -> Page {
     }
     page.list("Warnings:", warnings);
     page
+}
+
+fn assignments(keys: &serde_json::Value) -> String {
+    let keys = keys.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+    keys.map(|(key, value)| format!("{key} = {value}")).collect::<Vec<_>>().join(", ")
 }

@@ -106,7 +106,6 @@ fn split_while(text: &str, keep: fn(char) -> bool) -> (&str, &str) {
 mod tests {
     use jiff::tz::TimeZone;
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -148,11 +147,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(3),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(crate::seeded())]
 
         #[test]
         fn a_moment_reads_back_from_each_way_of_writing_it(second in 100_000_000..4_000_000_000_i64) {

@@ -3,7 +3,11 @@
 //! A section is a struct with a `read` function that takes its keys from a [`Section`]. The keys
 //! it asks for are the keys that exist, so a new one needs a field and one line.
 
+mod cache;
+mod cpu;
 mod error;
+mod eviction;
+mod interference;
 mod network;
 mod pattern;
 mod reader;
@@ -11,18 +15,24 @@ mod rule;
 mod selector;
 mod source;
 mod syntax;
+mod traits;
 
 use std::path::Path;
 
 use serde::Serialize;
 
+pub use cache::Cache;
+pub use cpu::Cpu;
 pub use error::ConfigError;
+pub use eviction::Eviction;
+pub use interference::Interference;
 pub use network::{Limits, Network, check_interface_name};
 pub use pattern::{Pattern, cgroup_path};
 use reader::Section;
 pub use rule::Rule;
 pub use selector::{Container, Selector, is_user_manager};
 use source::Source;
+pub use traits::{Evict, Traits};
 
 pub const DEFAULT_PATH: &str = "/etc/colo/colo.toml";
 
@@ -30,6 +40,9 @@ pub const DEFAULT_PATH: &str = "/etc/colo/colo.toml";
 pub struct Config {
     pub network: Network,
     pub cpu: Cpu,
+    pub interference: Interference,
+    pub cache: Cache,
+    pub eviction: Eviction,
     /// In the file's order: the first rule that matches a cgroup wins.
     pub workloads: Vec<Rule>,
     /// What the file asks for that is not applied, each with the fix.
@@ -48,26 +61,12 @@ impl Config {
         let mut root = Section::root(&source, document.get_ref());
         let network = root.section("network", Network::read)?;
         let cpu = root.section("cpu", Cpu::read)?;
+        let interference = root.section("interference", Interference::read)?;
+        let cache = root.section("cache", Cache::read)?;
+        let eviction = root.section("eviction", Eviction::read)?;
         let (workloads, warnings) = rule::read_all(root.sections("workload")?)?;
         root.finish()?;
-        Ok(Self { network, cpu, workloads, warnings })
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Cpu {
-    pub enabled: bool,
-}
-
-impl Default for Cpu {
-    fn default() -> Self {
-        Self { enabled: true }
-    }
-}
-
-impl Cpu {
-    fn read(section: &mut Section) -> Result<Self, ConfigError> {
-        Ok(Self { enabled: section.enabled()? })
+        Ok(Self { network, cpu, interference, cache, eviction, workloads, warnings })
     }
 }
 

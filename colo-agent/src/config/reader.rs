@@ -1,6 +1,7 @@
 //! Typed access to TOML tables that remembers where each value stood.
 
 use std::fmt::Display;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
 use toml::Spanned;
@@ -127,9 +128,31 @@ impl<'a> Section<'a> {
         self.value(key)?.map(|value| value.convert(str::parse)).transpose()
     }
 
+    /// As [`Self::get`], for a value that has limits.
+    pub(super) fn within<T>(
+        &mut self,
+        key: &'static str,
+        range: RangeInclusive<T>,
+    ) -> Result<Option<T>, ConfigError>
+    where
+        T: FromStr<Err: Display> + PartialOrd + Display,
+    {
+        match self.get(key)? {
+            Some(value) if !range.contains(&value) => Err(self.error(
+                key,
+                format!("out of range; give from {} to {}", range.start(), range.end()),
+            )),
+            value => Ok(value),
+        }
+    }
+
+    pub(super) fn flag(&mut self, key: &'static str) -> Result<Option<bool>, ConfigError> {
+        self.value(key)?.map(|value| value.convert(boolean)).transpose()
+    }
+
     /// The switch that every section has.
     pub(super) fn enabled(&mut self) -> Result<bool, ConfigError> {
-        self.value("enabled")?.map_or(Ok(true), |value| value.convert(boolean))
+        Ok(self.flag("enabled")?.unwrap_or(true))
     }
 
     /// Reads a subsection and refuses the keys that `read` did not ask for.

@@ -3,7 +3,7 @@
 use colo_common::units::{Class, Level};
 use serde::{Serialize, Serializer};
 
-use super::{ConfigError, Section, Selector};
+use super::{ConfigError, Section, Selector, Traits};
 
 const MAX_RULES: usize = 1024;
 
@@ -27,6 +27,7 @@ pub struct Rule {
     pub class: Class,
     /// Means nothing on an online rule.
     pub level: Level,
+    pub traits: Traits,
     /// Where the rule's header stands in the file.
     pub line: usize,
 }
@@ -41,9 +42,16 @@ impl Serialize for Rule {
             class: Class,
             #[serde(skip_serializing_if = "Option::is_none")]
             level: Option<Level>,
+            #[serde(flatten)]
+            traits: Traits,
         }
-        Meaning { selector: &self.selector, class: self.class, level: self.batch_level() }
-            .serialize(serializer)
+        Meaning {
+            selector: &self.selector,
+            class: self.class,
+            level: self.batch_level(),
+            traits: self.traits,
+        }
+        .serialize(serializer)
     }
 }
 
@@ -81,6 +89,7 @@ impl Rule {
         let mut selectors = Selector::read_all(section)?.into_iter();
         let class = section.get("class")?;
         let level: Option<Level> = section.get("level")?;
+        let traits = Traits::read(section)?;
         // A misspelt key explains a missing one, so it is reported first.
         section.finish()?;
 
@@ -104,13 +113,14 @@ impl Rule {
             (Some(class), _) => class,
             (None, Some(_)) => Class::Batch,
         };
-        Ok(Self { selector, class, level: level.unwrap_or_default(), line: section.line() })
+        traits.check(section, class)?;
+        Ok(Self { selector, class, level: level.unwrap_or_default(), traits, line: section.line() })
     }
 
     /// Checks the rule against those above it, which take precedence.
     fn check_after(&self, earlier: &[Self]) -> Result<(), String> {
         if let Some(twin) = earlier.iter().find(|rule| rule.selector == self.selector)
-            && (twin.class, twin.level) != (self.class, self.level)
+            && (twin.class, twin.level, twin.traits) != (self.class, self.level, self.traits)
         {
             let line = twin.line;
             return Err(format!("the rule at line {line} gives it other settings; keep one"));

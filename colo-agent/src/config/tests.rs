@@ -2,7 +2,6 @@ use std::fs;
 
 use colo_common::units::{Class, Rate};
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 
 use super::*;
 
@@ -205,11 +204,7 @@ fn reference(pattern: &[&str], path: &[&str]) -> bool {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(crate::seeded())]
 
     #[test]
     fn a_walk_reaches_exactly_what_matches(

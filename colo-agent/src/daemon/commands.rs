@@ -64,6 +64,7 @@ impl Engine {
     }
 
     fn status(&self) -> Status {
+        let (mut delays, mut measures) = (self.control.delays(), self.control.report().measures);
         let workloads = self.inventory.workloads.iter().map(|workload| WorkloadStatus {
             cgroup: workload.path.clone(),
             name: workload.name.clone(),
@@ -71,6 +72,8 @@ impl Engine {
             level: workload.level,
             source: workload.source.describe(),
             cpu: workload.level.map(|_| self.in_this_mode(self.cpu.health_of(&workload.path))),
+            measures: measures.remove(&workload.path).unwrap_or_default(),
+            delay: delays.remove(&workload.path),
         });
         Status {
             version: env!("CARGO_PKG_VERSION").into(),

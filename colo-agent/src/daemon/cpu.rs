@@ -1,5 +1,7 @@
 //! One pass over CPU priority, and what it leaves to report.
 
+use std::collections::BTreeSet;
+
 use super::engine::Engine;
 use crate::{
     policy::cpu::{self, Plan},
@@ -28,6 +30,10 @@ impl Default for Cpu {
 impl Cpu {
     pub(super) fn health_of(&self, workload: &str) -> Health {
         self.plan.health.get(workload).unwrap_or(&self.health).clone()
+    }
+
+    pub(super) fn yielding(&self) -> BTreeSet<String> {
+        self.plan.yielding.clone()
     }
 
     pub(super) fn intentions(&self) -> impl Iterator<Item = Event> {

@@ -10,7 +10,12 @@ use anyhow::{Result, ensure};
 
 use sd_notify::NotifyState;
 
-use super::{Options, network::Network, wake::Wake};
+use super::{
+    Options,
+    control::{Control, Report},
+    network::Network,
+    wake::Wake,
+};
 use crate::{
     cgroup::Hierarchies,
     config::Config,
@@ -65,6 +70,10 @@ pub(super) struct Engine {
 
     pub cpu: super::cpu::Cpu,
     pub network: Network,
+    pub cache: super::cache::Cache,
+    pub control: Control,
+    /// The control loop's, as of the last pass.
+    pub report: Report,
     /// What could not be put back, by the kind of pass that found it.
     problems: BTreeMap<bool, Vec<String>>,
     /// Why the config file is not the one in force.
@@ -88,6 +97,9 @@ impl Engine {
         let hierarchies = Hierarchies::find()?;
         Ok(Self {
             enforcer: enforcer.transpose()?,
+            control: Control::start(options.dry_run, &log)?,
+            report: Report::default(),
+            cache: <_>::default(),
             options,
             config,
             overrides,
@@ -147,7 +159,10 @@ impl Engine {
             self.reconcile(std::mem::take(&mut stale));
             if now >= next_tick {
                 self.sample_traffic();
-                notify(&[NotifyState::Watchdog]);
+                ensure!(!self.control.has_died(), "the control loop has crashed");
+                if self.report.at.is_some_and(|at| at.elapsed() < FULL_PASS) {
+                    notify(&[NotifyState::Watchdog]);
+                }
                 next_tick = Instant::now() + TICK;
             }
             // However fast things change, most of the time is left for calls, and for others' work.
@@ -159,7 +174,8 @@ impl Engine {
         notify(&[NotifyState::Stopping]);
         let keep = std::fs::remove_file(paths::KEEP_ON_EXIT).is_ok() || self.options.keep_on_exit;
         let undo = if keep { Enforcer::undo_transient } else { Enforcer::undo_all };
-        let problems = self.enforcer.as_mut().map(undo).unwrap_or_default();
+        let mut problems = self.control.stop();
+        problems.extend(self.enforcer.as_mut().map(undo).unwrap_or_default());
         let how = if keep { ", leaving protection in force" } else { "" };
         self.log.record(Event::state(format!("colo-agent stopped{how}")));
         ensure!(
@@ -184,7 +200,12 @@ impl Engine {
         if let Some(enforcer) = &mut self.enforcer {
             enforcer.reap_jobs(self.armed);
         }
+        // Transient measures rest on controllers that the pass below may disable, so they go first.
+        self.control.set(self.scene());
         self.reconcile_cpu();
+        self.control.set(self.scene());
+        self.report = self.control.report();
+        self.reconcile_cache(&self.report.culprits.clone());
         self.finish_pass(false);
         if let Some(change) = stale.network {
             self.reconcile_network(change);
@@ -242,28 +263,22 @@ impl Engine {
 
     /// Why a feature is to change nothing, if it is.
     pub(super) fn why_off(&self, feature: FeatureName, enabled: bool) -> Option<Health> {
-        if self.overrides.is_off(feature) {
-            Some(Health::off("turned off by `colo off`", format!("run `colo on {feature}`")))
-        } else if !enabled {
-            Some(Health::off(
-                "the config disables it",
-                format!("set `enabled = true` under [{feature}]"),
-            ))
-        } else if !self.armed {
-            let fix =
-                "add a [[workload]] rule to the config, or use `colo run` or `colo class set`";
-            Some(Health::off("nothing is batch, so nothing is changed", fix))
-        } else {
-            None
-        }
+        let fix = "add a [[workload]] rule to the config, or use `colo run` or `colo class set`";
+        let idle =
+            || (!self.armed).then(|| Health::off("nothing is batch, so nothing is changed", fix));
+        self.why_switched_off(feature, enabled).or_else(idle)
     }
 
     pub(super) fn features(&self) -> Vec<Feature> {
-        let feature = |name: &str, health: Health| Feature {
-            name: name.into(),
-            health: self.in_this_mode(health),
-        };
-        vec![feature("network", self.network.health()), feature("cpu", self.cpu.health.clone())]
+        let own = [
+            ("network", self.network.health()),
+            ("cpu", self.cpu.health.clone()),
+            ("cache", self.cache.health()),
+        ];
+        let own = own.map(|(name, health)| Feature { name: name.into(), health });
+        let all = own.into_iter().chain(self.report.features.clone());
+        all.map(|feature| Feature { health: self.in_this_mode(feature.health), ..feature })
+            .collect()
     }
 
     /// In a dry run nothing is enforced, and no report may say that it is.
@@ -290,7 +305,7 @@ impl Engine {
     }
 
     pub(super) fn not_undone(&self) -> impl Iterator<Item = String> {
-        self.problems.values().flatten().cloned()
+        self.problems.values().flatten().chain(&self.report.problems).cloned()
     }
 
     /// Logs each state, warning and, in a dry run, intention once, when it becomes true.
@@ -314,7 +329,12 @@ impl Engine {
             self.log.record(Event::warning(warning));
         }
         if self.options.dry_run {
-            for intention in self.cpu.intentions().chain(self.network.intentions()) {
+            for intention in self
+                .cpu
+                .intentions()
+                .chain(self.network.intentions())
+                .chain(self.cache.intentions())
+            {
                 if is_news(&intention.summary()) {
                     self.log.record(intention);
                 }

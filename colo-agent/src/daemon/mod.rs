@@ -1,9 +1,12 @@
 //! `colo-agent`: wires the sources of wake-ups to the engine.
 
+mod cache;
 mod commands;
+mod control;
 mod cpu;
 mod engine;
 mod network;
+mod scene;
 mod wake;
 
 use std::{fs, path::PathBuf, process::ExitCode, sync::mpsc};
@@ -15,7 +18,7 @@ use self::engine::Engine;
 pub(crate) use self::network::survey;
 use crate::{
     config::{self, Config, ConfigError},
-    enforce::TornJournal,
+    enforce::{self, GUARD_FLAG, TornJournal},
     lock::NodeLock,
     paths,
     report::server,
@@ -44,6 +47,8 @@ struct Options {
     /// At a stop, leave pacing and priorities in force for the next agent to adopt
     #[arg(long)]
     keep_on_exit: bool,
+    #[arg(long = GUARD_FLAG, hide = true)]
+    guard: bool,
 }
 
 impl Options {
@@ -60,6 +65,9 @@ impl Options {
 /// Runs the agent until it is told to stop.
 pub fn main() -> ExitCode {
     let options = Options::parse();
+    if options.guard {
+        return guard();
+    }
     let config = match options.load_config() {
         Ok(config) => config,
         Err(error) => return fail(&error.to_string(), 2),
@@ -68,6 +76,15 @@ pub fn main() -> ExitCode {
     match run(options, config) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if error.is::<TornJournal>() => fail(&error.to_string(), 1),
+        Err(error) => fail(&format!("{error:#}"), 1),
+    }
+}
+
+fn guard() -> ExitCode {
+    start_logging();
+    match enforce::guard() {
+        Ok(problems) if problems.is_empty() => ExitCode::SUCCESS,
+        Ok(problems) => fail(&problems.join("\n"), 1),
         Err(error) => fail(&format!("{error:#}"), 1),
     }
 }

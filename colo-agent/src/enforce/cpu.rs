@@ -12,14 +12,13 @@ use crate::{
 };
 
 const CONTROLLER: &str = "cpu";
-const SUBTREE: &str = "cgroup.subtree_control";
 
 impl Enforcer {
     /// Returns, by path, why each workload that lacks its rank does.
     pub(crate) fn apply_cpu(&mut self, plan: &Plan) -> BTreeMap<String, Health> {
         self.release_ranks(plan);
         let undelegated = plan.delegate.iter().filter_map(|cgroup| {
-            self.delegate(cgroup).err().map(|error| (cgroup, Health::failed(&error)))
+            self.delegate(cgroup, CONTROLLER).err().map(|error| (cgroup, Health::failed(&error)))
         });
         let undelegated: Vec<_> = undelegated.collect();
 
@@ -70,21 +69,8 @@ impl Enforcer {
                 Err(_) => {}
             }
         }
-        self.release_controllers(plan);
+        self.release_controller(CONTROLLER, &plan.delegate);
         failed
-    }
-
-    fn delegate(&mut self, cgroup: &Cgroup) -> Result<()> {
-        if cgroup.lists(SUBTREE, CONTROLLER) {
-            return Ok(());
-        }
-        self.journal.record(|originals| {
-            originals.delegated.extend([(cgroup.clone(), CONTROLLER.into())])
-        })?;
-        cgroup.write(SUBTREE, "+cpu")?;
-        let message = format!("enabled the cpu controller below {}", cgroup.dir.display());
-        self.log.record(Event::action(message).because("a batch workload is there"));
-        Ok(())
     }
 
     fn release_ranks(&mut self, plan: &Plan) {
@@ -108,34 +94,6 @@ impl Enforcer {
             self.journal.forget(|originals| _ = originals.ranks.remove(&path));
         }
     }
-
-    fn release_controllers(&mut self, plan: &Plan) {
-        // Children first: a controller cannot be taken from a cgroup that passes it on.
-        let saved = self.journal.originals().delegated.iter().rev();
-        let unwanted =
-            saved.filter(|(cgroup, name)| name == CONTROLLER && !plan.delegate.contains(cgroup));
-        for entry in unwanted.cloned().collect::<Vec<_>>() {
-            let cgroup = &entry.0;
-            let ranks = &self.journal.originals().ranks;
-            if ranks.values().any(|saved| saved.cgroup.dir.starts_with(&cgroup.dir)) {
-                // A rank below it could not be put back. Try both again in the next pass.
-                continue;
-            }
-            if cgroup.exists() && cgroup.lists(SUBTREE, CONTROLLER) {
-                let dir = cgroup.dir.display();
-                if cgroup.children().iter().any(relies_on_controller) {
-                    let message = format!("left the cpu controller enabled below {dir}");
-                    self.log.record(Event::action(message).because("others have come to use it"));
-                } else if self.note(cgroup.write(SUBTREE, "-cpu")).is_some() {
-                    self.log
-                        .record(Event::action(format!("disabled the cpu controller below {dir}")));
-                } else {
-                    continue;
-                }
-            }
-            self.journal.forget(|originals| _ = originals.delegated.remove(&entry));
-        }
-    }
 }
 
 /// The rank that the cgroup's owner wants: the first original, unless it has since set another.
@@ -155,11 +113,4 @@ fn set_rank(cgroup: &Cgroup, rank: Rank) -> Result<()> {
     }
     let outcome = cgroup.cpu().set_shares(weight);
     outcome.with_context(|| format!("cannot set the weight of {}", cgroup.dir.display()))
-}
-
-/// Whether taking the controller away would discard a setting.
-fn relies_on_controller(cgroup: &Cgroup) -> bool {
-    cgroup.lists(SUBTREE, CONTROLLER)
-        || cgroup.rank().is_some_and(|rank| rank != cgroup.default_rank())
-        || cgroup.read("cpu.max").is_some_and(|limit| !limit.starts_with("max"))
 }

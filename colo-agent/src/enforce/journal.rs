@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     cgroup::{Cgroup, Rank},
+    knob::Knob,
     store::{self, LoadError},
 };
 
@@ -31,6 +32,8 @@ pub(super) struct Originals {
     pub ranks: BTreeMap<String, SavedRank>,
     /// By systemd unit.
     pub units: BTreeMap<String, SavedProperty>,
+    /// By [`SavedKnob::key`].
+    pub knobs: BTreeMap<String, SavedKnob>,
     /// Cgroups in whose `cgroup.subtree_control` Colo enabled a controller.
     pub delegated: BTreeSet<(Cgroup, String)>,
     /// Cgroups that Colo made.
@@ -44,6 +47,17 @@ pub(super) struct Originals {
     pub default_qdisc: Option<String>,
 }
 
+impl Originals {
+    /// Whether some file of `controller` below `cgroup` is still to be put back.
+    pub(super) fn has_setting_below(&self, cgroup: &Cgroup, controller: &str) -> bool {
+        let ranks = self.ranks.values().map(|saved| (&saved.cgroup, "cpu.idle"));
+        let knobs = self.knobs.values().map(|saved| (&saved.cgroup, saved.knob.file()));
+        ranks.chain(knobs).any(|(below, file)| {
+            below.dir.starts_with(&cgroup.dir) && file.split('.').next() == Some(controller)
+        })
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct SavedRank {
     pub cgroup: Cgroup,
@@ -52,6 +66,23 @@ pub(super) struct SavedRank {
     pub applied: Rank,
     /// What it had just before, and still has if the agent died between this record and the write.
     pub before: Rank,
+}
+
+/// As [`SavedRank`], for any other file of a cgroup.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct SavedKnob {
+    pub workload: String,
+    pub cgroup: Cgroup,
+    pub knob: Knob,
+    pub original: String,
+    pub applied: String,
+    pub before: String,
+}
+
+impl SavedKnob {
+    pub(super) fn key(cgroup: &Cgroup, knob: Knob) -> String {
+        format!("{} {knob:?}", cgroup.id)
+    }
 }
 
 /// As [`SavedRank`], for a property of a unit.

@@ -4,21 +4,27 @@
 //! repairs what others have overwritten and adopts what an earlier agent left. Undoing everything
 //! is a pass with an empty plan.
 
+mod controllers;
 mod cpu;
 mod datapath;
 mod hook;
 mod jobs;
 mod journal;
+mod knobs;
 mod network;
 mod qdisc;
+mod transient;
 mod units;
 
 use std::path::Path;
 
 use anyhow::Result;
 
-pub(crate) use self::network::probe_network;
 use self::{datapath::Datapath, journal::Journal};
+pub(crate) use self::{
+    network::probe_network,
+    transient::{GUARD_FLAG, Transient, guard},
+};
 use crate::{
     lock::NodeLock,
     report::{
@@ -52,7 +58,11 @@ impl Enforcer {
             }
             _ => error,
         })?;
-        Ok(Self { journal, log, datapath: None, fq_refused: <_>::default(), problems: Vec::new() })
+        Ok(Self::with(journal, log))
+    }
+
+    fn with(journal: Journal, log: Log) -> Self {
+        Self { journal, log, datapath: None, fq_refused: <_>::default(), problems: Vec::new() }
     }
 
     /// Brings the journal up to date, and returns what could not be put back.
@@ -94,7 +104,7 @@ pub(crate) struct TornJournal(String);
 pub(crate) fn restore(state_dir: &Path, transient: bool) -> Result<Restored> {
     let lock = NodeLock::take("colo restore")?;
     let log = Log::collecting(state_dir);
-    let mut problems = Vec::new();
+    let mut problems = Transient::open(log.clone())?.lift();
     let mut enforcer = match Enforcer::open(&lock, state_dir, log.clone()) {
         Err(error) if error.is::<TornJournal>() && !transient => {
             let kept = Journal::set_aside(state_dir)?;

@@ -28,6 +28,8 @@ pub(crate) struct Plan {
     pub ranks: BTreeMap<String, Ranking>,
     /// By workload path, for those that systemd must be asked to rank.
     pub units: BTreeMap<String, UnitRanking>,
+    /// Batch workloads that get next to no share of a CPU that online work wants.
+    pub yielding: BTreeSet<String>,
     /// How well each batch workload will yield, if the plan is carried out.
     pub health: BTreeMap<String, Health>,
 }

@@ -52,6 +52,9 @@ pub(crate) enum Request {
 pub(crate) enum FeatureName {
     Network,
     Cpu,
+    Interference,
+    Cache,
+    Eviction,
 }
 
 impl std::fmt::Display for FeatureName {
@@ -226,6 +229,29 @@ pub(crate) struct WorkloadStatus {
     /// Whether a batch workload yields the CPU.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cpu: Option<Health>,
+    /// What the control loop is doing to it now.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub measures: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delay: Option<Delay>,
+}
+
+/// How long a workload's threads have waited for a CPU since the agent began to measure, by what
+/// kept them waiting.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Delay {
+    pub batch: Waits,
+    pub online: Waits,
+    pub quota: Waits,
+    pub migrations: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Waits {
+    pub total_ns: u64,
+    /// Each wait is counted once, under its main cause. Entry `i` counts those shorter than
+    /// 1024 * 2^i ns that no earlier entry does, and the last counts the rest.
+    pub histogram: Vec<u64>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     cgroup,
-    config::{Container, Rule, is_user_manager},
+    config::{Container, Rule, Traits, is_user_manager},
     paths::BATCH_SLICE,
 };
 
@@ -88,6 +88,7 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
                 name,
                 level,
                 source,
+                traits: self.traits_of(&path, container, outer),
             });
             self.found.workloads.extend(workload.clone());
             let inner = workload.as_ref().or(outer);
@@ -156,6 +157,18 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
             }
         }
         first
+    }
+
+    /// A rule's `evict = "never"` holds even where `colo class set` has given the class.
+    fn traits_of(
+        &self,
+        path: &str,
+        container: Option<&Container>,
+        outer: Option<&Workload>,
+    ) -> Traits {
+        let rule = self.rules.config.iter().find(|rule| rule.selector.matches(path, container));
+        let own = rule.map(|rule| rule.traits).unwrap_or_default();
+        outer.map_or(own, |outer| own.or(outer.traits))
     }
 
     fn may_match_below(&self, path: &str) -> bool {

@@ -2,6 +2,7 @@
 
 mod classify;
 mod containers;
+mod members;
 mod tree;
 mod vital;
 
@@ -10,9 +11,11 @@ use colo_common::units::{Class, Level};
 pub(crate) use self::{
     classify::{Rules, classify},
     containers::Containers,
+    members::{Member, Members},
     tree::{Tree, Watcher},
     vital::Vitals,
 };
+use crate::config::Traits;
 
 /// A cgroup and everything below it, but for any other workload inside it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -26,6 +29,7 @@ pub(crate) struct Workload {
     /// `Some` for batch.
     pub level: Option<Level>,
     pub source: Source,
+    pub traits: Traits,
 }
 
 impl Workload {

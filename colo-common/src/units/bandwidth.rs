@@ -4,12 +4,8 @@ use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use super::decimal::{Decimal, quotient};
-use super::{Rate, UnitError};
-
-/// Shares are kept in millionths.
-const PERCENT: u64 = 10_000;
-const WHOLE: u64 = 100 * PERCENT;
+use super::decimal::Decimal;
+use super::{Rate, Share, UnitError};
 
 /// A rate, a share from 0 to 100%, or zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,16 +16,16 @@ pub struct Bandwidth(Kind);
 enum Kind {
     Rate(Rate),
     /// Zero is always this, however it was written.
-    Share(u64),
+    Share(Share),
 }
 
 impl Bandwidth {
-    pub const ZERO: Self = Self(Kind::Share(0));
-    pub const WHOLE: Self = Self(Kind::Share(WHOLE));
+    pub const ZERO: Self = Self(Kind::Share(Share::ZERO));
+    pub const WHOLE: Self = Self(Kind::Share(Share::WHOLE));
 
     /// A share in whole percent; more than 100 counts as 100.
     pub const fn percent(percent: u8) -> Self {
-        if percent < 100 { Self(Kind::Share(percent as u64 * PERCENT)) } else { Self::WHOLE }
+        Self(Kind::Share(Share::percent(percent)))
     }
 
     /// Bits a second on a link of this capacity, rounded down. `None` if that takes a capacity
@@ -37,9 +33,8 @@ impl Bandwidth {
     pub fn of(self, capacity: Option<Rate>) -> Option<u64> {
         match self.0 {
             Kind::Rate(rate) => Some(rate.bps()),
-            Kind::Share(0) => Some(0),
-            // At most 10^13 * 10^6, which fits.
-            Kind::Share(share) => capacity.map(|capacity| capacity.bps() * share / WHOLE),
+            Kind::Share(Share::ZERO) => Some(0),
+            Kind::Share(share) => capacity.map(|capacity| share.of(capacity.bps())),
         }
     }
 
@@ -61,19 +56,13 @@ impl FromStr for Bandwidth {
     type Err = UnitError;
 
     fn from_str(text: &str) -> Result<Self, UnitError> {
-        let (number, unit) = Decimal::split(text)?;
+        let (number, unit) = Decimal::split(text, "100Mbit")?;
         match unit {
             "" | "%" if number.is_zero() => Ok(Self::ZERO),
             "" => Err(UnitError::new(
                 "a number needs a unit; write a share like 10%, or a rate like 100Mbit",
             )),
-            "%" if number.times(PERCENT) > WHOLE => {
-                Err(UnitError::new("out of range; give a share from 0% to 100%"))
-            }
-            "%" if !number.is_exact_times(PERCENT) => {
-                Err(UnitError::new("too fine a share; use at most four decimal places"))
-            }
-            "%" => Ok(Self(Kind::Share(number.times(PERCENT)))),
+            "%" => Share::from_percent(number).map(|share| Self(Kind::Share(share))),
             _ if number.is_zero() => super::rate::bits_in(unit).map(|_| Self::ZERO),
             _ => Rate::from_parts(number, unit).map(Self::from),
         }
@@ -85,7 +74,7 @@ impl fmt::Display for Bandwidth {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
             Kind::Rate(rate) => rate.fmt(f),
-            Kind::Share(share) => f.pad(&format!("{}%", quotient(share, PERCENT))),
+            Kind::Share(share) => share.fmt(f),
         }
     }
 }
@@ -96,16 +85,4 @@ impl From<Rate> for Bandwidth {
     }
 }
 
-impl TryFrom<String> for Bandwidth {
-    type Error = UnitError;
-
-    fn try_from(text: String) -> Result<Self, UnitError> {
-        text.parse()
-    }
-}
-
-impl From<Bandwidth> for String {
-    fn from(bandwidth: Bandwidth) -> Self {
-        bandwidth.to_string()
-    }
-}
+as_text!(Bandwidth);

@@ -14,7 +14,7 @@ pub(super) struct Decimal {
 
 impl Decimal {
     /// Splits `text` into its leading number and the unit that follows.
-    pub(super) fn split(text: &str) -> Result<(Self, &str), UnitError> {
+    pub(super) fn split<'a>(text: &'a str, example: &str) -> Result<(Self, &'a str), UnitError> {
         let text = text.trim();
         if text.starts_with(['-', '\u{2212}', '\u{2013}']) {
             return Err(UnitError::new("it cannot be negative; remove the minus sign"));
@@ -27,7 +27,7 @@ impl Decimal {
         let (whole, fraction) = number.split_once(['.', ',']).unwrap_or((&number, ""));
         let digits = format!("{whole}{fraction}");
         if digits.is_empty() {
-            return Err(UnitError::new("expected a number and a unit, such as 100Mbit"));
+            return Err(UnitError::new(format!("expected a number and a unit, such as {example}")));
         }
         if digits.len() > MAX_DIGITS {
             return Err(UnitError::new(format!("use at most {MAX_DIGITS} digits")));

@@ -1,13 +1,36 @@
 //! Quantities as people write them, in types that cannot hold a value out of range.
 
+/// Stores a quantity as the text that people write.
+macro_rules! as_text {
+    ($quantity:ty) => {
+        impl TryFrom<String> for $quantity {
+            type Error = UnitError;
+
+            fn try_from(text: String) -> Result<Self, UnitError> {
+                text.parse()
+            }
+        }
+
+        impl From<$quantity> for String {
+            fn from(quantity: $quantity) -> Self {
+                quantity.to_string()
+            }
+        }
+    };
+}
+
 mod bandwidth;
 mod class;
 mod decimal;
 mod rate;
+mod share;
+mod span;
 
 pub use bandwidth::Bandwidth;
 pub use class::{Class, Level};
 pub use rate::{Rate, format_bps};
+pub use share::Share;
+pub use span::Span;
 
 /// Why a quantity was refused, and how to write it.
 ///

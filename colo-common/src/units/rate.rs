@@ -88,7 +88,7 @@ impl FromStr for Rate {
     type Err = UnitError;
 
     fn from_str(text: &str) -> Result<Self, UnitError> {
-        let (number, unit) = Decimal::split(text)?;
+        let (number, unit) = Decimal::split(text, "100Mbit")?;
         Self::from_parts(number, unit)
     }
 }

@@ -129,3 +129,22 @@ proptest! {
         }
     }
 }
+
+#[test]
+fn times_and_shares_are_read_as_people_write_them() {
+    for (text, millis) in
+        [("90s", 90_000), ("1.5 Min", 90_000), ("200MS", 200), ("0", 0), ("2 hours", 7_200_000)]
+    {
+        let span: Span = text.parse().unwrap();
+        assert_eq!(span.get().as_millis(), millis, "{text}");
+        assert_eq!(span.to_string().parse(), Ok(span));
+    }
+    for text in ["30", "-1s", "31d", "0.1ms", "1m30s", "s"] {
+        assert!(text.parse::<Span>().is_err(), "{text}");
+    }
+    assert_eq!("2,5 %".parse::<Share>().unwrap().of(1000), 25);
+    assert_eq!(Share::WHOLE.of(u64::MAX), u64::MAX);
+    for text in ["0.5", "101%", "5Mbit"] {
+        assert!(text.parse::<Share>().is_err(), "{text}");
+    }
+}

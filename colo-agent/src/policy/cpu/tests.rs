@@ -8,6 +8,7 @@ use crate::{
 /// A host with these batch workloads, on which every cgroup exists.
 fn host(batch: &[(&str, u8)]) -> (Inventory, Snapshot) {
     let workloads = batch.iter().map(|(path, level)| Workload {
+        traits: <_>::default(),
         name: None,
         path: (*path).into(),
         id: Some(1),

@@ -1,0 +1,95 @@
+//! What a rule says of a workload beyond its class.
+
+use std::{fmt, str::FromStr};
+
+use colo_common::units::Class;
+use serde::Serialize;
+
+use super::{ConfigError, Section};
+
+/// When a batch workload may be killed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Evict {
+    Never,
+    /// Only when memory is running out.
+    #[default]
+    Memory,
+    /// For interference too.
+    Always,
+}
+
+impl FromStr for Evict {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let all = [Self::Never, Self::Memory, Self::Always];
+        all.into_iter().find(|evict| text.eq_ignore_ascii_case(&evict.to_string())).ok_or(
+            "expected memory (only when memory is running out), always (for interference too) \
+             or never",
+        )
+    }
+}
+
+impl fmt::Display for Evict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// `None` is "not said", which takes the default.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Traits {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub evict: Option<Evict>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pause: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub whole_cores: Option<bool>,
+}
+
+impl Traits {
+    pub fn evict(&self) -> Evict {
+        self.evict.unwrap_or_default()
+    }
+
+    /// Whether this batch workload may be frozen.
+    pub fn may_pause(&self) -> bool {
+        self.pause.unwrap_or(true)
+    }
+
+    /// Whether this online workload wants the SMT siblings of its CPUs free of batch.
+    pub fn wants_whole_cores(&self) -> bool {
+        self.whole_cores.unwrap_or(false)
+    }
+
+    /// Takes what these leave unsaid from the workload around this one.
+    pub fn or(self, outer: Self) -> Self {
+        Self { evict: self.evict.or(outer.evict), pause: self.pause.or(outer.pause), ..self }
+    }
+
+    pub(super) fn read(section: &mut Section) -> Result<Self, ConfigError> {
+        Ok(Self {
+            evict: section.get("evict")?,
+            pause: section.flag("pause")?,
+            whole_cores: section.flag("whole_cores")?,
+        })
+    }
+
+    /// Refuses a key that would do nothing in a rule of this class.
+    pub(super) fn check(&self, section: &Section, class: Class) -> Result<(), ConfigError> {
+        let keys = [
+            ("evict", self.evict.is_some(), Class::Batch),
+            ("pause", self.pause.is_some(), Class::Batch),
+            ("whole_cores", self.whole_cores.is_some(), Class::Online),
+        ];
+        keys.into_iter().filter(|(_, given, of)| *given && *of != class).try_for_each(
+            |(key, _, of)| {
+                Err(section.error(
+                    key,
+                    format!("it is only for {of} workloads; remove it, or set class = \"{of}\""),
+                ))
+            },
+        )
+    }
+}

@@ -1,0 +1,73 @@
+//! Enables controllers above the cgroups that need them, and disables them again.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+
+use super::Enforcer;
+use crate::{cgroup::Cgroup, report::events::Event};
+
+const SUBTREE: &str = "cgroup.subtree_control";
+
+impl Enforcer {
+    /// Gives the children of `cgroup` a controller's files.
+    pub(super) fn delegate(&mut self, cgroup: &Cgroup, controller: &str) -> Result<()> {
+        if cgroup.lists(SUBTREE, controller) {
+            return Ok(());
+        }
+        self.journal.record(|originals| {
+            originals.delegated.extend([(cgroup.clone(), controller.into())]);
+        })?;
+        cgroup.write(SUBTREE, &format!("+{controller}"))?;
+        let message = format!("enabled the {controller} controller below {}", cgroup.dir.display());
+        self.log.record(Event::action(message).because("a workload there needs it"));
+        Ok(())
+    }
+
+    /// Disables a controller wherever Colo enabled it, but for `wanted`.
+    pub(super) fn release_controller(&mut self, controller: &str, wanted: &BTreeSet<Cgroup>) {
+        // Children first: a controller cannot be taken from a cgroup that passes it on.
+        let saved = self.journal.originals().delegated.iter().rev();
+        let unwanted =
+            saved.filter(|(cgroup, name)| name == controller && !wanted.contains(cgroup));
+        for entry in unwanted.cloned().collect::<Vec<_>>() {
+            let cgroup = &entry.0;
+            if self.journal.originals().has_setting_below(cgroup, controller) {
+                // It could not be put back. Try both again in the next pass.
+                continue;
+            }
+            if cgroup.exists() && cgroup.lists(SUBTREE, controller) {
+                let dir = cgroup.dir.display();
+                if cgroup.children().iter().any(|child| relies_on(child, controller)) {
+                    let message = format!("left the {controller} controller enabled below {dir}");
+                    self.log.record(Event::action(message).because("others have come to use it"));
+                } else if self.note(cgroup.write(SUBTREE, &format!("-{controller}"))).is_some() {
+                    let message = format!("disabled the {controller} controller below {dir}");
+                    self.log.record(Event::action(message));
+                } else {
+                    continue;
+                }
+            }
+            self.journal.forget(|originals| _ = originals.delegated.remove(&entry));
+        }
+    }
+}
+
+/// Whether taking the controller away would discard a setting.
+fn relies_on(cgroup: &Cgroup, controller: &str) -> bool {
+    let differs =
+        |file, default: &str| cgroup.read(file).is_some_and(|it| !it.starts_with(default));
+    let is_set = |file| cgroup.read(file).is_some_and(|it| !it.is_empty());
+    cgroup.lists(SUBTREE, controller)
+        || match controller {
+            "cpuset" => {
+                let every = super::knobs::every_cpu();
+                is_set("cpuset.mems")
+                    || (is_set("cpuset.cpus") && cgroup.read("cpuset.cpus") != Some(every))
+            }
+            _ => {
+                cgroup.rank().is_some_and(|rank| rank != cgroup.default_rank())
+                    || differs("cpu.max", "max")
+            }
+        }
+}

@@ -1,0 +1,158 @@
+//! Sets cgroup files, and gives them back as their owners last wanted them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Context, Result};
+
+use super::{Enforcer, journal::SavedKnob};
+use crate::{
+    cgroup::Cgroup,
+    cpuset::CpuSet,
+    knob::{Knob, Knobs},
+    report::{api::Health, events::Event},
+};
+
+const CPUSET: &str = "cpuset";
+
+/// One write. `setting` is `None` for a knob that goes back to its owner.
+struct Change<'a> {
+    saved: SavedKnob,
+    setting: Option<&'a crate::knob::Setting>,
+}
+
+impl Change<'_> {
+    /// Burst may never exceed quota, so a shrinking burst goes first and a growing one last.
+    fn turn(&self) -> u8 {
+        let micros = |text: &str| text.parse::<u64>().ok();
+        match self.saved.knob {
+            Knob::Burst if micros(&self.saved.applied) < micros(&self.saved.before) => 0,
+            Knob::Burst => 2,
+            _ => 1,
+        }
+    }
+}
+
+impl Enforcer {
+    /// The value that a knob would have without Colo.
+    pub(crate) fn owners(&self, cgroup: &Cgroup, knob: Knob) -> Option<String> {
+        let current = knob.read(cgroup)?;
+        let saved = self.journal.originals().knobs.get(&SavedKnob::key(cgroup, knob));
+        Some(match saved.filter(|saved| [&saved.applied, &saved.before].contains(&&current)) {
+            Some(saved) => saved.original.clone(),
+            None => current,
+        })
+    }
+
+    /// Makes these the only knobs that this enforcer holds. Returns, by workload, what failed.
+    pub(crate) fn apply_knobs(&mut self, plan: &Knobs) -> BTreeMap<String, Health> {
+        let mut failed = BTreeMap::new();
+        let mut delegated = BTreeSet::new();
+        for ((cgroup, _), setting) in plan.iter().filter(|((_, knob), _)| *knob == Knob::Cpus) {
+            let above = cgroup.ancestors();
+            if let Err(error) = above.iter().try_for_each(|above| self.delegate(above, CPUSET)) {
+                failed.insert(setting.workload.clone(), Health::failed(&error));
+            }
+            delegated.extend(above);
+        }
+
+        let mut changes = self.changes(plan, &mut failed);
+        changes.sort_by_key(Change::turn);
+        let recorded = self.journal.record(|originals| {
+            for Change { saved, .. } in changes.iter().filter(|it| it.setting.is_some()) {
+                originals.knobs.insert(SavedKnob::key(&saved.cgroup, saved.knob), saved.clone());
+            }
+        });
+        for Change { saved, setting } in changes {
+            let Some(setting) = setting else {
+                self.release_knob(&saved);
+                continue;
+            };
+            let written = recorded
+                .as_ref()
+                .map_err(Health::failed)
+                .and_then(|()| write(&saved).map_err(|error| Health::failed(&error)));
+            match written {
+                Ok(()) => {
+                    let event = Event::action(&setting.action).because(&setting.evidence);
+                    self.log.record(event.about(&setting.workload));
+                    // From now on, the earlier value can only be the owner's doing.
+                    let key = SavedKnob::key(&saved.cgroup, saved.knob);
+                    let settled = SavedKnob { before: saved.applied.clone(), ..saved };
+                    self.journal.forget(|originals| _ = originals.knobs.insert(key, settled));
+                }
+                Err(cause) if saved.cgroup.exists() => {
+                    failed.entry(setting.workload.clone()).or_insert(cause);
+                }
+                Err(_) => {}
+            }
+        }
+        self.release_controller(CPUSET, &delegated);
+        failed
+    }
+
+    fn changes<'a>(
+        &self,
+        plan: &'a Knobs,
+        failed: &mut BTreeMap<String, Health>,
+    ) -> Vec<Change<'a>> {
+        let held = self.journal.originals().knobs.values();
+        let unwanted = held.filter(|saved| !plan.contains_key(&(saved.cgroup.clone(), saved.knob)));
+        let releases = unwanted.map(|saved| {
+            let before = saved.knob.read(&saved.cgroup).unwrap_or_default();
+            let applied = self.owners(&saved.cgroup, saved.knob).unwrap_or_default();
+            Change { saved: SavedKnob { applied, before, ..saved.clone() }, setting: None }
+        });
+        let mut changes: Vec<_> = releases.collect();
+        for ((cgroup, knob), setting) in plan {
+            match knob.read(cgroup) {
+                Some(before) if before != setting.value => {
+                    let saved = SavedKnob {
+                        workload: setting.workload.clone(),
+                        cgroup: cgroup.clone(),
+                        knob: *knob,
+                        original: self.owners(cgroup, *knob).unwrap_or_else(|| before.clone()),
+                        applied: setting.value.clone(),
+                        before,
+                    };
+                    changes.push(Change { saved, setting: Some(setting) });
+                }
+                None if cgroup.exists() => {
+                    let error = anyhow::anyhow!("its cgroup has no {}", knob.file());
+                    failed.entry(setting.workload.clone()).or_insert(Health::failed(&error));
+                }
+                _ => {}
+            }
+        }
+        changes
+    }
+
+    fn release_knob(&mut self, saved: &SavedKnob) {
+        if saved.applied != saved.before {
+            let outcome = write(saved).context("cannot lift a measure");
+            if saved.cgroup.exists() && self.note(outcome).is_none() {
+                return;
+            }
+            let message = match saved.knob {
+                Knob::Freeze => "let it run again".into(),
+                knob => format!("put its {} back to {:?}", knob.file(), saved.applied),
+            };
+            self.log.record(Event::action(message).about(&saved.workload));
+        }
+        let key = SavedKnob::key(&saved.cgroup, saved.knob);
+        self.journal.forget(|originals| _ = originals.knobs.remove(&key));
+    }
+}
+
+fn write(SavedKnob { cgroup, knob, applied, .. }: &SavedKnob) -> Result<()> {
+    if *knob == Knob::Cpus && applied.is_empty() {
+        // The kernel refuses to empty the list of a cgroup that has tasks. Every CPU means the same.
+        return cgroup
+            .write(knob.file(), "\n")
+            .or_else(|_| cgroup.write(knob.file(), &every_cpu()));
+    }
+    cgroup.write(knob.file(), applied)
+}
+
+pub(super) fn every_cpu() -> String {
+    CpuSet::of_machine("possible").to_string()
+}

@@ -1,0 +1,106 @@
+//! What the fast policies want done to batch, merged.
+//!
+//! In every tick each policy states all that it wants, and whatever nobody asks for any more is
+//! lifted. Of two wishes for one workload, the tighter holds.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::eviction::Need;
+use crate::{
+    cgroup::{self, Cgroup},
+    cpuset::CpuSet,
+    knob::{Knob, Knobs, Quota, Setting},
+    workload::Members,
+};
+
+/// Each wish is kept by workload path, with its evidence.
+#[derive(Debug, Default)]
+pub(crate) struct Measures {
+    pub cpus: BTreeMap<String, (CpuSet, String)>,
+    /// In millicores.
+    pub quotas: BTreeMap<String, (u64, String)>,
+    pub pauses: BTreeMap<String, String>,
+    /// Those that are reined in for harm that they did.
+    pub culprits: BTreeSet<String>,
+    pub needs: Vec<Need>,
+}
+
+impl Measures {
+    pub(crate) fn throttle(&mut self, path: &str, millicores: u64, evidence: &str) {
+        if self.quotas.get(path).is_none_or(|(other, _)| millicores < *other) {
+            self.quotas.insert(path.into(), (millicores, evidence.into()));
+        }
+        self.culprits.insert(path.into());
+    }
+
+    pub(crate) fn pause(&mut self, path: &str, evidence: &str) {
+        self.pauses.insert(path.into(), evidence.into());
+    }
+
+    /// Lets a workload that is being evicted run, so that it can act on SIGTERM.
+    pub(crate) fn thaw(&mut self, path: &str) {
+        self.pauses.retain(|paused, _| !cgroup::is_within(path, paused));
+    }
+
+    /// `owners` gives the value that a knob would have without Colo. A wish for a workload that is
+    /// not batch comes to nothing, whichever policy made it.
+    pub(crate) fn knobs(
+        &self,
+        members: &Members,
+        owners: impl Fn(&Cgroup, Knob) -> Option<String>,
+    ) -> Knobs {
+        let batch = |path: &str| members.get(path).filter(|member| member.level.is_some());
+        let mut knobs = Knobs::new();
+        let mut set = |path: &str, knob, value: String, action: String, evidence: &str| {
+            if let Some(member) = batch(path) {
+                let setting =
+                    Setting { workload: path.into(), value, action, evidence: evidence.into() };
+                knobs.insert((member.cgroup.clone(), knob), setting);
+            }
+        };
+        for (path, (cpus, evidence)) in &self.cpus {
+            set(
+                path,
+                Knob::Cpus,
+                cpus.to_string(),
+                format!("confined it to CPUs {cpus}"),
+                evidence,
+            );
+        }
+        for (path, (millicores, evidence)) in &self.quotas {
+            let own = batch(path).and_then(|member| owners(&member.cgroup, Knob::Quota));
+            let own = own.and_then(|text| text.parse().ok());
+            let quota = own.unwrap_or(Quota { micros: None, period: 100_000 }).at_most(*millicores);
+            let action = format!("throttled it to {:.2} CPUs", *millicores as f64 / 1e3);
+            set(path, Knob::Quota, quota.to_string(), action, evidence);
+        }
+        for (path, evidence) in &self.pauses {
+            if batch(path).is_some_and(|member| member.may_pause) {
+                set(path, Knob::Freeze, "1".into(), "paused it".into(), evidence);
+            }
+        }
+        knobs
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::workload::Member;
+
+    #[test]
+    fn the_tighter_wish_holds_and_only_willing_batch_is_touched() {
+        let service = Member { may_pause: false, ..Member::sample("service", 2) };
+        let members =
+            Members::from_iter([Member::sample("web", 0), Member::sample("job", 1), service]);
+        let mut measures = Measures::default();
+        for path in ["web", "job", "service", "gone"] {
+            measures.throttle(path, 200, "first");
+            measures.throttle(path, 900, "second");
+            measures.pause(path, "a trial");
+        }
+        let knobs = measures.knobs(&members, |_, _| Some("max 50000".into()));
+        let knobs: Vec<_> = knobs.values().map(|it| (&*it.workload, &*it.value)).collect();
+        assert_eq!(knobs, [("job", "1"), ("job", "10000 50000"), ("service", "10000 50000")]);
+    }
+}

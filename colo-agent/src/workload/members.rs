@@ -1,0 +1,95 @@
+//! The workloads as the control loop needs them.
+
+use std::{collections::BTreeMap, path::Path};
+
+use colo_common::units::Level;
+
+use super::Inventory;
+use crate::{
+    cgroup::{self, Cgroup},
+    config::Traits,
+};
+
+/// A workload that has a cgroup on v2.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Member {
+    pub path: String,
+    pub cgroup: Cgroup,
+    /// `Some` for batch.
+    pub level: Option<Level>,
+    pub traits: Traits,
+    /// Whether neither it nor any workload inside it has opted out of pauses.
+    pub may_pause: bool,
+    /// Whether other workloads are inside it, as jobs are in the batch slice. Its cgroup's figures
+    /// then include theirs, and what is done to its cgroup is done to them.
+    pub holds_others: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Members(BTreeMap<String, Member>);
+
+impl Members {
+    /// `root` is where cgroup v2 is mounted.
+    pub(crate) fn of(inventory: &Inventory, root: &Path) -> Self {
+        let members = inventory.workloads.iter().filter_map(|workload| {
+            Some(Member {
+                path: workload.path.clone(),
+                cgroup: Cgroup { dir: root.join(&workload.path), id: workload.id? },
+                level: workload.level,
+                traits: workload.traits,
+                may_pause: workload.traits.may_pause(),
+                holds_others: false,
+            })
+        });
+        members.collect()
+    }
+
+    pub(crate) fn get(&self, path: &str) -> Option<&Member> {
+        self.0.get(path)
+    }
+
+    /// Parents before their children.
+    pub(crate) fn iter(&self) -> impl Iterator<Item = &Member> {
+        self.0.values()
+    }
+
+    pub(crate) fn online(&self) -> impl Iterator<Item = &Member> {
+        self.iter().filter(|member| member.level.is_none())
+    }
+
+    pub(crate) fn batch(&self) -> impl Iterator<Item = (&Member, Level)> {
+        self.iter().filter_map(|member| Some((member, member.level?)))
+    }
+}
+
+impl FromIterator<Member> for Members {
+    fn from_iter<I: IntoIterator<Item = Member>>(members: I) -> Self {
+        let members = members.into_iter().map(|member| (member.path.clone(), member));
+        let mut all: BTreeMap<_, _> = members.collect();
+        let inner: Vec<_> = all.values().map(|it| (it.path.clone(), it.may_pause)).collect();
+        for (path, may_pause) in inner {
+            for above in cgroup::ancestors(&path) {
+                if let Some(outer) = all.get_mut(above) {
+                    outer.holds_others = true;
+                    outer.may_pause &= may_pause;
+                }
+            }
+        }
+        Self(all)
+    }
+}
+
+#[cfg(test)]
+impl Member {
+    /// Level 0 is online.
+    pub(crate) fn sample(path: &str, level: u8) -> Self {
+        Self {
+            path: path.into(),
+            cgroup: Cgroup { dir: path.into(), id: crc32fast::hash(path.as_bytes()).into() },
+            level: Level::new(level),
+            traits: Traits::default(),
+            may_pause: true,
+            holds_others: false,
+        }
+    }
+}
