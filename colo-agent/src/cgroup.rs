@@ -1,6 +1,7 @@
 //! Where the cgroup hierarchies are, and the few files that cgroups-rs does not cover.
 
 use std::{
+    collections::BTreeSet,
     fs::{self, File},
     io::{self, ErrorKind, Write},
     os::unix::fs::{DirEntryExt, MetadataExt},
@@ -86,6 +87,14 @@ impl Cgroup {
 
     pub(crate) fn has_processes(&self) -> bool {
         self.read("cgroup.procs").is_some_and(|pids| !pids.is_empty())
+    }
+
+    /// The ids of the threads in this cgroup and below it.
+    pub(crate) fn threads(&self) -> BTreeSet<i32> {
+        let listed = self.read("cgroup.threads").or_else(|| self.read("tasks")).unwrap_or_default();
+        // One in another pid namespace is listed as 0, which to a system call means the caller.
+        let own = listed.lines().filter_map(|id| id.parse().ok()).filter(|id| *id > 0);
+        own.chain(self.children().iter().flat_map(Self::threads)).collect()
     }
 
     /// On cgroup v2, those above this one, the root first.

@@ -7,7 +7,7 @@ use crate::{
     overrides::Overrides,
     paths, policy,
     report::api::{Diagnosis, Feature, Health, State},
-    sense::cpu::Controller,
+    sense::{cpu::Controller, delay::Probe},
 };
 
 pub(crate) fn no_cgroup_v2() -> Health {
@@ -24,12 +24,14 @@ pub(crate) fn examine() -> Diagnosis {
     let mut check = |name: &str, health| checks.push(Feature { name: name.into(), health });
     check("cpu", cpu(&hierarchies));
 
-    let (programs, fq) = if nix::unistd::geteuid().is_root() {
-        enforce::probe_network()
+    let (probe, (programs, fq)) = if nix::unistd::geteuid().is_root() {
+        (Probe::load().map_or_else(|health| health, |_| Health::ENFORCED), enforce::probe_network())
     } else {
         let untried = Health::off("only root can try it", "run `sudo colo doctor`");
-        (untried.clone(), untried)
+        (untried.clone(), (untried.clone(), untried))
     };
+    let reins = hierarchies.cpu_v1.as_ref().map(|_| policy::rein::on_cgroup_v1());
+    check("interference", reins.into_iter().fold(probe, Health::or_worse));
     let programs = if hierarchies.unified.is_some() { programs } else { no_cgroup_v2() };
     let config = Config::load(config::DEFAULT_PATH.as_ref()).unwrap_or_else(|error| {
         if !error.is_missing() {

@@ -8,6 +8,7 @@
 pub mod cli;
 pub mod daemon;
 
+mod bpf;
 mod cgroup;
 mod config;
 mod cpuset;

@@ -5,6 +5,8 @@
 
 #![cfg_attr(not(any(feature = "std", test)), no_std)]
 
+#[cfg(feature = "std")]
+mod btf;
 pub mod kernel;
 
 #[cfg(feature = "std")]

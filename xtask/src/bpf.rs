@@ -1,7 +1,7 @@
-//! Builds the kernel programs into the object that the agent embeds.
+//! Builds the kernel programs into the objects that the agent embeds.
 //!
-//! The object is checked in, so that building Colo takes only stable Rust. The hash beside it
-//! covers what it was built from, which is how `--check` knows that it is stale.
+//! They are checked in, so that building Colo takes only stable Rust. The hash beside them covers
+//! what they were built from, which is how `--check` knows that they are stale.
 
 use std::{
     env, fs,
@@ -14,8 +14,9 @@ use sha2::{Digest, Sha256};
 
 use crate::host::{self, root, target};
 
-const OBJECT: &str = "colo-agent/bpf/colo.o";
-const HASH: &str = "colo-agent/bpf/colo.o.sha256";
+const OBJECTS: [&str; 2] = ["colo", "sched"];
+const DIRECTORY: &str = "colo-agent/bpf";
+const HASH: &str = "colo-agent/bpf/sources.sha256";
 const SOURCES: [&str; 4] =
     ["colo-ebpf/src", "colo-ebpf/Cargo.toml", "colo-ebpf/Cargo.lock", "colo-common/src/kernel"];
 
@@ -29,25 +30,25 @@ pub fn build() -> Result<()> {
     let tools = Tools::set_up()?;
     host::run(&mut tools.cargo("build")?)?;
 
-    let object = root().join(OBJECT);
-    fs::create_dir_all(object.parent().context("the object has no directory")?)?;
-    // BTF is in sections of its own, which this keeps.
-    host::run(
-        Command::new(tools.llvm.join("bin/llvm-objcopy"))
-            .arg("--strip-debug")
-            .arg(build_directory().join(TARGET).join("release/colo-ebpf"))
-            .arg(&object),
-    )?;
-    fs::write(root().join(HASH), source_hash(root())? + "\n")?;
-    eprintln!("Wrote {OBJECT} ({} bytes)", object.metadata()?.len());
-    Ok(())
+    for name in OBJECTS {
+        let object = root().join(DIRECTORY).join(name).with_extension("o");
+        // BTF is in sections of its own, which this keeps.
+        host::run(
+            Command::new(tools.llvm.join("bin/llvm-objcopy"))
+                .arg("--strip-debug")
+                .arg(build_directory().join(TARGET).join("release").join(name))
+                .arg(&object),
+        )?;
+        eprintln!("Wrote {DIRECTORY}/{name}.o ({} bytes)", object.metadata()?.len());
+    }
+    Ok(fs::write(root().join(HASH), source_hash(root())? + "\n")?)
 }
 
 pub fn check() -> Result<()> {
     let recorded = fs::read_to_string(root().join(HASH)).unwrap_or_default();
     ensure!(
         recorded.trim() == source_hash(root())?,
-        "{OBJECT} was not built from these sources: run `cargo xtask bpf` and commit the result"
+        "the objects in {DIRECTORY} were not built from these sources: run `cargo xtask bpf` and commit the result"
     );
     let tools = Tools::set_up()?;
     host::run(host::cargo().current_dir(root().join("colo-ebpf")).args(["fmt", "--check"]))?;

@@ -1,6 +1,7 @@
 //! `colo`: turns a command line into a request, and the answer into text or JSON.
 
 mod args;
+mod delays;
 mod events;
 mod output;
 mod page;

@@ -45,6 +45,13 @@ pub(super) fn status(status: &Status) -> Page {
             explain(&mut page, &format!("CPU priority of {}", workload_name(workload)), cpu);
         }
     }
+    let measures = status.workloads.iter().flat_map(|workload| {
+        workload.measures.iter().map(|measure| format!("{}: {measure}", workload.cgroup))
+    });
+    let title =
+        if status.mode == Mode::DryRun { "Colo would have:" } else { "For the moment, Colo has:" };
+    page.list(title, &measures.collect::<Vec<_>>());
+    super::delays::table(&mut page, &status.workloads);
     page.list("Run-time changes, which outrank the config:", &status.overrides);
     page.list("Warnings:", &status.warnings);
     page

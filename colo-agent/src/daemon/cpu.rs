@@ -1,7 +1,5 @@
 //! One pass over CPU priority, and what it leaves to report.
 
-use std::collections::BTreeSet;
-
 use super::engine::Engine;
 use crate::{
     policy::cpu::{self, Plan},
@@ -9,7 +7,7 @@ use crate::{
         api::{FeatureName, Health, State},
         events::Event,
     },
-    sense,
+    sense::{self, cpu::Snapshot},
     systemd::Manager,
 };
 
@@ -32,18 +30,20 @@ impl Cpu {
         self.plan.health.get(workload).unwrap_or(&self.health).clone()
     }
 
-    pub(super) fn yielding(&self) -> BTreeSet<String> {
-        self.plan.yielding.clone()
-    }
-
     pub(super) fn intentions(&self) -> impl Iterator<Item = Event> {
         let cgroups =
             self.plan.ranks.iter().map(|(path, ranking)| (path, ranking.rank, &ranking.reason));
         let units =
             self.plan.units.iter().map(|(path, ranking)| (path, ranking.rank, &ranking.reason));
-        cgroups.chain(units).map(|(path, rank, reason)| {
+        let threads = self
+            .plan
+            .threads
+            .keys()
+            .map(|path| Event::action("would give its threads SCHED_IDLE").about(path));
+        let ranks = cgroups.chain(units).map(|(path, rank, reason)| {
             Event::action(format!("would make its CPU rank {rank}")).about(path).because(reason)
-        })
+        });
+        ranks.chain(threads)
     }
 }
 
@@ -61,7 +61,14 @@ impl Engine {
             Some(off) => (Plan::default(), off),
             None => {
                 let snapshot = read();
-                (cpu::plan(&self.inventory, &snapshot), cpu::support(snapshot.controller))
+                let support = cpu::support(snapshot.controller);
+                (
+                    cpu::plan(
+                        &self.inventory,
+                        &Snapshot { nudges: self.report.nudges, ..snapshot },
+                    ),
+                    support,
+                )
             }
         };
         if let Some(enforcer) = &mut self.enforcer {

@@ -202,9 +202,8 @@ impl Engine {
         }
         // Transient measures rest on controllers that the pass below may disable, so they go first.
         self.control.set(self.scene());
-        self.reconcile_cpu();
-        self.control.set(self.scene());
         self.report = self.control.report();
+        self.reconcile_cpu();
         self.reconcile_cache(&self.report.culprits.clone());
         self.finish_pass(false);
         if let Some(change) = stale.network {

@@ -30,7 +30,6 @@ impl Engine {
             boost_off: self.why_switched_off(FeatureName::Cpu, self.config.cpu.enabled),
             root: root.and_then(|root| Cgroup::at(root.into())),
             hybrid: self.hierarchies.cpu_v1.is_some(),
-            yielding: self.cpu.yielding(),
         }
     }
 

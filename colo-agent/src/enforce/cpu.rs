@@ -22,7 +22,8 @@ impl Enforcer {
         });
         let undelegated: Vec<_> = undelegated.collect();
 
-        let mut failed = self.rank_units(&plan.units);
+        let mut failed = self.idle_threads(&plan.threads);
+        failed.extend(self.rank_units(&plan.units));
         let mut changes = Vec::new();
         for (path, ranking) in &plan.ranks {
             match ranking.cgroup.rank() {

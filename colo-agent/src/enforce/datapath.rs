@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, VecDeque};
 
 use anyhow::{Context, Result};
 use aya::{
-    Ebpf, Pod,
-    maps::{Array, HashMap, Map, MapData, PerCpuArray, PerCpuValues},
+    Ebpf,
+    maps::{Array, HashMap, MapData, PerCpuArray},
     programs::SchedClassifier,
 };
 use aya_log::EbpfLogger;
@@ -17,6 +17,7 @@ use colo_common::kernel::{
 };
 
 use crate::{
+    bpf::{self, take, zeroes},
     policy::network::Rates,
     sense::{
         tc::Side,
@@ -64,9 +65,7 @@ impl Datapath {
         }
         Ok(Self {
             logger,
-            cpus: aya::util::nr_cpus()
-                .map_err(|(_, error)| error)
-                .context("cannot count the CPUs")?,
+            cpus: bpf::cpus()?,
             tags: take(&mut object, "WORKLOADS")?,
             generation: take(&mut object, "GENERATION")?,
             sent: take(&mut object, "SENT")?,
@@ -173,14 +172,5 @@ impl Datapath {
 }
 
 fn classifier(object: &mut Ebpf, side: Side) -> Result<&mut SchedClassifier> {
-    let program = object.program_mut(program_name(side));
-    Ok(program.context("the BPF object lacks a program")?.try_into()?)
-}
-
-fn take<T: TryFrom<Map, Error = aya::maps::MapError>>(object: &mut Ebpf, name: &str) -> Result<T> {
-    Ok(object.take_map(name).with_context(|| format!("the BPF object lacks {name}"))?.try_into()?)
-}
-
-fn zeroes<T: Pod + Default>(cpus: usize) -> Result<PerCpuValues<T>> {
-    Ok(vec![T::default(); cpus].try_into()?)
+    bpf::program(object, program_name(side))
 }

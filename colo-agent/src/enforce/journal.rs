@@ -32,6 +32,8 @@ pub(super) struct Originals {
     pub ranks: BTreeMap<String, SavedRank>,
     /// By systemd unit.
     pub units: BTreeMap<String, SavedProperty>,
+    /// By workload path.
+    pub threads: BTreeMap<String, SavedThreads>,
     /// By [`SavedKnob::key`].
     pub knobs: BTreeMap<String, SavedKnob>,
     /// Cgroups in whose `cgroup.subtree_control` Colo enabled a controller.
@@ -66,6 +68,14 @@ pub(super) struct SavedRank {
     pub applied: Rank,
     /// What it had just before, and still has if the agent died between this record and the write.
     pub before: Rank,
+}
+
+/// A cgroup whose threads have `SCHED_IDLE`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct SavedThreads {
+    pub cgroup: Cgroup,
+    /// By id: the policies of those that were not `SCHED_OTHER`.
+    pub unusual: BTreeMap<i32, super::threads::Policy>,
 }
 
 /// As [`SavedRank`], for any other file of a cgroup.

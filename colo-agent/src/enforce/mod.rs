@@ -12,17 +12,23 @@ mod jobs;
 mod journal;
 mod knobs;
 mod network;
+mod nudge;
 mod qdisc;
+mod threads;
 mod transient;
 mod units;
 
-use std::path::Path;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::Path,
+};
 
 use anyhow::Result;
 
 use self::{datapath::Datapath, journal::Journal};
 pub(crate) use self::{
     network::probe_network,
+    nudge::Nudgers,
     transient::{GUARD_FLAG, Transient, guard},
 };
 use crate::{
@@ -40,6 +46,8 @@ pub(crate) struct Enforcer {
     /// Loaded when there is first something to pace.
     datapath: Option<Datapath>,
     fq_refused: qdisc::Refusals,
+    /// By workload path: the threads that had `SCHED_IDLE` in the last pass.
+    idled: BTreeMap<String, BTreeSet<i32>>,
     /// What could not be put back since [`Self::finish_pass`].
     problems: Vec<String>,
 }
@@ -62,7 +70,14 @@ impl Enforcer {
     }
 
     fn with(journal: Journal, log: Log) -> Self {
-        Self { journal, log, datapath: None, fq_refused: <_>::default(), problems: Vec::new() }
+        Self {
+            journal,
+            log,
+            datapath: None,
+            fq_refused: <_>::default(),
+            idled: BTreeMap::new(),
+            problems: Vec::new(),
+        }
     }
 
     /// Brings the journal up to date, and returns what could not be put back.

@@ -2,8 +2,8 @@
 //!
 //! A batch workload is made idle, so that its siblings preempt it at once. Inside one that is
 //! already batch, idleness would only hide the levels, so there it gets a weight in proportion to
-//! its level. Rank counts among siblings alone: a workload whose parent competes with other online
-//! work is degraded.
+//! its level. Rank counts among siblings alone, so where its parent competes with other online work
+//! its threads get `SCHED_IDLE` too. Unless that parent has the least weight, it is then degraded.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -28,8 +28,8 @@ pub(crate) struct Plan {
     pub ranks: BTreeMap<String, Ranking>,
     /// By workload path, for those that systemd must be asked to rank.
     pub units: BTreeMap<String, UnitRanking>,
-    /// Batch workloads that get next to no share of a CPU that online work wants.
-    pub yielding: BTreeSet<String>,
+    /// By workload path: the cgroups whose threads get `SCHED_IDLE`.
+    pub threads: BTreeMap<String, Cgroup>,
     /// How well each batch workload will yield, if the plan is carried out.
     pub health: BTreeMap<String, Health>,
 }
@@ -82,7 +82,15 @@ pub(crate) fn plan(inventory: &Inventory, snapshot: &Snapshot) -> Plan {
         let health = match outer {
             // It yields as well as the outermost batch workload does, whatever its own weight.
             Some(outer) => plan.health[outer].clone(),
-            None => layout(path, &batch, snapshot).or_worse(ranked.unwrap_or_else(|health| health)),
+            None => {
+                let health =
+                    layout(path, &batch, snapshot).or_worse(ranked.unwrap_or_else(|health| health));
+                if health != Health::ENFORCED && !is_kubelets(path) {
+                    let node = snapshot.nodes.get(path);
+                    plan.threads.extend(node.map(|node| (path.clone(), node.cgroup.clone())));
+                }
+                health
+            }
         };
         plan.health.insert(path.clone(), health);
     }
@@ -187,6 +195,8 @@ fn is_kubelets(path: &str) -> bool {
 
 /// Whether being idle among its siblings puts `path` below all online work.
 fn layout(path: &str, batch: &BTreeSet<&str>, snapshot: &Snapshot) -> Health {
+    let least = Rank::Weight(if snapshot.controller == Controller::V1 { 2 } else { 1 });
+    let mut health = Health::ENFORCED;
     for above in cgroup::ancestors(path) {
         let Some(node) = snapshot.nodes.get(above).filter(|node| node.rank != Some(Rank::Idle))
         else {
@@ -198,6 +208,12 @@ fn layout(path: &str, batch: &BTreeSet<&str>, snapshot: &Snapshot) -> Health {
         let rival = rivals.find(|rival| rival != "init.scope" && !batch.contains(&**rival));
         let in_root = prefix.is_empty() && snapshot.work_in_root;
         if let Some(rival) = rival.or(in_root.then(|| "the processes in the root cgroup".into())) {
+            if node.rank == Some(least) && snapshot.nudges {
+                health = Health::enforced(format!(
+                    "by the least weight of {above}, SCHED_IDLE and nudging"
+                ));
+                continue;
+            }
             return Health::degraded(
                 format!(
                     "it yields inside {above}, but competes at that cgroup's rank with online \
@@ -210,7 +226,7 @@ fn layout(path: &str, batch: &BTreeSet<&str>, snapshot: &Snapshot) -> Health {
             );
         }
     }
-    Health::ENFORCED
+    health
 }
 
 #[cfg(test)]

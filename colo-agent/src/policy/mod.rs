@@ -2,5 +2,7 @@
 
 pub(crate) mod cpu;
 pub(crate) mod eviction;
+pub(crate) mod harm;
 pub(crate) mod measures;
 pub(crate) mod network;
+pub(crate) mod rein;

@@ -4,7 +4,10 @@
 
 use std::{io, ops::AddAssign};
 
-use colo_common::units::{Class, Level};
+use colo_common::{
+    kernel::delay::{self, BUCKETS},
+    units::{Class, Level},
+};
 use serde::{Deserialize, Serialize};
 
 use crate::config::Limits;
@@ -251,7 +254,14 @@ pub(crate) struct Waits {
     pub total_ns: u64,
     /// Each wait is counted once, under its main cause. Entry `i` counts those shorter than
     /// 1024 * 2^i ns that no earlier entry does, and the last counts the rest.
-    pub histogram: Vec<u64>,
+    pub histogram: [u64; BUCKETS],
+}
+
+impl AddAssign<delay::Waits> for Waits {
+    fn add_assign(&mut self, one_cpu: delay::Waits) {
+        self.total_ns += one_cpu.total_ns;
+        self.histogram.iter_mut().zip(one_cpu.histogram).for_each(|(sum, count)| *sum += count);
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

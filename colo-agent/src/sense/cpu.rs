@@ -49,6 +49,8 @@ pub(crate) struct Snapshot {
     pub systemd: Option<u32>,
     /// By path: the batch workloads that are its units, each with its name and its v2 cgroup.
     pub units: BTreeMap<String, (String, Cgroup)>,
+    /// Whether the control loop nudges batch off a CPU that online work waits for.
+    pub nudges: bool,
 }
 
 pub(crate) fn read(
@@ -98,6 +100,7 @@ pub(crate) fn read(
         work_in_root,
         systemd,
         units: units.collect(),
+        nudges: false,
     }
 }
 

@@ -1,6 +1,8 @@
 //! Reads the kernel, and does nothing else.
 
+pub(crate) mod cores;
 pub(crate) mod cpu;
+pub(crate) mod delay;
 mod ethtool;
 pub(crate) mod links;
 pub(crate) mod tc;

@@ -57,6 +57,17 @@ impl Members {
         self.iter().filter(|member| member.level.is_none())
     }
 
+    /// The batch workloads that are not inside another.
+    pub(crate) fn outermost_batch(&self) -> impl Iterator<Item = &Member> {
+        let is_batch = |path: &str| self.get(path).is_some_and(|member| member.level.is_some());
+        self.iter()
+            .filter(move |it| it.level.is_some() && !cgroup::ancestors(&it.path).any(is_batch))
+    }
+
+    pub(crate) fn want_whole_cores(&self) -> bool {
+        self.online().any(|member| member.traits.wants_whole_cores())
+    }
+
     pub(crate) fn batch(&self) -> impl Iterator<Item = (&Member, Level)> {
         self.iter().filter_map(|member| Some((member, member.level?)))
     }

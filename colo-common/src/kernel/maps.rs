@@ -9,6 +9,16 @@ pub const MAX_WORKLOADS: u32 = 4096;
 /// How far below the root a workload's own cgroup may be. Its descendants may be at any depth.
 pub const MAX_DEPTH: u32 = 32;
 
+/// The id of the root cgroup, which holds the kernel's own threads and sockets.
+pub const ROOT_CGROUP: u64 = 1;
+
+/// An id's place in a table of `entries`, a power of two. Ids come in steps, so they are mixed.
+#[inline(always)]
+#[expect(clippy::cast_possible_truncation, reason = "only the top bits are left")]
+pub const fn spread(id: u64, entries: u32) -> u32 {
+    (id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - entries.ilog2())) as u32
+}
+
 /// How one device is paced. Keyed by interface index; the packet path only reads it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,6 +75,8 @@ pub struct LinkLocal {
 
 #[cfg(feature = "aya")]
 mod pod {
+    use crate::kernel::delay;
+
     macro_rules! pod {
         ($($layout:ty),*) => {$(
             // SAFETY: the type is `repr(C)` and made of integers, so any bytes are a valid value.
@@ -72,4 +84,5 @@ mod pod {
         )*};
     }
     pod!(super::LinkConfig, super::LinkState, super::LinkLocal, super::Counters, super::super::Tag);
+    pod!(delay::Offsets, delay::Who, delay::Delay, delay::Blame);
 }

@@ -4,9 +4,13 @@
 //! is inlined, because the verifier allows no call while a spin lock is held.
 
 mod clock;
+pub mod delay;
 mod maps;
 mod tag;
 
 pub use clock::{Clock, Cost, Pacing, Packet, Verdict};
 pub use maps::*;
 pub use tag::{FLOW_ENTRIES, FlowEntry, Tag};
+
+#[cfg(test)]
+pub(crate) use clock::tests::seeded;

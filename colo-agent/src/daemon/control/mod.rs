@@ -7,6 +7,7 @@ mod boost;
 mod delay;
 mod eviction;
 mod incidents;
+mod probe;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -50,8 +51,6 @@ pub(super) struct Scene {
     pub root: Option<Cgroup>,
     /// Whether the controllers are on cgroup v1, which leaves v2 only its core files.
     pub hybrid: bool,
-    /// Batch workloads whose rank leaves them next to no share of a CPU that online wants.
-    pub yielding: BTreeSet<String>,
     /// The workload that holds the agent. Harm to it is nobody's concern.
     pub own: Option<String>,
 }
@@ -65,6 +64,8 @@ pub(super) struct Report {
     /// What is being done to each workload, in words.
     pub measures: BTreeMap<String, Vec<String>>,
     pub problems: Vec<String>,
+    /// Whether batch is made to give way at once where it runs ahead of online work.
+    pub nudges: bool,
     /// When the loop last ran.
     pub at: Option<Instant>,
 }
@@ -74,6 +75,8 @@ struct Tick<'a> {
     /// Since the loop began, on the monotonic clock.
     now: Duration,
     scene: &'a Scene,
+    /// Whether the scene differs from the last turn's.
+    is_new_scene: bool,
     log: &'a Log,
     /// `None` in a dry run.
     enforcer: Option<&'a mut Enforcer>,
@@ -176,11 +179,11 @@ impl Loop {
         let (start, mut parts) = (Instant::now(), Parts::default());
         let (mut scene, mut next) = (None, Duration::MAX);
         loop {
-            let mut _done = None;
+            let mut done = None;
             match inbox.recv_timeout(next.saturating_sub(start.elapsed())) {
-                Ok(Message::Scene(new, done)) => (scene, _done) = (Some(new), Some(done)),
+                Ok(Message::Scene(new, sender)) => (scene, done) = (Some(new), Some(sender)),
                 Ok(Message::Delays(reply)) => {
-                    drop(reply.send(parts.delay.histograms()));
+                    drop(reply.send(parts.delay.watch.delays()));
                     if start.elapsed() < next {
                         continue;
                     }
@@ -189,7 +192,7 @@ impl Loop {
                 Err(RecvTimeoutError::Disconnected) => break,
             }
             if let Some(scene) = &scene {
-                next = self.turn(&mut parts, scene, start.elapsed());
+                next = self.turn(&mut parts, scene, done.is_some(), start.elapsed());
             }
         }
         drop(parts);
@@ -197,19 +200,30 @@ impl Loop {
     }
 
     /// Returns when the next turn is due.
-    fn turn(&mut self, parts: &mut Parts, scene: &Scene, now: Duration) -> Duration {
+    fn turn(
+        &mut self,
+        parts: &mut Parts,
+        scene: &Scene,
+        is_new_scene: bool,
+        now: Duration,
+    ) -> Duration {
         let enforcer = self.transient.as_mut().map(|transient| &mut transient.enforcer);
-        let mut tick = Tick { now, scene, log: &self.log, enforcer, next: now + TICK };
+        let mut tick =
+            Tick { now, scene, is_new_scene, log: &self.log, enforcer, next: now + TICK };
         let mut measures = Measures::default();
-        parts.delay.tick(&mut tick, &mut measures);
-        parts.incidents.tick(&mut tick, parts.delay.has_probe(), &mut measures);
+        parts.delay.tick(&tick, &mut measures);
+        parts.incidents.tick(&mut tick, parts.delay.watch.has_probe(), &mut measures);
         parts.eviction.tick(&mut tick, &mut measures);
         let mut knobs = measures.knobs(&scene.members, |cgroup, knob| tick.owners(cgroup, knob));
         knobs.extend(parts.boost.tick(&mut tick));
         let next = tick.next;
 
         let (failed, mut problems) = self.apply(&knobs);
-        let mut report = Report { at: Some(Instant::now()), ..Report::default() };
+        let mut report = Report {
+            at: Some(Instant::now()),
+            nudges: parts.delay.watch.nudges(),
+            ..Report::default()
+        };
         for setting in knobs.into_values().filter(|it| !failed.contains_key(&it.workload)) {
             report.measures.entry(setting.workload).or_default().push(setting.action);
         }

@@ -28,6 +28,7 @@ fn host(batch: &[(&str, u8)]) -> (Inventory, Snapshot) {
             work_in_root: false,
             systemd: None,
             units: BTreeMap::new(),
+            nudges: true,
         },
     )
 }
@@ -123,4 +124,19 @@ fn a_container_whose_runtime_sets_a_weight_is_not_made_idle() {
         node(&mut snapshot, &path).rank = Some(Rank::Weight(current));
         assert_eq!(plan(&inventory, &snapshot).ranks[&path].rank, want);
     }
+}
+
+#[test]
+fn threads_are_idled_only_where_the_cgroups_rank_does_not_hold() {
+    let (inventory, mut snapshot) = host(&[("top", 3), ("p/job", 3), ("p/job/part", 1)]);
+    assert!(plan(&inventory, &snapshot).threads.is_empty());
+
+    node(&mut snapshot, "p").busy_siblings = vec!["web".into()];
+    node(&mut snapshot, "p").rank = Some(Rank::Weight(1));
+    let pod = plan(&inventory, &snapshot);
+    assert_eq!(pod.threads.keys().collect::<Vec<_>>(), ["p/job"]);
+    assert_eq!(pod.health["p/job"].state, State::Enforced);
+
+    snapshot.nudges = false;
+    assert_eq!(plan(&inventory, &snapshot).health["p/job"].state, State::Degraded);
 }

@@ -10,7 +10,7 @@ use super::*;
 const MBIT: u64 = 1_000_000;
 const START: u64 = 1000 * MS;
 
-pub(in crate::kernel) fn seeded() -> Config {
+pub(crate) fn seeded() -> Config {
     Config {
         cases: 64,
         rng_seed: RngSeed::Fixed(1),

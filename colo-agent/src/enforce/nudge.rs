@@ -1,0 +1,86 @@
+//! Makes the scheduler choose again when it has put batch ahead of online work.
+//!
+//! Batch's rank leaves it a sliver of a contested CPU, but the scheduler pays that out a whole tick
+//! at a time, and the request that waits those milliseconds is the service's tail. So the probe
+//! wakes a real-time thread on that CPU, which preempts batch by waking and goes back to sleep.
+//! Batch gets the same share, in pieces of microseconds, and nobody's rank is changed.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, PipeReader, PipeWriter},
+    os::fd::AsFd,
+    sync::{Arc, Mutex, PoisonError},
+    thread::{self, JoinHandle},
+    time::Duration,
+};
+
+use anyhow::{Context, Result};
+use aya::maps::RingBuf;
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sched::{CpuSet, sched_setaffinity},
+    unistd::{Pid, SysconfVar, sysconf},
+};
+
+use super::threads::Policy;
+use crate::sense::delay::Bells;
+
+/// What batch may run for before the scheduler is asked again.
+const SLICE: Duration = Duration::from_micros(50);
+
+/// The threads, by CPU. They end when this is dropped.
+pub(crate) struct Nudgers {
+    bells: Arc<Mutex<Bells>>,
+    alive: (PipeReader, PipeWriter),
+    /// `None` for one that has failed, which is not tried again.
+    threads: BTreeMap<u32, Option<JoinHandle<Result<()>>>>,
+}
+
+impl Nudgers {
+    pub(crate) fn new(bells: Arc<Mutex<Bells>>) -> Result<Self> {
+        Ok(Self { bells, alive: io::pipe()?, threads: BTreeMap::new() })
+    }
+
+    /// Gives a CPU its thread. Returns whether it had none.
+    pub(crate) fn cover(&mut self, cpu: u32) -> Result<bool> {
+        if self.threads.contains_key(&cpu) {
+            return Ok(false);
+        }
+        let (bells, alive) = (Arc::clone(&self.bells), self.alive.0.try_clone()?);
+        let thread = thread::Builder::new().name(format!("nudge/{cpu}")).stack_size(128 << 10);
+        self.threads.insert(cpu, Some(thread.spawn(move || serve(cpu, &bells, &alive))?));
+        Ok(true)
+    }
+
+    /// Fails once for each thread that has failed.
+    pub(crate) fn check(&mut self) -> Result<()> {
+        let mut ended =
+            self.threads.values_mut().filter_map(|it| it.take_if(|it| it.is_finished()));
+        ended.try_for_each(|thread| thread.join().ok().context("a nudging thread crashed")?)
+    }
+}
+
+fn serve(cpu: u32, bells: &Mutex<Bells>, alive: &PipeReader) -> Result<()> {
+    let page = sysconf(SysconfVar::PAGE_SIZE)?.context("the page size is unknown")?;
+    let mut bell = RingBuf::create(page.try_into()?, 0)?;
+    // This waits for an RCU grace period, which is why the control loop does not do it.
+    bells.lock().unwrap_or_else(PoisonError::into_inner).set(cpu, &bell, 0)?;
+
+    let mut only = CpuSet::new();
+    only.set(cpu as usize)?;
+    sched_setaffinity(Pid::from_raw(0), &only)
+        .with_context(|| format!("the agent may not run on CPU {cpu}"))?;
+    Policy::LOWEST_REAL_TIME.give(0).context("the agent may not use SCHED_FIFO")?;
+    loop {
+        while std::iter::from_fn(|| bell.next().map(drop)).count() > 0 {
+            thread::sleep(SLICE);
+        }
+        let mut watched =
+            [bell.as_fd(), alive.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+        match poll(&mut watched, PollTimeout::NONE) {
+            Ok(_) if watched[1].any() != Some(false) => return Ok(()),
+            Ok(_) | Err(nix::errno::Errno::EINTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Gives batch's threads `SCHED_IDLE`, and takes it back.
+//!
+//! New threads inherit it and so have no original of their own. The journal holds the cgroup, and
+//! the threads that were anything but `SCHED_OTHER`.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::{Enforcer, journal::SavedThreads};
+use crate::{
+    cgroup::Cgroup,
+    report::{api::Health, events::Event},
+};
+
+/// A thread can be forked from one that has not been reached yet, so a change takes a few sweeps.
+const MAX_SWEEPS: usize = 8;
+
+/// A scheduling policy with its flags, and its real-time priority. The nice value is left alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Policy {
+    policy: i32,
+    priority: i32,
+}
+
+impl Policy {
+    pub(super) const LOWEST_REAL_TIME: Self = Self { policy: libc::SCHED_FIFO, priority: 1 };
+
+    /// `None` if the thread is gone. libc's wrappers are stubs under musl.
+    fn of(thread: i32) -> Option<Self> {
+        let mut priority = 0;
+        // SAFETY: the kernel's `sched_param` is one int.
+        let policy = unsafe {
+            libc::syscall(libc::SYS_sched_getparam, thread, &raw mut priority);
+            libc::syscall(libc::SYS_sched_getscheduler, thread)
+        };
+        Some(Self { policy: policy.try_into().ok().filter(|policy| *policy >= 0)?, priority })
+    }
+
+    /// Succeeds if the thread is gone.
+    pub(super) fn give(self, thread: i32) -> io::Result<()> {
+        // SAFETY: the kernel's `sched_param` is one int.
+        let outcome = unsafe {
+            libc::syscall(
+                libc::SYS_sched_setscheduler,
+                thread,
+                self.policy,
+                &raw const self.priority,
+            )
+        };
+        let error = io::Error::last_os_error();
+        if outcome == 0 || error.raw_os_error() == Some(libc::ESRCH) { Ok(()) } else { Err(error) }
+    }
+
+    fn is(self, policy: i32) -> bool {
+        self.policy & !libc::SCHED_RESET_ON_FORK == policy
+    }
+
+    fn changed_to(self, policy: i32) -> Self {
+        Self { policy: policy | (self.policy & libc::SCHED_RESET_ON_FORK), priority: 0 }
+    }
+}
+
+impl Enforcer {
+    /// `plan` has cgroups by workload path. Returns, by path, what failed.
+    pub(super) fn idle_threads(
+        &mut self,
+        plan: &BTreeMap<String, Cgroup>,
+    ) -> BTreeMap<String, Health> {
+        let saved = self.journal.originals().threads.iter();
+        let unwanted = saved.filter(|(path, saved)| plan.get(*path) != Some(&saved.cgroup));
+        for (path, saved) in unwanted.map(|(a, b)| (a.clone(), b.clone())).collect::<Vec<_>>() {
+            let released = self.release_threads(&path, &saved);
+            self.note(released.with_context(|| format!("cannot take SCHED_IDLE from {path}")));
+        }
+        let failures = plan.iter().filter_map(|(path, cgroup)| {
+            Some((path.clone(), Health::failed(&self.idle_cgroup(path, cgroup).err()?)))
+        });
+        failures.collect()
+    }
+
+    fn idle_cgroup(&mut self, path: &str, cgroup: &Cgroup) -> Result<()> {
+        let earlier = self.journal.originals().threads.get(path).cloned();
+        let mut is_first = earlier.is_none();
+        let mut saved =
+            earlier.unwrap_or(SavedThreads { cgroup: cgroup.clone(), unusual: BTreeMap::new() });
+        for _ in 0..MAX_SWEEPS {
+            let present = cgroup.threads();
+            // One that was moved out would take `SCHED_IDLE` into an online workload.
+            let seen = self.idled.insert(path.into(), present.clone()).unwrap_or_default();
+            release(&seen - &present, &saved)?;
+            saved.unusual.retain(|thread, _| present.contains(thread));
+
+            let policies = present.iter().filter_map(|&it| Some((it, Policy::of(it)?)));
+            // A deadline thread has passed the kernel's admission test, and could not be put back.
+            let (idle, others): (Vec<_>, Vec<_>) = policies
+                .filter(|(_, policy)| !policy.is(libc::SCHED_DEADLINE))
+                .partition(|(_, policy)| policy.is(libc::SCHED_IDLE));
+            saved.unusual.extend(idle.into_iter().filter(|_| is_first));
+            saved.unusual.extend(others.iter().copied().filter(|it| !it.1.is(libc::SCHED_OTHER)));
+            if self.journal.originals().threads.get(path) != Some(&saved) {
+                self.journal.record(|all| _ = all.threads.insert(path.into(), saved.clone()))?;
+            }
+            for (thread, policy) in &others {
+                let given = policy.changed_to(libc::SCHED_IDLE).give(*thread);
+                given.with_context(|| format!("cannot give thread {thread} SCHED_IDLE"))?;
+            }
+            if std::mem::take(&mut is_first) {
+                let event = Event::action("gave its threads SCHED_IDLE").about(path);
+                self.log.record(event.because("its cgroup's rank does not hold where it is"));
+            }
+            if others.is_empty() {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    fn release_threads(&mut self, path: &str, saved: &SavedThreads) -> Result<()> {
+        release(self.idled.remove(path).unwrap_or_default(), saved)?;
+        if saved.cgroup.exists() {
+            for _ in 0..MAX_SWEEPS {
+                if release(saved.cgroup.threads(), saved)? == 0 {
+                    break;
+                }
+            }
+            self.log.record(Event::action("put its threads' policies back").about(path));
+        }
+        self.journal.forget(|originals| _ = originals.threads.remove(path));
+        Ok(())
+    }
+}
+
+/// Returns how many it changed.
+fn release(threads: BTreeSet<i32>, saved: &SavedThreads) -> Result<usize> {
+    let mut changed = 0;
+    for thread in threads {
+        let Some(now) = Policy::of(thread).filter(|now| now.is(libc::SCHED_IDLE)) else { continue };
+        let original = saved.unusual.get(&thread).copied();
+        let original = original.unwrap_or(now.changed_to(libc::SCHED_OTHER));
+        if original != now {
+            original.give(thread).with_context(|| format!("thread {thread} keeps SCHED_IDLE"))?;
+            changed += 1;
+        }
+    }
+    Ok(changed)
+}

@@ -1,0 +1,194 @@
+//! Reins in the batch workloads that delay online work, and lets them out again.
+//!
+//! Of those that did the harm, the lowest level goes first, one step at a time. A step takes whole
+//! physical cores, those on which the harm was done, so that online wakes on a free one. The node
+//! has one list of cleared cores, so all culprits leave the same ones. On its last core a culprit's
+//! quota is halved, down to the floor; past that, it is offered for eviction.
+//!
+//! After ten calm seconds the steps are undone, one every two. Each relapse doubles the ten.
+
+use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
+
+use super::{
+    eviction::{Cause, Need},
+    harm::Harm,
+    measures::Measures,
+};
+use crate::{cpuset::CpuSet, report::api::Health, sense::cores::Core, workload::Members};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+const MAX_PATIENCE: Duration = Duration::from_secs(320);
+const STEP_BACK: Duration = Duration::from_secs(2);
+/// How long after its last step back a workload's record is kept.
+const PROBATION: Duration = Duration::from_secs(60);
+
+pub(crate) fn on_cgroup_v1() -> Health {
+    Health::degraded(
+        "delay is measured, but reining batch in takes the cgroup v2 controllers",
+        "boot with systemd.unified_cgroup_hierarchy=1",
+    )
+}
+
+/// What a decision rests on, besides the harm.
+pub(crate) struct Node<'a> {
+    pub members: &'a Members,
+    pub cores: &'a [Core],
+    /// The CPUs that a workload would have without its rein.
+    pub allowed: &'a dyn Fn(&str) -> CpuSet,
+    /// In millicores.
+    pub floor: u64,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Reins {
+    /// In the order in which they were cleared.
+    cleared: Vec<CpuSet>,
+    reins: BTreeMap<String, Rein>,
+}
+
+#[derive(Debug, Default)]
+struct Rein {
+    /// How many of the cleared cores it must keep off.
+    depth: usize,
+    /// In millicores, each lower than the last.
+    quotas: Vec<u64>,
+    evidence: String,
+    patience: Duration,
+    /// When it next gets a step back or, if it is free, is forgotten.
+    due: Duration,
+    is_easing: bool,
+}
+
+impl Rein {
+    fn is_free(&self) -> bool {
+        self.depth == 0 && self.quotas.is_empty()
+    }
+}
+
+/// `allowed` without the `cleared` cores, but never without all of them.
+fn remaining(allowed: CpuSet, cleared: &[CpuSet]) -> CpuSet {
+    cleared.iter().fold(allowed, |left, core| {
+        Some(left.without(core)).filter(|fewer| !fewer.is_empty()).unwrap_or(left)
+    })
+}
+
+impl Reins {
+    pub(crate) fn is_idle(&self) -> bool {
+        self.reins.is_empty()
+    }
+
+    /// Takes a step against the harm. If there is none left to take, returns the need to evict.
+    pub(crate) fn answer(&mut self, harm: &Harm, node: &Node, now: Duration) -> Option<Need> {
+        let level = |path: &str| node.members.get(path).and_then(|member| member.level);
+        let mut culprits = harm.culprits();
+        culprits.retain(|(path, _)| level(path).is_some());
+        culprits.sort_by_key(|(path, _)| level(path));
+        let mut stepped = false;
+        for peers in culprits.chunk_by(|a, b| level(&a.0) == level(&b.0)) {
+            for (path, waited) in peers {
+                stepped |= self.tighten(path, harm, *waited, node, now);
+            }
+            if stepped {
+                return None;
+            }
+        }
+        let amount = culprits.iter().map(|(_, waited)| *waited).max()?;
+        Some(Need {
+            cause: Cause::Interference,
+            amount,
+            candidates: culprits,
+            within: None,
+            evidence: format!("even at the floor, {}", harm.evidence(amount)),
+        })
+    }
+
+    /// Returns whether there was a step to take.
+    fn tighten(
+        &mut self,
+        path: &str,
+        harm: &Harm,
+        waited: u64,
+        node: &Node,
+        now: Duration,
+    ) -> bool {
+        let allowed = (node.allowed)(path);
+        let rein = self.reins.entry(path.into()).or_default();
+        if std::mem::take(&mut rein.is_easing) {
+            rein.patience *= 2;
+        }
+        rein.patience = rein.patience.clamp(PATIENCE, MAX_PATIENCE);
+        rein.due = now + rein.patience;
+
+        let before = remaining(allowed.clone(), &self.cleared[..rein.depth]);
+        if remaining(allowed.clone(), &self.cleared) == before {
+            self.cleared.extend(to_clear(&before, &harm.waits[path], node.cores));
+        }
+        if remaining(allowed, &self.cleared) != before {
+            rein.depth = self.cleared.len();
+        } else {
+            let quota = rein.quotas.last().copied().unwrap_or(1000 * before.len() as u64);
+            if quota <= node.floor {
+                return false;
+            }
+            rein.quotas.push((quota / 2).max(node.floor));
+        }
+        rein.evidence = harm.evidence(waited);
+        true
+    }
+
+    /// Eases whatever is due, and states what still holds.
+    pub(crate) fn hold(&mut self, node: &Node, now: Duration, measures: &mut Measures) {
+        self.reins.retain(|path, rein| {
+            let is_batch = node.members.get(path).is_some_and(|member| member.level.is_some());
+            is_batch && !(rein.is_free() && now >= rein.due)
+        });
+        for (path, rein) in self.reins.iter_mut().filter(|(_, rein)| !rein.is_free()) {
+            if now >= rein.due {
+                if rein.quotas.pop().is_none() {
+                    rein.depth -= rein.depth.div_ceil(4);
+                }
+                rein.evidence = "online work has not waited behind it since".into();
+                rein.is_easing = true;
+                rein.due = now + if rein.is_free() { PROBATION } else { STEP_BACK };
+            }
+            if rein.depth > 0 {
+                let cpus = remaining((node.allowed)(path), &self.cleared[..rein.depth]);
+                measures.cpus.insert(path.clone(), (cpus, rein.evidence.clone()));
+                measures.culprits.insert(path.clone());
+            }
+            if let Some(&quota) = rein.quotas.last() {
+                measures.throttle(path, quota.max(node.floor), &rein.evidence);
+            }
+        }
+        self.cleared.truncate(self.reins.values().map(|rein| rein.depth).max().unwrap_or(0));
+    }
+}
+
+/// Up to a quarter of the cores in `left`, the most blamed first, and never the last. The last of
+/// a NUMA node goes only when no other will do, since the workload's memory may be there.
+fn to_clear(left: &CpuSet, waits: &BTreeMap<u32, u64>, cores: &[Core]) -> Vec<CpuSet> {
+    let held: Vec<_> = cores.iter().filter(|core| !core.cpus.is_disjoint(left)).collect();
+    let blame = |core: &Core| core.cpus.iter().filter_map(|cpu| waits.get(cpu)).sum::<u64>();
+    let mut blamed: Vec<_> = held.iter().filter(|core| blame(core) > 0).collect();
+    blamed.sort_by_key(|core| Reverse(blame(core)));
+    let mut on_node = BTreeMap::<u32, usize>::new();
+    held.iter().for_each(|core| *on_node.entry(core.node).or_default() += 1);
+    let spare = blamed.iter().filter(|core| {
+        on_node.get_mut(&core.node).is_some_and(|count| {
+            *count -= 1;
+            *count > 0
+        })
+    });
+    let spare: Vec<_> = spare.copied().collect();
+    let chosen = if spare.is_empty() { blamed } else { spare };
+    let most = held.len().div_ceil(4).min(held.len().saturating_sub(1));
+    chosen.into_iter().take(most).map(|core| core.cpus.clone()).collect()
+}
+
+/// The cores that hold any of `cpus`.
+pub(crate) fn whole_cores(cpus: &CpuSet, cores: &[Core]) -> CpuSet {
+    cores.iter().map(|core| &core.cpus).filter(|core| !core.is_disjoint(cpus)).collect()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,148 @@
+//! The run-queue probe. It is not pinned, so it ends with the agent.
+
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Mutex},
+};
+
+use anyhow::{Context, Result};
+use aya::{
+    Btf, Ebpf, EbpfLoader, Endianness,
+    maps::{Array, ArrayOfMaps, HashMap, MapData, PerCpuHashMap, RingBuf},
+    programs::BtfTracePoint,
+};
+use colo_common::kernel::{
+    MAX_WORKLOADS,
+    delay::{Blame, Delay, Offsets, THROTTLES_PER_CPU, Who},
+};
+
+use crate::{
+    bpf,
+    report::api::{self, Health},
+};
+
+static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/sched.o");
+const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
+const ON_WAKE_UP: &str = "colo_sched_wake";
+const PROGRAMS: [(&str, &str); 3] = [
+    ("colo_sched_switch", "sched_switch"),
+    ("colo_sched_move", "sched_migrate_task"),
+    (ON_WAKE_UP, "sched_wakeup"),
+];
+
+/// By CPU: the ring on which the probe reports that batch runs ahead of online work there.
+pub(crate) type Bells = ArrayOfMaps<MapData, RingBuf<MapData>>;
+
+pub(crate) struct Probe {
+    object: Ebpf,
+    cpus: usize,
+    workloads: HashMap<MapData, u64, Who>,
+    generation: Array<MapData, u64>,
+    delays: PerCpuHashMap<MapData, u64, Delay>,
+    blame: HashMap<MapData, Blame, u64>,
+    bells: Option<Arc<Mutex<Bells>>>,
+    /// What `workloads` holds.
+    known: BTreeMap<u64, Who>,
+}
+
+impl Probe {
+    /// Keeps a core busy for some tens of milliseconds.
+    pub(crate) fn load() -> Result<Self, Health> {
+        Self::attach().map_err(|error| {
+            Health::unsupported(
+                format!("run-queue delay cannot be measured: {error:#}"),
+                "use a kernel with CONFIG_DEBUG_INFO_BTF, CONFIG_BPF_EVENTS and CONFIG_SCHED_INFO, \
+                 and give the agent CAP_BPF and CAP_PERFMON",
+            )
+        })
+    }
+
+    fn attach() -> Result<Self> {
+        let btf = std::fs::read(KERNEL_BTF).with_context(|| format!("cannot read {KERNEL_BTF}"))?;
+        let offsets = Offsets::from_btf(&btf)?;
+        let btf = Btf::parse(&btf, Endianness::default())?;
+        let cpus = bpf::cpus()?;
+        let count = u32::try_from(cpus)?;
+        let mut object = EbpfLoader::new()
+            .btf(None)
+            .override_global("OFFSETS", &offsets, true)
+            .map_max_entries("HISTORIES", count)
+            .map_max_entries("BELLS", count)
+            .map_max_entries("THROTTLES", count * THROTTLES_PER_CPU)
+            .load(OBJECT)
+            .context("cannot create the BPF maps")?;
+        for (name, tracepoint) in PROGRAMS {
+            let program: &mut BtfTracePoint = bpf::program(&mut object, name)?;
+            program.load(tracepoint, &btf).with_context(|| format!("the kernel refused {name}"))?;
+            if name != ON_WAKE_UP {
+                program.attach().with_context(|| format!("cannot attach to {tracepoint}"))?;
+            }
+        }
+        Ok(Self {
+            cpus,
+            workloads: bpf::take(&mut object, "WORKLOADS")?,
+            generation: bpf::take(&mut object, "GENERATION")?,
+            delays: bpf::take(&mut object, "DELAYS")?,
+            blame: bpf::take(&mut object, "BLAME")?,
+            bells: None,
+            known: BTreeMap::new(),
+            object,
+        })
+    }
+
+    /// From the first call on, wake-ups are watched too.
+    pub(crate) fn bells(&mut self) -> Result<Arc<Mutex<Bells>>> {
+        if let Some(bells) = &self.bells {
+            return Ok(Arc::clone(bells));
+        }
+        bpf::program::<BtfTracePoint>(&mut self.object, ON_WAKE_UP)?.attach()?;
+        let bells: Bells = bpf::take(&mut self.object, "BELLS")?;
+        Ok(Arc::clone(self.bells.insert(Arc::new(bells.into()))))
+    }
+
+    /// If they do not all fit, those that come first are measured.
+    pub(crate) fn set_workloads(&mut self, workloads: impl Iterator<Item = Who>) -> Result<()> {
+        let wanted = workloads.take(MAX_WORKLOADS as usize).map(|who| (who.cgroup(), who));
+        let wanted: BTreeMap<_, _> = wanted.collect();
+        if wanted == self.known {
+            return Ok(());
+        }
+        for (id, _) in self.known.extract_if(.., |id, _| !wanted.contains_key(id)) {
+            // These fail only if the key is already gone.
+            let _ = (self.workloads.remove(&id), self.delays.remove(&id));
+        }
+        let added = wanted.into_iter().try_for_each(|(id, who)| {
+            if !self.known.contains_key(&id) {
+                self.delays.insert(id, bpf::zeroes(self.cpus)?, 0)?;
+            }
+            if self.known.get(&id) != Some(&who) {
+                self.workloads.insert(id, who, 0)?;
+                self.known.insert(id, who);
+            }
+            anyhow::Ok(())
+        });
+        self.generation.set(0, self.generation.get(&0, 0)? + 1, 0)?;
+        added.context("cannot update the BPF map of workloads")
+    }
+
+    /// How long online work has waited behind batch since the last call, in nanoseconds.
+    pub(crate) fn take_blame(&mut self) -> Vec<(Blame, u64)> {
+        let keys: Vec<_> = self.blame.keys().map_while(Result::ok).collect();
+        let take = |key| {
+            let waited = self.blame.get(&key, 0).ok()?;
+            self.blame.remove(&key).ok().map(|()| (key, waited))
+        };
+        keys.into_iter().filter_map(take).collect()
+    }
+
+    pub(crate) fn delay(&self, cgroup: u64) -> Option<api::Delay> {
+        let mut sum = api::Delay::default();
+        for cpu in self.delays.get(&cgroup, 0).ok()?.iter() {
+            sum.batch += cpu.batch;
+            sum.online += cpu.online;
+            sum.quota += cpu.quota;
+            sum.migrations += cpu.migrations;
+        }
+        Some(sum)
+    }
+}

@@ -1,0 +1,184 @@
+//! Finds [`Offsets`] in a kernel's BTF, since Rust's BPF target has no relocations for them.
+//!
+//! The kernel describes over 100,000 types. This skims them once and keeps only where each starts.
+
+use crate::kernel::delay::Offsets;
+
+const MAGIC: u32 = 0xeb9f;
+const STRUCT: u32 = 4;
+const UNION: u32 = 5;
+/// Structs nest less deeply than this.
+const MAX_NESTING: u32 = 8;
+
+/// `TIF_NEED_RESCHED` is not in BTF, and has moved between releases, so this covers each of its
+/// places. A wrong guess costs one nudge, or saves one.
+const NEED_RESCHED: u32 = if cfg!(target_arch = "aarch64") { 0b110 } else { 0b1_1000 };
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum BtfError {
+    #[error("the kernel's BTF is malformed, or of a newer kind")]
+    Malformed,
+    #[error("the kernel has no {0}")]
+    Missing(&'static str),
+}
+
+impl Offsets {
+    pub fn from_btf(btf: &[u8]) -> Result<Self, BtfError> {
+        let types = Types::skim(btf).ok_or(BtfError::Malformed)?;
+        let find = |path| types.offset(path).ok_or(BtfError::Missing(path));
+        Ok(Self {
+            task_pid: find("task_struct.pid")?,
+            task_flags: find("task_struct.thread_info.flags")?,
+            task_cgroups: find("task_struct.cgroups")?,
+            task_cfs_rq: find("task_struct.se.cfs_rq")?,
+            task_run_delay: find("task_struct.sched_info.run_delay")?,
+            task_last_queued: find("task_struct.sched_info.last_queued")?,
+            css_set_cgroup: find("css_set.dfl_cgrp")?,
+            cgroup_node: find("cgroup.kn")?,
+            cgroup_parent: find("cgroup.self.parent")?,
+            css_cgroup: find("cgroup_subsys_state.cgroup")?,
+            node_id: find("kernfs_node.id")?,
+            cfs_rq_rq: find("cfs_rq.rq")?,
+            cfs_rq_throttled: find("cfs_rq.throttled_clock_pelt_time").unwrap_or(0),
+            rq_clock: find("rq.clock")?,
+            rq_cpu: find("rq.cpu")?,
+            rq_curr: find("rq.curr")?,
+            need_resched: NEED_RESCHED,
+        })
+    }
+}
+
+struct Types<'a> {
+    types: &'a [u8],
+    names: &'a [u8],
+    /// Where each type starts in `types`, in words. The first has id 1.
+    starts: Vec<u32>,
+    /// The ids of the structs.
+    structs: Vec<u32>,
+}
+
+fn word(bytes: &[u8], index: u32) -> Option<u32> {
+    Some(u32::from_ne_bytes(*bytes.get(index as usize * 4..)?.first_chunk()?))
+}
+
+fn kind_and_length(info: u32) -> (u32, u32) {
+    ((info >> 24) & 0x1f, info & 0xffff)
+}
+
+impl<'a> Types<'a> {
+    fn skim(btf: &'a [u8]) -> Option<Self> {
+        let magic = u16::from_ne_bytes(*btf.first_chunk()?);
+        let body = btf.get(word(btf, 1)? as usize..).filter(|_| u32::from(magic) == MAGIC)?;
+        let section = |at| body.get(word(btf, at)? as usize..)?.get(..word(btf, at + 1)? as usize);
+        let (types, names) = (section(2)?, section(4)?);
+        let (mut starts, mut structs, mut at) = (Vec::new(), Vec::new(), 0);
+        while let Some(info) = word(types, at + 1) {
+            starts.push(at);
+            let (kind, length) = kind_and_length(info);
+            if kind == STRUCT {
+                structs.push(u32::try_from(starts.len()).ok()?);
+            }
+            at += 3 + match kind {
+                // Pointers, forward declarations, typedefs, qualifiers, functions, floats, type tags.
+                2 | 7..=12 | 16 | 18 => 0,
+                // Integers, variables, declaration tags.
+                1 | 14 | 17 => 1,
+                // Arrays.
+                3 => 3,
+                // Enums, prototypes.
+                6 | 13 => 2 * length,
+                // These, data sections and 64-bit enums.
+                STRUCT | UNION | 15 | 19 => 3 * length,
+                _ => return None,
+            };
+        }
+        Some(Self { types, names, starts, structs })
+    }
+
+    /// Word `index` of the type `id`.
+    fn field(&self, id: u32, index: u32) -> Option<u32> {
+        word(self.types, self.starts.get(id.checked_sub(1)? as usize)? + index)
+    }
+
+    fn is_named(&self, at: u32, name: &str) -> bool {
+        let rest = self.names.get(at as usize..).and_then(|it| it.strip_prefix(name.as_bytes()));
+        rest.is_some_and(|rest| rest.first() == Some(&0))
+    }
+
+    /// In bytes, for a path such as `task_struct.se.cfs_rq`.
+    fn offset(&self, path: &str) -> Option<u32> {
+        let (outer, members) = path.split_once('.')?;
+        let is_it = |id: &&u32| self.field(**id, 0).is_some_and(|at| self.is_named(at, outer));
+        self.structs.iter().filter(is_it).find_map(|&id| {
+            let (_, bits) = members.split('.').try_fold((id, 0), |(id, bits), name| {
+                self.member(id, name, MAX_NESTING).map(|(inner, more)| (inner, bits + more))
+            })?;
+            Some(bits / 8)
+        })
+    }
+
+    /// A member's type and its offset in bits. It may be inside an unnamed struct or union.
+    fn member(&self, id: u32, name: &str, nesting: u32) -> Option<(u32, u32)> {
+        let (kind, length) = kind_and_length(self.field(id, 1)?);
+        let nesting = nesting.checked_sub(1)?;
+        match kind {
+            STRUCT | UNION => (1..=length).find_map(|index| {
+                let [at, inner, place] = [0, 1, 2].map(|part| self.field(id, 3 * index + part));
+                // The top byte is a bitfield's width.
+                let (inner, bits) = (inner?, place? & 0xff_ffff);
+                match at? {
+                    0 => self.member(inner, name, nesting).map(|(it, more)| (it, bits + more)),
+                    at => self.is_named(at, name).then_some((inner, bits)),
+                }
+            }),
+            // Typedefs and qualifiers.
+            8..=11 | 18 => self.member(self.field(id, 2)?, name, nesting),
+            _ => None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// `struct rq { int cpu; union { int curr; }; }`, after the int and the union.
+    fn sample() -> Vec<u8> {
+        let names = b"\0rq\0cpu\0curr\0";
+        let types = [
+            &[0, 1 << 24, 4, 32][..],
+            &[0, UNION << 24 | 1, 4, 8, 1, 0],
+            &[1, STRUCT << 24 | 2, 12, 4, 1, 32, 0, 2, 64],
+        ]
+        .concat();
+        let size = u32::try_from(types.len() * 4).unwrap();
+        let words = [MAGIC | 1 << 16, 24, 0, size, size, 13].into_iter().chain(types);
+        words.flat_map(u32::to_ne_bytes).chain(*names).collect()
+    }
+
+    #[test]
+    fn members_are_found_inside_unnamed_unions_and_a_missing_one_is_named() {
+        let btf = sample();
+        let types = Types::skim(&btf).unwrap();
+        assert_eq!(
+            ["rq.cpu", "rq.curr", "rq.cur"].map(|it| types.offset(it)),
+            [Some(4), Some(8), None]
+        );
+        assert_eq!(Offsets::from_btf(&btf).unwrap_err(), BtfError::Missing("task_struct.pid"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::kernel::seeded())]
+
+        #[test]
+        fn damage_gives_an_error(at in 0..sample().len(), byte in any::<u8>(), cut in 0..40usize) {
+            let mut btf = sample();
+            btf[at] = byte;
+            btf.truncate(btf.len() - cut / 20 * cut);
+            let _ = Types::skim(&btf).and_then(|types| types.offset("rq.curr"));
+            prop_assert!(Offsets::from_btf(&btf).is_err());
+        }
+    }
+}

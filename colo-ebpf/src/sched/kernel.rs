@@ -1,0 +1,107 @@
+//! The kernel's scheduler structures, read at offsets that the agent took from its BTF.
+//!
+//! The offsets are in frozen read-only data, so the verifier knows them as constants, checks each
+//! load against the struct's type, and makes it a plain instruction. A load that faults gives 0.
+
+use colo_common::kernel::delay::Offsets;
+
+#[unsafe(no_mangle)]
+// SAFETY: it is all integers.
+static OFFSETS: Offsets = unsafe { core::mem::zeroed() };
+
+macro_rules! offset {
+    ($field:ident) => {
+        // SAFETY: it is a static. The compiler must not assume the zeroes that it was built with.
+        unsafe { (&raw const OFFSETS.$field).read_volatile() }
+    };
+}
+
+type Pointer = *const u8;
+
+#[inline(always)]
+fn read<T>(base: Pointer, offset: u32) -> T {
+    // SAFETY: the verifier refuses the program unless a field of this size is there.
+    unsafe { base.add(offset as usize).cast::<T>().read_volatile() }
+}
+
+#[derive(Clone, Copy)]
+pub struct Task(pub Pointer);
+
+impl Task {
+    #[inline(always)]
+    pub fn pid(self) -> u32 {
+        read(self.0, offset!(task_pid))
+    }
+
+    #[inline(always)]
+    pub fn will_be_preempted(self) -> bool {
+        read::<u64>(self.0, offset!(task_flags)) & u64::from(offset!(need_resched)) != 0
+    }
+
+    #[inline(always)]
+    pub fn cgroup(self) -> Cgroup {
+        Cgroup(read(read(self.0, offset!(task_cgroups)), offset!(css_set_cgroup)))
+    }
+
+    /// All that it has waited, but for a wait that is still going on.
+    #[inline(always)]
+    pub fn waited(self) -> u64 {
+        read(self.0, offset!(task_run_delay))
+    }
+
+    /// When its present wait began, or 0.
+    #[inline(always)]
+    pub fn waiting_since(self) -> u64 {
+        read(self.0, offset!(task_last_queued))
+    }
+
+    /// Changes whenever a quota on its cgroup, or above, lets go of it on this CPU.
+    #[inline(always)]
+    pub fn throttled_time(self) -> u64 {
+        match offset!(cfs_rq_throttled) {
+            0 => 0,
+            offset => read(read(self.0, offset!(task_cfs_rq)), offset),
+        }
+    }
+
+    #[inline(always)]
+    pub fn queue(self) -> RunQueue {
+        RunQueue(read(read(self.0, offset!(task_cfs_rq)), offset!(cfs_rq_rq)))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct RunQueue(Pointer);
+
+impl RunQueue {
+    #[inline(always)]
+    pub fn clock(self) -> u64 {
+        read(self.0, offset!(rq_clock))
+    }
+
+    #[inline(always)]
+    pub fn cpu(self) -> u32 {
+        read(self.0, offset!(rq_cpu))
+    }
+
+    #[inline(always)]
+    pub fn current(self) -> Task {
+        Task(read(self.0, offset!(rq_curr)))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Cgroup(Pointer);
+
+impl Cgroup {
+    /// The root's is 1, and above the root it is 0.
+    #[inline(always)]
+    pub fn id(self) -> u64 {
+        read(read(self.0, offset!(cgroup_node)), offset!(node_id))
+    }
+
+    #[inline(always)]
+    pub fn parent(self) -> Self {
+        Self(read(read(self.0, offset!(cgroup_parent)), offset!(css_cgroup)))
+    }
+}

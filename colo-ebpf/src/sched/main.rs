@@ -1,0 +1,117 @@
+//! The scheduler's programs: they measure run-queue delay, and see batch run ahead of online work.
+//!
+//! The kernel already notes when each task was queued, so measuring takes one tracepoint on the
+//! hot path and no clock reading. A wait that is moved to another CPU is booked in two parts.
+
+#![no_std]
+#![no_main]
+
+mod kernel;
+#[path = "../object.rs"]
+mod object;
+mod owner;
+mod wait;
+
+use aya_ebpf::{
+    btf_maps::{Array, ArrayOfMaps, RingBuf},
+    macros::{btf_map, btf_tracepoint},
+    programs::BtfTracePointContext,
+};
+use colo_common::kernel::delay::{History, Who};
+
+use crate::kernel::Task;
+
+/// The most nudges for one wait. If batch is still chosen after these, the CPU is its due.
+const NUDGES: u32 = 8;
+
+/// By CPU. The agent sizes this and the next for the machine.
+#[btf_map]
+static HISTORIES: Array<History, 1> = Array::new();
+
+/// By CPU: what wakes its nudging thread, where it has one.
+#[btf_map]
+static BELLS: ArrayOfMaps<RingBuf<u8, 4096>, 1> = ArrayOfMaps::new();
+
+#[btf_tracepoint(function = "sched_switch")]
+fn colo_sched_switch(ctx: BtfTracePointContext) -> i32 {
+    let next = Task(ctx.arg(2));
+    let queue = next.queue();
+    let (now, cpu) = (queue.clock(), queue.cpu());
+    let Some(history) = HISTORIES.get_ptr_mut(cpu) else { return 0 };
+    // SAFETY: it is in a map, and this CPU's run queue is locked.
+    let history = unsafe { &mut *history };
+    let who = owner::of(next.cgroup());
+
+    if who.is_protected() || next.pid() == 0 {
+        history.nudges = 0;
+    } else if history.holder().is_protected() {
+        let (preempted, state): (u64, u64) = (ctx.arg(0), ctx.arg(3));
+        if preempted != 0 || state == 0 {
+            history.nudges = NUDGES;
+        }
+    }
+    if who.is_batch() && history.nudges > 0 {
+        history.nudges -= 1;
+        nudge(cpu);
+    }
+
+    let since = next.waiting_since();
+    if who != Who::NOBODY && since != 0 {
+        wait::book(next, who, wait::unbooked(next, now.saturating_sub(since)), queue, history);
+    }
+    history.hand_to(who, now);
+    0
+}
+
+/// Fires while the task is still its old CPU's.
+#[btf_tracepoint(function = "sched_migrate_task")]
+fn colo_sched_move(ctx: BtfTracePointContext) -> i32 {
+    let (task, to): (_, u32) = (Task(ctx.arg(0)), ctx.arg(1));
+    let queue = task.queue();
+    let (who, from) = (owner::of(task.cgroup()), queue.cpu());
+    if who == Who::NOBODY || from == to {
+        return 0;
+    }
+    if let Some(delay) = wait::DELAYS.get_ptr_mut(who.cgroup()) {
+        // SAFETY: it is this CPU's own, and interrupts are off.
+        unsafe { (*delay).migrations += 1 };
+    }
+    // Only a task that was queued has waited, and its queue is then locked.
+    let waited = wait::unbooked(task, 0);
+    if waited > 0
+        && let Some(history) = HISTORIES.get_ptr(from)
+    {
+        // SAFETY: it is in a map.
+        wait::book(task, who, waited, queue, unsafe { &*history });
+    }
+    0
+}
+
+/// Attached only once some CPU is nudged. It fires after the scheduler has chosen whether to preempt.
+#[btf_tracepoint(function = "sched_wakeup")]
+fn colo_sched_wake(ctx: BtfTracePointContext) -> i32 {
+    let task = Task(ctx.arg(0));
+    let queue = task.queue();
+    let cpu = queue.cpu();
+    let Some(history) = HISTORIES.get_ptr_mut(cpu) else { return 0 };
+    // SAFETY: it is in a map, and that CPU's run queue is locked.
+    let history = unsafe { &mut *history };
+    if !history.holder().is_protected()
+        && task.waiting_since() != 0
+        && owner::of(task.cgroup()).is_protected()
+    {
+        history.nudges = NUDGES;
+        if history.holder().is_batch() && !queue.current().will_be_preempted() {
+            nudge(cpu);
+        }
+    }
+    0
+}
+
+#[inline(always)]
+fn nudge(cpu: u32) {
+    if let Some(bell) = BELLS.get(cpu) {
+        // It is full only if its thread is awake already.
+        let _ = bell.output(0, 0);
+    }
+}
