@@ -10,13 +10,13 @@ use aya_ebpf::{
     macros::{btf_map, classifier},
     programs::TcContext,
 };
-use colo_common::kernel::{FLOW_ENTRIES, FlowEntry, MAX_DEPTH, MAX_WORKLOADS, Tag};
+use colo_common::kernel::{
+    FLOW_ENTRIES, FlowEntry, MAX_DEPTH, MAX_WORKLOADS, ROOT_CGROUP, Tag, spread,
+};
 
 use crate::NEXT;
 
 const CACHE_ENTRIES: u32 = 256;
-/// The id of the root cgroup, where the kernel's own sockets are. No socket at all gives 0.
-const ROOT_CGROUP: u64 = 1;
 
 /// Each workload's own cgroup, by id.
 #[btf_map]
@@ -95,8 +95,7 @@ pub fn of_packet(skb: *mut __sk_buff) -> Tag {
 
 #[inline(always)]
 fn of_cgroup(skb: *mut __sk_buff, cgroup: u64) -> Tag {
-    // Ids step by the number of files in a cgroup, so mix them before taking the top bits.
-    let index = (cgroup.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 56) as u32;
+    let index = spread(cgroup, CACHE_ENTRIES);
     let (Some(generation), Some(cached)) = (GENERATION.get_ptr(0), CACHE.get_ptr_mut(index)) else {
         return Tag::NONE;
     };

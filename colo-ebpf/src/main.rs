@@ -10,6 +10,7 @@
 #![expect(internal_features)]
 
 mod classify;
+mod object;
 mod pace;
 
 /// Hands the packet to the next program on the hook: `TCX_NEXT`, or `TC_ACT_UNSPEC` under clsact.
@@ -19,14 +20,4 @@ const NEXT: i32 = -1;
 #[aya_ebpf::macros::classifier]
 fn colo_nothing(_: aya_ebpf::programs::TcContext) -> i32 {
     NEXT
-}
-
-#[unsafe(link_section = "license")]
-#[unsafe(no_mangle)]
-static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
-
-/// Never linked in: the verifier would refuse the loop.
-#[panic_handler]
-fn panic(_: &core::panic::PanicInfo) -> ! {
-    loop {}
 }

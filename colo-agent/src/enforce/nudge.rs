@@ -15,7 +15,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use aya::maps::RingBuf;
+use aya::maps::{Map, MapData, MapType, RingBuf};
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sched::{CpuSet, sched_setaffinity},
@@ -62,9 +62,12 @@ impl Nudgers {
 
 fn serve(cpu: u32, bells: &Mutex<Bells>, alive: &PipeReader) -> Result<()> {
     let page = sysconf(SysconfVar::PAGE_SIZE)?.context("the page size is unknown")?;
-    let mut bell = RingBuf::create(page.try_into()?, 0)?;
+    let ring = aya_obj::Map::new_from_params(MapType::RingBuf as u32, 0, 0, page.try_into()?, 0);
+    let bell = MapData::create(ring, "colo_bell", None)?;
     // This waits for an RCU grace period, which is why the control loop does not do it.
     bells.lock().unwrap_or_else(PoisonError::into_inner).set(cpu, &bell, 0)?;
+
+    let mut bell = RingBuf::try_from(Map::RingBuf(bell))?;
 
     let mut only = CpuSet::new();
     only.set(cpu as usize)?;

@@ -8,12 +8,12 @@ use std::{
 use anyhow::{Context, Result};
 use aya::{
     Btf, Ebpf, EbpfLoader, Endianness,
-    maps::{Array, ArrayOfMaps, HashMap, MapData, PerCpuHashMap, RingBuf},
+    maps::{Array, ArrayOfMaps, HashMap, MapData, PerCpuHashMap},
     programs::BtfTracePoint,
 };
 use colo_common::kernel::{
     MAX_WORKLOADS,
-    delay::{Blame, Delay, Offsets, THROTTLES_PER_CPU, Who},
+    delay::{Blame, Delay, Offsets, PROGRAMS, THROTTLES_PER_CPU, Who},
 };
 
 use crate::{
@@ -23,15 +23,10 @@ use crate::{
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/sched.o");
 const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
-const ON_WAKE_UP: &str = "colo_sched_wake";
-const PROGRAMS: [(&str, &str); 3] = [
-    ("colo_sched_switch", "sched_switch"),
-    ("colo_sched_move", "sched_migrate_task"),
-    (ON_WAKE_UP, "sched_wakeup"),
-];
+const ON_WAKE_UP: &str = PROGRAMS[2].0;
 
 /// By CPU: the ring on which the probe reports that batch runs ahead of online work there.
-pub(crate) type Bells = ArrayOfMaps<MapData, RingBuf<MapData>>;
+pub(crate) type Bells = ArrayOfMaps<MapData, MapData>;
 
 pub(crate) struct Probe {
     object: Ebpf,

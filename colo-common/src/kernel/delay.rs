@@ -1,5 +1,12 @@
 //! Run-queue delay: the map layouts, and the arithmetic of who kept a task waiting.
 
+/// Each program and its tracepoint. The last is needed only for nudging.
+pub const PROGRAMS: [(&str, &str); 3] = [
+    ("colo_sched_switch", "sched_switch"),
+    ("colo_sched_move", "sched_migrate_task"),
+    ("colo_sched_wake", "sched_wakeup"),
+];
+
 /// Histogram buckets. The first ends at 1024 ns, each is twice as wide, and the last is open.
 pub const BUCKETS: usize = 20;
 /// How many changes of holder a CPU remembers. What a wait spans before them is not batch's fault.

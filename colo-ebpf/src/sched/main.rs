@@ -30,7 +30,7 @@ static HISTORIES: Array<History, 1> = Array::new();
 
 /// By CPU: what wakes its nudging thread, where it has one.
 #[btf_map]
-static BELLS: ArrayOfMaps<RingBuf<u8, 4096>, 1> = ArrayOfMaps::new();
+static BELLS: ArrayOfMaps<RingBuf<u8, 65536>, 1> = ArrayOfMaps::new();
 
 #[btf_tracepoint(function = "sched_switch")]
 fn colo_sched_switch(ctx: BtfTracePointContext) -> i32 {

@@ -1,4 +1,4 @@
-//! The CPU suite: a service's p99 alone, beside unprotected hogs, and with Colo.
+//! The CPU suites: a service's p99 alone, beside unprotected hogs, and with Colo, in each layout.
 
 use anyhow::Result;
 use colo_lab::{
@@ -7,87 +7,127 @@ use colo_lab::{
 };
 use serde::Serialize;
 
-use super::{Bench, Table};
+use super::{Bench, Table, median};
 
-/// An idle cgroup still wins a whole tick now and then, so single runs scatter.
-const RUNS: u64 = 5;
 const REQUESTS: usize = 3000;
-const MAX_RISE: f64 = 0.03;
-const MIN_CPU_USE: f64 = 0.95;
+/// Single runs scatter.
+const RUNS: u64 = 5;
+const CASES: [Case; 4] = [Case::Alone, Case::Nothing, Case::Rank, Case::Colo];
+const COLUMNS: [&str; 4] = ["alone", "nothing", "rank alone", "Colo"];
+const MAX_WAKE_UP_US: f64 = 50.0;
 
-/// Every case gets the same seeds, so the runs at one index saw the same requests.
 #[derive(Serialize)]
 struct Measured {
     kernel: Kernel,
     layout: Layout,
-    alone: Vec<Run>,
-    nothing: Vec<Run>,
-    colo: Vec<Run>,
+    /// In the order of [`CASES`]. All get the same seeds, so runs at one index saw the same requests.
+    runs: [Vec<Run>; 4],
 }
 
-pub fn run(bench: &mut Bench) -> Result<()> {
+pub fn sibling(bench: &mut Bench) -> Result<()> {
+    run(bench, Layout::Sibling)
+}
+
+pub fn pod(bench: &mut Bench) -> Result<()> {
+    run(bench, Layout::Pod)
+}
+
+pub fn mixed(bench: &mut Bench) -> Result<()> {
+    run(bench, Layout::Mixed)
+}
+
+fn run(bench: &mut Bench, layout: Layout) -> Result<()> {
     let mut all = Vec::new();
     for kernel in bench.kernels.clone() {
-        let measured = measure(bench, kernel, Layout::Sibling)?;
+        let measured = measure(bench, kernel, layout)?;
         bench.print(&table(&measured));
         all.push(measured);
     }
-    bench.save("cpu", &all)
+    bench.save(&name(layout), &all)
+}
+
+fn name(layout: Layout) -> String {
+    format!("{layout:?}").to_lowercase()
 }
 
 fn measure(bench: &Bench, kernel: Kernel, layout: Layout) -> Result<Measured> {
-    let runs = |case| {
-        eprintln!("CPU on {kernel}: {layout:?}, {case:?}");
-        let params = |seed| Params { layout, case, requests: Requests { seed, count: REQUESTS } };
-        let jobs = (1..=RUNS).map(|seed| Job::new(cpu::measure, &params(seed)));
-        bench.lab.run(&Spec::new(kernel).virtual_clock(), &jobs.collect::<Result<Vec<_>>>()?)
-    };
-    let (alone, nothing, colo) = (runs(Case::Alone)?, runs(Case::Nothing)?, runs(Case::Colo)?);
-    Ok(Measured { kernel, layout, alone, nothing, colo })
+    eprintln!("CPU on {kernel}: the {} layout", name(layout));
+    // The virtual clock has one CPU.
+    let real_clock = layout == Layout::Mixed;
+    let spec = if real_clock { Spec::new(kernel) } else { Spec::new(kernel).virtual_clock() };
+    // Cases take turns, so that a change in the host's load falls on them all.
+    let params = (1..=RUNS).flat_map(|seed| {
+        let requests = Requests { seed, count: REQUESTS, real_clock };
+        CASES.map(|case| Params { layout, case, requests })
+    });
+    let jobs = params.map(|params| Job::new(cpu::measure, &params)).collect::<Result<Vec<_>>>()?;
+    let runs: Vec<Run> = bench.lab.run(&spec, &jobs)?;
+    let of_case = |case| runs.iter().skip(case).step_by(CASES.len()).copied().collect();
+    Ok(Measured { kernel, layout, runs: std::array::from_fn(of_case) })
 }
 
-fn table(Measured { kernel, layout, alone, nothing, colo }: &Measured) -> Table {
-    let cases = [alone, nothing, colo];
-    let p99 = cases.map(|runs| Spread::of(runs.iter().map(|run| run.p99.as_secs_f64())));
-    let cpu_use = cases.map(|runs| Spread::of(runs.iter().map(|run| run.cpu_use)));
-    let rise = cases
-        .map(|runs| Spread::of(runs.iter().zip(alone).map(|(run, alone)| run.rise_over(alone))));
-    let signed = |fraction: f64| format!("{:+.1}%", fraction * 100.0);
+fn table(Measured { kernel, layout, runs }: &Measured) -> Table {
+    let medians =
+        |figure: fn(&Run) -> f64| runs.each_ref().map(|it| median(it.iter().map(figure).collect()));
+    let rises = runs.each_ref().map(|case| {
+        case.iter()
+            .zip(&runs[0])
+            .map(|(run, alone)| run.rise_over(alone) * 100.0)
+            .collect::<Vec<_>>()
+    });
+    let rise = rises.clone().map(median);
+    let signed = |percent: f64| format!("{percent:+.1}%");
+    let percent = |percent: f64| format!("{percent:.1}%");
 
-    let layout = format!("{layout:?}").to_lowercase();
-    let mut table = Table::new(
-        format!(
-            "CPU, {layout} layout, Linux {kernel}: median of {RUNS} runs of {REQUESTS} requests"
-        ),
-        &["alone", "nothing", "Colo"],
+    let title = format!(
+        "CPU, {} layout, Linux {kernel}: median of {RUNS} runs of {REQUESTS} requests",
+        name(*layout)
     );
-    table.note("service p99", p99.map(|p99| format!("{:.2} ms", p99.median * 1e3)));
-    table.row(
-        "rise in p99",
-        rise.map(|rise| signed(rise.median)),
-        &format!("{:.0}% or less", MAX_RISE * 100.0),
-        rise[2].median <= MAX_RISE,
-    );
-    table.note("rise in the worst run", rise.map(|rise| signed(rise.highest)));
+    let mut table = Table::new(title, &COLUMNS);
+    let p99 = medians(|run| run.served.p99.as_secs_f64() * 1e3);
+    table.note("service p99", p99.map(|ms| format!("{ms:.2} ms")));
+    let (most_rise, least_use) = match layout {
+        Layout::Sibling => (3.0, 95.0),
+        Layout::Pod => (5.0, 90.0),
+        Layout::Mixed => (rise[1] / 4.0, 55.0),
+    };
+    let target = if *layout == Layout::Mixed {
+        "a quarter of nothing's".into()
+    } else {
+        format!("{most_rise}% or less")
+    };
+    table.row("rise in p99", rise.map(signed), &target, rise[3] <= most_rise);
+    let worst = rises.map(|rises| rises.into_iter().fold(f64::MIN, f64::max));
+    table.note("rise in the worst run", worst.map(signed));
+    let used = medians(|run| run.cpu_use * 100.0);
     table.row(
         "CPU used",
-        cpu_use.map(|used| format!("{:.1}%", used.median * 100.0)),
-        &format!("{:.0}% or more", MIN_CPU_USE * 100.0),
-        cpu_use[2].median >= MIN_CPU_USE,
+        used.map(percent),
+        &format!("{least_use}% or more"),
+        used[3] >= least_use,
     );
-    table
-}
 
-#[derive(Clone, Copy)]
-struct Spread {
-    median: f64,
-    highest: f64,
-}
-
-impl Spread {
-    fn of(values: impl Iterator<Item = f64>) -> Self {
-        let mut values: Vec<_> = values.collect();
-        values.sort_by(f64::total_cmp);
-        Self { median: values[values.len() / 2], highest: values[values.len() - 1] }
+    let wake_up = medians(|run| run.served.wake_up.as_secs_f64() * 1e6);
+    let cells = wake_up.map(|micros| format!("{micros:.0} us"));
+    if *layout == Layout::Mixed {
+        // On the real clock, an emulated wake-up says nothing about a real one.
+        table.note("median wake-up delay", cells);
+        table.note(
+            "migrations",
+            medians(|run| run.served.migrations.into()).map(|it| it.to_string()),
+        );
+    } else {
+        let target = format!("{MAX_WAKE_UP_US} us or less");
+        table.row("median wake-up delay", cells, &target, wake_up[3] <= MAX_WAKE_UP_US);
     }
+    if *layout == Layout::Pod {
+        let refused = runs.each_ref().map(|it| it.iter().map(|run| run.refused).sum::<u32>());
+        table.row(
+            "owner's writes refused",
+            refused.map(|it| it.to_string()),
+            "none",
+            refused[3] == 0,
+        );
+    }
+    table
 }

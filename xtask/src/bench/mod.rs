@@ -1,9 +1,12 @@
 //! `cargo xtask bench`: measures Colo against its targets. One file a suite.
 
 mod cpu;
+mod delay;
 mod links;
 pub mod net;
 mod packet;
+mod sandbox;
+mod switch;
 mod table;
 
 use std::{fs, sync::OnceLock};
@@ -21,8 +24,16 @@ use crate::{
 /// A suite's name, and the function that runs it.
 type Suite = (&'static str, fn(&mut Bench) -> Result<()>);
 
-const SUITES: &[Suite] =
-    &[("cpu", cpu::run), ("net", net::run), ("links", links::run), ("packet", packet::run)];
+const SUITES: &[Suite] = &[
+    ("sibling", cpu::sibling),
+    ("pod", cpu::pod),
+    ("mixed", cpu::mixed),
+    ("delay", delay::run),
+    ("switch", switch::run),
+    ("net", net::run),
+    ("links", links::run),
+    ("packet", packet::run),
+];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -89,6 +100,11 @@ impl Bench {
         eprintln!("Saved {}", file.display());
         Ok(())
     }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }
 
 /// Returns whether every target was met.

@@ -4,7 +4,9 @@ use std::{arch::asm, thread, time::Duration};
 
 use anyhow::Result;
 use nix::{
-    sched::{CpuSet, sched_setaffinity},
+    sched::{CpuSet, sched_getcpu, sched_setaffinity},
+    sys::prctl,
+    time::ClockId,
     unistd::Pid,
 };
 use serde::{Deserialize, Serialize};
@@ -13,6 +15,7 @@ use crate::fixture::{actor, now};
 
 /// A request's work: 0.9 ms on the virtual clock.
 const REQUEST_KILO_INSTRUCTIONS: u32 = 900;
+const REQUEST_TIME: Duration = Duration::from_micros(900);
 /// With that work, the service uses 30% of a CPU.
 const MEAN_GAP: Duration = Duration::from_millis(3);
 
@@ -25,10 +28,38 @@ fn burn(kilo_instructions: u32) {
     }
 }
 
+/// Uses this much CPU time, on either clock.
+fn spin(time: Duration) -> Result<()> {
+    let used = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from);
+    let end = used()? + time;
+    while used()? < end {
+        burn(20);
+    }
+    Ok(())
+}
+
+fn pin(cpu: Option<usize>) -> Result<()> {
+    let Some(cpu) = cpu else { return Ok(()) };
+    let mut only = CpuSet::new();
+    only.set(cpu)?;
+    Ok(sched_setaffinity(Pid::from_raw(0), &only)?)
+}
+
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Requests {
     pub seed: u64,
     pub count: usize,
+    /// Whether work is measured in CPU time, for want of a clock that counts instructions.
+    pub real_clock: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Served {
+    pub p99: Duration,
+    /// The median time from a request's arrival until the sleeping service ran.
+    pub wake_up: Duration,
+    /// How often it was found on another CPU, at the start or the end of a request.
+    pub migrations: u32,
 }
 
 impl Requests {
@@ -42,28 +73,62 @@ impl Requests {
     }
 }
 
-/// Serves the requests in order, and returns their 99th percentile of latency. The loop is open:
-/// latency counts from when a request was due, however late the service got to it.
-pub fn service(requests: Requests) -> Result<Duration> {
-    let mut latencies = Vec::with_capacity(requests.count);
+/// Serves the requests in order. The loop is open: latency counts from when a request was due,
+/// however late the service got to it.
+pub fn service(requests: Requests) -> Result<Served> {
+    prctl::set_timerslack(1)?;
+    let (mut latencies, mut wake_ups) = (Vec::with_capacity(requests.count), Vec::new());
+    let (mut cpu, mut migrations) = (sched_getcpu()?, 0);
+    let mut look =
+        || sched_getcpu().map(|it| migrations += u32::from(it != std::mem::replace(&mut cpu, it)));
     let start = now();
     let mut time = start;
     for due in requests.arrivals().map(|arrival| start + arrival) {
-        thread::sleep(due.saturating_sub(time));
-        burn(REQUEST_KILO_INSTRUCTIONS);
+        if due > time {
+            thread::sleep(due - time);
+            wake_ups.push(now() - due);
+        }
+        look()?;
+        if requests.real_clock {
+            spin(REQUEST_TIME)?;
+        } else {
+            burn(REQUEST_KILO_INSTRUCTIONS);
+        }
+        look()?;
         time = now();
         latencies.push(time - due);
     }
-    latencies.sort();
-    Ok(latencies[latencies.len() * 99 / 100])
+    let percentile = |mut times: Vec<Duration>, percent: usize| {
+        times.sort();
+        times[times.len() * percent / 100]
+    };
+    Ok(Served { p99: percentile(latencies, 99), wake_up: percentile(wake_ups, 50), migrations })
 }
 crate::role!(service);
 
+/// Works and sleeps by turns, using about a third of a CPU, until it is stopped.
+pub fn pulse(cpu: Option<usize>) -> Result<()> {
+    pin(cpu)?;
+    actor::ready();
+    while !actor::stopping() {
+        spin(REQUEST_TIME * 3)?;
+        thread::sleep(REQUEST_TIME * 6);
+    }
+    Ok(())
+}
+crate::role!(pulse);
+
+pub fn sleeper((): ()) -> Result<()> {
+    while !actor::stopping() {
+        thread::sleep(Duration::from_millis(200));
+    }
+    Ok(())
+}
+crate::role!(sleeper);
+
 /// Uses all that it can get of one CPU, until it is stopped.
-pub fn hog(cpu: usize) -> Result<()> {
-    let mut only = CpuSet::new();
-    only.set(cpu)?;
-    sched_setaffinity(Pid::from_raw(0), &only)?;
+pub fn hog(cpu: Option<usize>) -> Result<()> {
+    pin(cpu)?;
     actor::ready();
     while !actor::stopping() {
         burn(1000);
@@ -78,7 +143,9 @@ mod tests {
 
     #[test]
     fn arrivals_are_repeatable_with_exponential_gaps() {
-        let arrivals = |seed| Requests { seed, count: 20_000 }.arrivals().collect::<Vec<_>>();
+        let arrivals = |seed| {
+            Requests { seed, count: 20_000, real_clock: false }.arrivals().collect::<Vec<_>>()
+        };
         let times = arrivals(1);
         assert_eq!(times, arrivals(1));
         assert_ne!(times, arrivals(2));

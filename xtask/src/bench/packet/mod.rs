@@ -5,16 +5,17 @@
 
 mod cost;
 mod programs;
-mod sandbox;
+
 mod throughput;
 
-use std::{fs, thread};
-
-use anyhow::{Result, anyhow, ensure};
+use anyhow::Result;
 use serde::Serialize;
 
-use self::{cost::Cost, programs::Programs, sandbox::Cgroups, throughput::Throughput};
-use super::{Bench, Table};
+use self::{cost::Cost, programs::Programs, throughput::Throughput};
+use super::{
+    Bench, Table, median,
+    sandbox::{self, Cgroups},
+};
 
 const MIN_THROUGHPUT: f64 = 0.95;
 
@@ -26,38 +27,20 @@ struct Measured {
 }
 
 pub fn run(bench: &mut Bench) -> Result<()> {
-    ensure!(
-        nix::unistd::geteuid().is_root(),
-        "the packet suite loads BPF programs on this machine: run it as root, or name other suites"
-    );
-    // A thread has its own network namespace and affinity, and they end with it.
-    let measured = thread::spawn(measure).join().map_err(|_| anyhow!("the suite panicked"))??;
+    let measured = sandbox::on_one_cpu("packet", measure)?;
     bench.print(&cost_table(&measured));
     bench.print(&throughput_table(&measured));
     bench.save("packet", &measured)
 }
 
 fn measure() -> Result<Measured> {
-    sandbox::stay_on_this_cpu()?;
     let cgroups = Cgroups::new()?;
     let mut programs = Programs::load(&cgroups)?;
     Ok(Measured {
-        machine: machine()?,
+        machine: sandbox::machine()?,
         costs: cost::measure(&mut programs, &cgroups)?,
         throughputs: throughput::measure(&mut programs, &cgroups)?,
     })
-}
-
-fn machine() -> Result<String> {
-    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
-    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name\t: "));
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease")?;
-    Ok(format!("{}, Linux {}", model.unwrap_or("unknown CPU"), release.trim()))
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }
 
 fn cost_table(Measured { machine, costs, .. }: &Measured) -> Table {

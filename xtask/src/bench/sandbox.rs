@@ -1,23 +1,39 @@
-//! The cgroups and network namespaces that keep the packet suite away from the machine's own.
+//! The cgroups and network namespaces that keep the native suites away from the machine's own.
 
 use std::{
     fs::{self, File},
     os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
-    process,
+    process, thread,
 };
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, ensure};
 use colo_lab::fixture::sh;
 use nix::{
     sched::{CloneFlags, CpuSet, sched_getcpu, sched_setaffinity, setns, unshare},
     unistd::Pid,
 };
 
-pub fn stay_on_this_cpu() -> Result<()> {
-    let mut cpus = CpuSet::new();
-    cpus.set(sched_getcpu()?)?;
-    Ok(sched_setaffinity(Pid::from_raw(0), &cpus)?)
+/// Runs a suite on a thread of its own, so that its namespace and affinity end with it.
+pub fn on_one_cpu<T: Send + 'static>(suite: &str, measure: fn() -> Result<T>) -> Result<T> {
+    ensure!(
+        nix::unistd::geteuid().is_root(),
+        "the {suite} suite loads BPF programs on this machine: run it as root, or name other suites"
+    );
+    let pinned = move || {
+        let mut cpus = CpuSet::new();
+        cpus.set(sched_getcpu()?)?;
+        sched_setaffinity(Pid::from_raw(0), &cpus)?;
+        measure()
+    };
+    thread::spawn(pinned).join().map_err(|_| anyhow!("the {suite} suite panicked"))?
+}
+
+pub fn machine() -> Result<String> {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
+    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name\t: "));
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease")?;
+    Ok(format!("{}, Linux {}", model.unwrap_or("unknown CPU"), release.trim()))
 }
 
 /// A cgroup for each class. They are below xtask's own, so its limits still hold in them.

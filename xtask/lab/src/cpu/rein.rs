@@ -1,0 +1,131 @@
+//! Who is reined in, among guilty and innocent batch. Needs two CPUs.
+
+use std::{collections::BTreeSet, thread, time::Duration};
+
+use anyhow::{Result, ensure};
+use nix::{sched::sched_getaffinity, unistd::Pid};
+use serde::{Deserialize, Serialize};
+
+use super::{Layout, start_hog, start_measuring, work};
+use crate::{
+    agent::workload,
+    fixture::{Actor, Cgroup, Machine, agent::batch_rule, agent::colo_json, colo, now, wait_until},
+};
+
+pub const GUILTY: &str = "shared.slice/batch";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Verdicts {
+    /// Whose cores or quota were taken while the guilty one ran, and how soon.
+    pub beside_guilty: BTreeSet<String>,
+    pub reaction: Duration,
+    /// The share of its time that the service waited behind batch: before that, and after.
+    pub waiting: [f64; 2],
+    /// Whose were taken while the service only held itself back, and the share that it waited.
+    pub self_inflicted: (BTreeSet<String>, f64),
+}
+
+/// Watches each case for `seconds`. The service is pinned to CPU 0.
+pub fn trial(seconds: u64) -> Result<Verdicts> {
+    let tree = Layout::Mixed.build()?;
+    let ranked = Cgroup::with_weight("ranked", 100)?;
+    let elsewhere = Cgroup::with_weight("shared.slice/elsewhere", 100)?;
+    let asleep = Cgroup::with_weight("shared.slice/asleep", 100)?;
+    // The innocent are at the level that yields first.
+    let innocent = [&ranked, &elsewhere, &asleep].map(|it| batch_rule(it.name()) + "level = 1\n");
+    let before = Machine::snapshot()?;
+    let agent =
+        start_measuring(&(innocent.concat() + &tree.batch.batch_rule()), &[], &tree.service)?;
+    let _innocent = (
+        start_hog(&ranked, Some(0))?,
+        start_hog(&elsewhere, Some(1))?,
+        Actor::spawn(work::sleeper, &(), &asleep)?,
+    );
+    let mut service = Actor::spawn(work::pulse, &Some(0), &tree.service)?;
+    service.wait_ready()?;
+    let waiting = |cause: &str, length| {
+        let total = || {
+            Ok::<_, anyhow::Error>(workload(&tree.service)?["delay"][cause]["total_ns"].as_f64())
+        };
+        let (first, start) = (total()?, now());
+        thread::sleep(length);
+        let waited = total()?.zip(first).map_or(f64::NAN, |(last, first)| last - first);
+        anyhow::Ok(waited / (now() - start).as_nanos() as f64)
+    };
+
+    tree.service.write("cpu.max", "5000 100000")?;
+    let throttled = waiting("quota", Duration::from_secs(seconds))?;
+    let self_inflicted = (restrained()?, throttled);
+    tree.service.write("cpu.max", "max")?;
+
+    let total =
+        || Ok::<_, anyhow::Error>(workload(&tree.service)?["delay"]["batch"]["total_ns"].as_f64());
+    let first = total()?;
+    let _guilty = (start_hog(&tree.batch, None)?, start_hog(&tree.batch, None)?);
+    let start = now();
+    let is_confined = || tree.batch.read("cpuset.cpus").is_ok_and(|cpus| cpus == "1");
+    wait_until("the guilty one is off the service's CPU", || Ok(is_confined()))?;
+    let reaction = now() - start;
+    let harm = total()?.zip(first).map_or(f64::NAN, |(last, first)| last - first);
+    let waiting =
+        [harm / reaction.as_nanos() as f64, waiting("batch", Duration::from_secs(seconds))?];
+    let beside_guilty = restrained()?;
+
+    let pinned = sched_getaffinity(Pid::from_raw(service.pid().try_into()?))?;
+    ensure!(!pinned.is_set(1)?, "the service has lost its own affinity");
+    agent.kill()?;
+    wait_until("the guard lifts the measures", || Ok(!is_confined()))?;
+    colo("restore")?.success()?;
+    before.assert_unchanged()?;
+    Ok(Verdicts { beside_guilty, reaction, waiting, self_inflicted })
+}
+crate::scenario!(trial);
+
+/// The workloads that have ever been confined, throttled or paused.
+fn restrained() -> Result<BTreeSet<String>> {
+    let events = colo_json("events")?;
+    let events = events["events"].as_array().or(events.as_array()).cloned().unwrap_or_default();
+    ensure!(!events.is_empty(), "there is no record");
+    let is_restraint =
+        |text: &str| ["confined", "throttled", "paused"].iter().any(|it| text.starts_with(it));
+    let restraints =
+        events.iter().filter(|event| event["message"].as_str().is_some_and(is_restraint));
+    Ok(restraints.filter_map(|event| Some(event["workload"].as_str()?.to_owned())).collect())
+}
+
+fn only_the_guilty_are_reined_in_and_a_crash_lifts_it() -> Result<()> {
+    let verdicts = trial(2)?;
+    let Verdicts {
+        beside_guilty, waiting: [before, after], self_inflicted: (blamed, waited), ..
+    } = &verdicts;
+    ensure!(beside_guilty.iter().eq([GUILTY]) && after < before, "{verdicts:?}");
+    ensure!(blamed.is_empty() && *waited > 0.2, "{verdicts:?}");
+    Ok(())
+}
+crate::test!(only_the_guilty_are_reined_in_and_a_crash_lifts_it);
+
+fn batch_keeps_off_the_cores_of_a_service_that_wants_them_whole() -> Result<()> {
+    let tree = Layout::Sibling.build()?;
+    tree.service.enable("cpuset")?;
+    let rule = "[[workload]]\ncgroup = 'service'\nclass = 'online'\nwhole_cores = true\n";
+    let hog = start_hog(&tree.batch, None)?;
+    let may_use = |cpu| {
+        Ok::<_, anyhow::Error>(
+            sched_getaffinity(Pid::from_raw(hog.pid().try_into()?))?.is_set(cpu)?,
+        )
+    };
+    let agent = crate::fixture::Agent::start(&(tree.batch.batch_rule() + rule))?;
+    ensure!(may_use(0)?, "batch was confined for a service that may run anywhere");
+    colo("status")?.exits(0, &["service wants whole cores", "AllowedCPUs"])?;
+
+    tree.service.write("cpuset.cpus", 0)?;
+    wait_until("batch is off CPU 0", || Ok(!may_use(0)? && may_use(1)?))?;
+    agent.cli("off interference")?;
+    ensure!(may_use(0)?, "`colo off` left batch confined");
+    ensure!(workload(&tree.service)?["delay"].is_null(), "`colo off` left the probe");
+    Ok(())
+}
+crate::test!(
+    batch_keeps_off_the_cores_of_a_service_that_wants_them_whole,
+    kernels(crate::harness::NEWEST)
+);
