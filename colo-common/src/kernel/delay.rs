@@ -228,8 +228,8 @@ mod tests {
         #![proptest_config(crate::kernel::seeded())]
 
         #[test]
-        fn a_bucket_is_the_waits_top_bit(wait in any::<u64>(), shift in 0..64) {
-            let wait = wait >> shift;
+        fn a_bucket_is_the_waits_top_bit(wait in any::<u64>(), shift in 0..64u32) {
+            let wait: u64 = wait >> shift;
             let bits = (wait >> 10).checked_ilog2().map_or(0, |top| top as usize + 1);
             prop_assert_eq!(bucket(wait), bits.min(BUCKETS - 1));
         }
