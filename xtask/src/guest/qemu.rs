@@ -21,9 +21,11 @@ use tempfile::TempDir;
 use super::{disk, image::Image};
 use crate::host;
 
-/// Without the self-tests and mitigations, an emulated kernel boots and runs much sooner.
+/// Without the self-tests and mitigations, an emulated kernel boots and runs much sooner. QEMU
+/// translates code anew at each address, so random addresses would make every process start slow.
 const BOOT_ARGS: &str = "console=ttyS0 quiet panic=-1 mitigations=off cryptomgr.notests \
-                         no_timer_check tsc=reliable random.trust_cpu=on";
+                         no_timer_check tsc=reliable random.trust_cpu=on norandmaps \
+                         init_on_alloc=0";
 const CONSOLE_LINES: usize = 40;
 
 pub struct Guest {

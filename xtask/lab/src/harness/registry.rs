@@ -119,7 +119,7 @@ impl Test {
         Self { spec: Spec { boot_args, ..self.spec }, ..self }
     }
 
-    /// In seconds of the guest's clock.
+    /// In seconds, which must pass on both the guest's clock and the host's.
     pub const fn timeout(self, seconds: u64) -> Self {
         Self { timeout: Duration::from_secs(seconds), ..self }
     }

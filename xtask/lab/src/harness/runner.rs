@@ -15,7 +15,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 
 use super::{Event, JOBS_FILE, Job, Outcome, Skip, protocol::SHARE, registry};
-use crate::fixture::{self, Machine};
+use crate::fixture::{self, Deadline, Machine};
 
 /// The kernel argument by which the lab knows that the machine is its own.
 pub const GUEST_MARK: &str = "colo_lab.guest";
@@ -68,6 +68,7 @@ fn run_jobs() -> Result<()> {
 
 fn supervise(index: usize, job: &Job) -> Result<Outcome> {
     let output = File::create(Path::new(LOG_DIR).join("output"))?;
+    let deadline = Deadline::after(job.timeout);
     let mut child = Command::new(std::env::current_exe()?)
         .args(["job", &index.to_string()])
         .stdin(Stdio::null())
@@ -77,10 +78,12 @@ fn supervise(index: usize, job: &Job) -> Result<Outcome> {
     // Polling would wake up in the middle of the job's measurements.
     let (sender, exited) = mpsc::channel();
     thread::spawn(move || sender.send(child.wait()));
-    let Ok(status) = exited.recv_timeout(job.timeout) else {
-        bail!("timed out after {:?}", job.timeout);
+    let status = loop {
+        if let Ok(status) = exited.recv_timeout(job.timeout) {
+            break status?;
+        }
+        ensure!(!deadline.has_passed(), "timed out after {:?}", job.timeout);
     };
-    let status = status?;
     ensure!(status.success(), "the job ended with {status}");
     Ok(serde_json::from_slice(&fs::read(OUTCOME_FILE)?)?)
 }
