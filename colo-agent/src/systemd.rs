@@ -16,6 +16,7 @@ use crate::cgroup;
 
 const SERVICE: &str = "org.freedesktop.systemd1";
 const MANAGER: (&str, &str) = ("/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager");
+const TRANSIENT: &str = "/run/systemd/transient";
 const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The unit that owns the cgroup `path`, under the v2 hierarchy at `root`, if PID 1 made it for one.
@@ -25,11 +26,14 @@ pub(crate) fn unit_of<'a>(root: &Path, path: &'a str) -> Option<&'a str> {
     let size = unsafe {
         libc::getxattr(dir.as_ptr(), c"trusted.invocation_id".as_ptr(), std::ptr::null_mut(), 0)
     };
-    // Below anything but a slice, it is some other systemd's: a user's, or a container's.
-    let is_unit = size > 0 && cgroup::ancestors(path).all(|above| above.ends_with(".slice"));
     // systemd puts an underscore before a name that could clash with a cgroup file.
     let name = cgroup::name(path);
-    is_unit.then(|| name.strip_prefix('_').unwrap_or(name))
+    let unit = name.strip_prefix('_').unwrap_or(name);
+    // A scope's cgroup is made before the scope has an id, and so lacks that mark at first.
+    let is_unit =
+        size > 0 || (unit.ends_with(".scope") && Path::new(TRANSIENT).join(unit).exists());
+    // Below anything but a slice, it is some other systemd's: a user's, or a container's.
+    (is_unit && cgroup::ancestors(path).all(|above| above.ends_with(".slice"))).then_some(unit)
 }
 
 pub(crate) struct Manager(Connection);

@@ -23,7 +23,7 @@ pub(super) struct Filter {
     #[arg(long, value_name = "TIME", value_parser = moment, allow_hyphen_values = true)]
     until: Option<Timestamp>,
 
-    /// Only this workload: its cgroup, a cgroup above it, or its last component
+    /// Only this workload: its cgroup, a cgroup above it, its last component, or a container's name
     #[arg(long, value_name = "CGROUP", value_parser = cgroup_path)]
     workload: Option<String>,
 }
@@ -37,7 +37,10 @@ impl Filter {
         let (first, last) = entry.repeats.map_or((entry.time, entry.time), |r| (r.first, r.last));
         let is_about = |wanted: &String| {
             let path = entry.event.workload.as_deref();
-            path.is_some_and(|path| cgroup::is_within(path, wanted) || cgroup::name(path) == wanted)
+            entry.event.name.as_ref() == Some(wanted)
+                || path.is_some_and(|path| {
+                    cgroup::is_within(path, wanted) || cgroup::name(path) == wanted
+                })
         };
         self.since.is_none_or(|since| last >= since)
             && self.until.is_none_or(|until| first <= until)

@@ -10,6 +10,7 @@ use crate::{
     cgroup::{self, Cgroup},
     config::{self, Limits},
     overrides::{self, MAX_CLASSES, Overrides, shell_word},
+    paths::BATCH_SLICE,
     report::{
         api::{FeatureName, Mode, Request, Response, State, Status, WorkloadStatus},
         events::Event,
@@ -153,6 +154,12 @@ impl Engine {
         }
         let level = match (class, level) {
             (Class::Batch, level) => Some(level.unwrap_or_default()),
+            (Class::Online, None) if path == BATCH_SLICE => {
+                return Err(format!(
+                    "{BATCH_SLICE} is always batch: move the work out of it, or use `colo off`"
+                )
+                .into());
+            }
             (Class::Online, None) => None,
             (Class::Online, Some(_)) => {
                 return Err("only batch has a level: drop --level".to_owned().into());

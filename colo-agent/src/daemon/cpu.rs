@@ -2,6 +2,7 @@
 
 use super::engine::Engine;
 use crate::{
+    cgroup,
     policy::cpu::{self, Plan},
     report::{
         api::{FeatureName, Health, State},
@@ -28,6 +29,14 @@ impl Default for Cpu {
 impl Cpu {
     pub(super) fn health_of(&self, workload: &str) -> Health {
         self.plan.health.get(workload).unwrap_or(&self.health).clone()
+    }
+
+    /// What `colo off` could not lift. While the feature is off, the plan holds nothing else.
+    pub(super) fn not_lifted(&self) -> impl Iterator<Item = String> {
+        let failures = self.plan.health.iter().filter(|_| self.health.state == State::Off);
+        failures.map(|(path, health)| {
+            format!("{path} still has batch's CPU rank: {}", health.reason.as_deref().unwrap_or(""))
+        })
     }
 
     pub(super) fn intentions(&self) -> impl Iterator<Item = Event> {
@@ -60,6 +69,12 @@ impl Engine {
         };
         if let Some(enforcer) = &mut self.enforcer {
             let failures = enforcer.apply_cpu(&plan);
+            // A workload yields no better than the batch workload that it is in.
+            for (path, health) in &mut plan.health {
+                if let Some(outer) = cgroup::ancestors(path).find_map(|above| failures.get(above)) {
+                    *health = health.clone().or_worse(outer.clone());
+                }
+            }
             plan.health.extend(failures);
         }
         if health.state == State::Enforced {

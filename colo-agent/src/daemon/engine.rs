@@ -222,6 +222,7 @@ impl Engine {
         self.armed = self.last_job.is_some_and(|at| at.elapsed() < LINGER)
             || self.overrides.classes.values().any(Option::is_some)
             || self.config.workloads.iter().any(|rule| rule.batch_level().is_some());
+        found.changes_since(&self.inventory).into_iter().for_each(|event| self.log.record(event));
         std::mem::replace(&mut self.inventory, found).workloads != self.inventory.workloads
     }
 
@@ -285,12 +286,13 @@ impl Engine {
             .iter()
             .chain(&self.config.warnings)
             .chain(refused)
-            .chain(&self.inventory.warnings);
+            .chain(&self.inventory.warnings)
+            .chain(&self.network.warnings);
         all.cloned().chain(self.not_undone()).collect()
     }
 
     pub(super) fn not_undone(&self) -> impl Iterator<Item = String> {
-        self.problems.values().flatten().cloned()
+        self.problems.values().flatten().cloned().chain(self.cpu.not_lifted())
     }
 
     /// Logs each state, warning and, in a dry run, intention once, when it becomes true.

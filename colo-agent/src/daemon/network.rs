@@ -1,6 +1,6 @@
 //! One pass over the network, and what it leaves to report.
 
-use std::time::Instant;
+use std::{collections::BTreeSet, time::Instant};
 
 use anyhow::Result;
 
@@ -30,6 +30,7 @@ pub(super) struct Network {
     inactive: Option<Health>,
     /// By interface index, where there is a device. Their traffic is filled in when asked for.
     links: Vec<(Option<u32>, LinkReport)>,
+    pub warnings: Vec<String>,
     intentions: Vec<Event>,
     meter: Meter,
 }
@@ -79,6 +80,10 @@ impl Engine {
         let unseen = self.inventory.batch().find(|(workload, _)| workload.id.is_none());
         self.network.unseen = unseen.map(|(workload, _)| workload.path.clone());
         self.network.links = reports(&plan, &links);
+        let named = self.config.network.links.keys().chain(self.overrides.links.keys());
+        let named = named.filter(|_| self.network.inactive.is_none());
+        self.network.warnings =
+            named.filter_map(|name| unused(name, &self.network.links)).collect();
         self.network.intentions = plan
             .paced()
             .map(|(index, _, rates)| {
@@ -187,6 +192,18 @@ fn reports(plan: &Plan, links: &Links) -> Vec<(Option<u32>, LinkReport)> {
         .map(|(index, uplink)| (Some(*index), report(&links[index].name, uplink, &down)));
     let missing = plan.missing.iter().map(|(name, health)| (None, report(name, name, health)));
     ports.chain(down).chain(missing).collect()
+}
+
+/// The warning for limits that are set for `name`, if no port takes its limits from that name.
+fn unused(name: &str, links: &[(Option<u32>, LinkReport)]) -> Option<String> {
+    let uplinks: BTreeSet<_> = links.iter().map(|(_, link)| link.uplink.as_str()).collect();
+    (!uplinks.contains(name)).then(|| {
+        format!(
+            "the limits for {name} are not in use: set them for an uplink ({}), or name {name} \
+             first in `interfaces` under [network]",
+            Vec::from_iter(uplinks).join(", ")
+        )
+    })
 }
 
 fn summarise<'a>(links: impl Iterator<Item = &'a LinkReport>) -> Health {

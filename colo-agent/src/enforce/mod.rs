@@ -24,6 +24,7 @@ use crate::{
     report::{
         api::Restored,
         events::{Event, Log},
+        server::Caller,
     },
     store::LoadError,
 };
@@ -109,5 +110,9 @@ pub(crate) fn restore(state_dir: &Path, transient: bool) -> Result<Restored> {
         other => other?,
     };
     problems.extend(if transient { enforcer.undo_transient() } else { enforcer.undo_all() });
-    Ok(Restored { undone: log.collected().iter().map(Event::summary).collect(), problems })
+    let undone: Vec<_> = log.collected().iter().map(Event::summary).collect();
+    if !undone.is_empty() {
+        log.record(Event::command("colo restore").by(Some(Caller::this_process())));
+    }
+    Ok(Restored { undone, problems })
 }

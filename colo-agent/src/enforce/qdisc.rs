@@ -46,7 +46,7 @@ pub(super) fn set_up(journal: &mut Journal, refusals: &mut Refusals, link: &Link
         anyhow::bail!("{cause}");
     }
     let qdiscs = &link.qdiscs;
-    if qdiscs.root_is_ours() && qdiscs.leaves().iter().all(|leaf| leaf.kind == "fq") {
+    if qdiscs.root_is_ours() && qdiscs.leaves().iter().all(is_set_up) {
         return Ok(false);
     }
     if !qdiscs.root_is_ours() {
@@ -63,6 +63,11 @@ pub(super) fn set_up(journal: &mut Journal, refusals: &mut Refusals, link: &Link
         refusals.insert(link.index, (cause.clone(), retry));
         anyhow::anyhow!(cause)
     })
+}
+
+/// An fq with no handle is the kernel's default, which lacks [`FQ_OPTIONS`].
+fn is_set_up(leaf: &tc::Qdisc) -> bool {
+    leaf.kind == "fq" && leaf.handle != 0
 }
 
 pub(super) fn explain(error: &io::Error) -> String {
@@ -82,7 +87,7 @@ fn install(link: &Link) -> io::Result<()> {
         add(message(link.index, TcHandle::ROOT, OUR_HANDLE, "mq"))?;
     }
     let queues = tc::qdiscs()?.remove(&link.index).unwrap_or_default().children;
-    let mut lacking = queues.iter().filter(|queue| queue.kind != "fq");
+    let mut lacking = queues.iter().filter(|queue| !is_set_up(queue));
     lacking.try_for_each(|leaf| {
         add_fq(link.index, TcHandle { major: OUR_HANDLE, minor: leaf.queue }, 0)
     })

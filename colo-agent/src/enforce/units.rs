@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, fs, path::PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Enforcer, journal::SavedProperty};
+use super::{
+    Enforcer,
+    journal::{Originals, SavedProperty},
+};
 use crate::{
     cgroup::{self, Cgroup, Rank},
     policy::cpu::UnitRanking,
@@ -47,17 +50,22 @@ impl Enforcer {
     }
 
     fn rank_unit(&mut self, manager: &Manager, path: &str, ranking: &UnitRanking) -> Result<()> {
-        let UnitRanking { unit, property, rank, .. } = ranking;
-        let applied = match rank {
+        let (UnitRanking { unit, weight, rank, .. }, property) = (ranking, "CPUWeight");
+        let applied = match weight {
             Rank::Idle => IDLE,
             Rank::Weight(weight) => *weight,
         };
         let before = manager.property(unit, property)?.context("systemd does not know the unit")?;
         let (original, had_drop_in) =
             owners(self.journal.originals().units.get(unit), unit, property, before);
-        let saved =
-            SavedProperty { name: (*property).into(), original, had_drop_in, applied, before };
-        self.journal.record(|originals| _ = originals.units.insert(unit.clone(), saved))?;
+        let saved = SavedProperty { name: property.into(), original, had_drop_in, applied, before };
+        let edit =
+            |originals: &mut Originals| _ = originals.units.insert(unit.clone(), saved.clone());
+        match self.journal.record(edit) {
+            // The disk may be the incident. The original is saved once there is room.
+            Err(_) if ranking.lifts => self.journal.forget(edit),
+            recorded => recorded?,
+        }
         manager.set_property(unit, property, applied)?;
         ensure!(
             current(ranking) == Some(*rank),

@@ -42,7 +42,10 @@ pub(crate) struct Ranking {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct UnitRanking {
     pub unit: String,
-    pub property: &'static str,
+    /// Its `CPUWeight`, which on v1 too outranks `CPUShares`.
+    pub weight: Rank,
+    /// Whether this lifts enforcement, and so must not wait for the disk.
+    pub lifts: bool,
     /// Its v2 cgroup, which lasts as long as this run of the unit.
     pub unified: Cgroup,
     /// Where the rank will show. On v1, systemd makes it only when the property is set.
@@ -90,8 +93,10 @@ pub(crate) fn plan(inventory: &Inventory, snapshot: &Snapshot) -> Plan {
 /// The plan under `colo off`. The batch slice's own unit file makes it idle, so that is lifted too.
 pub(crate) fn lifted(snapshot: &Snapshot) -> Plan {
     let mut plan = Plan::default();
-    if snapshot.controller == Controller::V2 && snapshot.units.contains_key(BATCH_SLICE) {
-        let _ = assign(&mut plan, BATCH_SLICE, Rank::Weight(100), "colo off".into(), snapshot);
+    if snapshot.controller != Controller::Missing && snapshot.units.contains_key(BATCH_SLICE) {
+        let default = if snapshot.controller == Controller::V1 { 1024 } else { 100 };
+        let _ = assign(&mut plan, BATCH_SLICE, Rank::Weight(default), "colo off".into(), snapshot);
+        plan.units.values_mut().for_each(|ranking| ranking.lifts = true);
     }
     plan
 }
@@ -122,7 +127,9 @@ fn wanted(
     let current = snapshot.nodes.get(path).and_then(|node| node.rank);
     let (writer, fix) = if is_unit && snapshot.controller == Controller::V1 {
         ("systemd on cgroup v1", "boot with systemd.unified_cgroup_hierarchy=1".into())
-    } else if is_unit && snapshot.systemd < Some(SYSTEMD_WITH_IDLE) {
+    } else if is_unit && snapshot.systemd.is_none() && current != Some(Rank::Idle) {
+        ("systemd, which does not answer on the system bus,", "install or start dbus".into())
+    } else if is_unit && snapshot.systemd.is_some_and(|version| version < SYSTEMD_WITH_IDLE) {
         ("this systemd", format!("use systemd {SYSTEMD_WITH_IDLE} or later"))
     } else if is_container(path)
         && matches!(current, Some(Rank::Weight(weight)) if weight != default)
@@ -143,11 +150,14 @@ fn assign(
     reason: String,
     snapshot: &Snapshot,
 ) -> Result<(), Health> {
-    if let Some(((unit, unified), root)) = snapshot.units.get(path).zip(snapshot.nodes.get("")) {
-        let property =
-            if snapshot.controller == Controller::V1 { "CPUShares" } else { "CPUWeight" };
+    let unit = snapshot.units.get(path).filter(|_| snapshot.systemd.is_some());
+    if let Some(((unit, unified), root)) = unit.zip(snapshot.nodes.get("")) {
+        let (weight, rank) = unit_weight(rank, snapshot);
         let (unit, unified, dir) = (unit.clone(), unified.clone(), root.cgroup.dir.join(path));
-        plan.units.insert(path.into(), UnitRanking { unit, property, unified, dir, rank, reason });
+        plan.units.insert(
+            path.into(),
+            UnitRanking { unit, weight, lifts: false, unified, dir, rank, reason },
+        );
         return Ok(());
     }
     let node = snapshot.nodes.get(path).ok_or_else(|| {
@@ -170,6 +180,20 @@ fn assign(
     }
     plan.ranks.insert(path.into(), Ranking { cgroup: node.cgroup.clone(), rank, reason });
     Ok(())
+}
+
+/// The `CPUWeight` that comes nearest to `rank`, and the rank that systemd makes of it.
+fn unit_weight(rank: Rank, snapshot: &Snapshot) -> (Rank, Rank) {
+    match (snapshot.controller, rank) {
+        (Controller::V1, Rank::Weight(2)) if snapshot.systemd >= Some(SYSTEMD_WITH_IDLE) => {
+            (Rank::Idle, rank)
+        }
+        (Controller::V1, Rank::Weight(shares)) => {
+            let weight = (shares * 100 / 1024).max(1);
+            (Rank::Weight(weight), Rank::Weight(weight * 1024 / 100))
+        }
+        _ => (rank, rank),
+    }
 }
 
 /// Whether the cgroup is named after a container's id.

@@ -195,7 +195,13 @@ pub(crate) fn plan(
         let limits = overrides.limits(config, &port.uplink);
         let (rates, of_rates) = rates(&limits, &port, &hardware[&port.index]);
         let (queue, of_queue) = queue(link, rates.map_or(0, |rates| rates.ceiling));
-        let health = of_rates.or_worse(of_queue);
+        let mut health = of_rates.or_worse(of_queue);
+        if config.interfaces.is_none() && link.kind == Kind::Other {
+            health = health.or_worse(Health::degraded(
+                "it carries the default route but is no NIC, so the NIC below it is not paced",
+                "name that NIC in `interfaces` under [network], or this device if it is the limit",
+            ));
+        }
         plan.ports.insert(port.index, PortPlan { uplink: port.uplink, rates, queue, health });
     }
     let is_port = |index: &u32| plan.ports.contains_key(index) || plan.down.contains_key(index);

@@ -48,6 +48,9 @@ pub(crate) struct Event {
     pub kind: Kind,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub workload: Option<String>,
+    /// The workload's name, if it is a container.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name: Option<String>,
     pub message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub evidence: Option<String>,
@@ -58,7 +61,7 @@ pub(crate) struct Event {
 
 impl Event {
     fn new(kind: Kind, message: String) -> Self {
-        Self { kind, workload: None, message, evidence: None, by: None }
+        Self { kind, workload: None, name: None, message, evidence: None, by: None }
     }
 
     pub(crate) fn action(message: impl Into<String>) -> Self {
@@ -152,8 +155,8 @@ impl Log {
             events.lock().unwrap_or_else(PoisonError::into_inner).push(event.clone());
         }
         if let Some(writer) = &self.writer {
-            let Event { workload, message, evidence, by, .. } = &mut event;
-            for text in workload.iter_mut().chain([message]).chain(evidence).chain(by) {
+            let Event { workload, name, message, evidence, by, .. } = &mut event;
+            for text in workload.iter_mut().chain(name).chain([message]).chain(evidence).chain(by) {
                 text.truncate(text.floor_char_boundary(MAX_TEXT_BYTES));
             }
             writer.submit(Entry::now(event));

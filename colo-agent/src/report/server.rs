@@ -35,6 +35,10 @@ pub(crate) struct Caller {
 }
 
 impl Caller {
+    pub(crate) fn this_process() -> Self {
+        Self { uid: nix::unistd::getuid().as_raw(), pid: Some(nix::unistd::getpid().as_raw()) }
+    }
+
     /// Names the person, where the kernel knows one: the login uid survives `sudo` and `su`.
     pub(crate) fn describe(self) -> String {
         let name = |uid: u32| match User::from_uid(uid.into()) {

@@ -85,7 +85,7 @@ pub(crate) fn read(
         busy_children.get("").is_some_and(|top| !top.iter().any(|name| name == "init.scope"))
             && nodes.get("").is_some_and(|root| has_user_processes(&root.cgroup));
     let units = inventory.batch().filter_map(|(workload, _)| {
-        let root = hierarchies.unified.as_ref().filter(|_| systemd.is_some())?;
+        let root = hierarchies.unified.as_ref()?;
         let unit = crate::systemd::unit_of(root, &workload.path)?.to_owned();
         Some((
             workload.path.clone(),

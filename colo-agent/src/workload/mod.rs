@@ -1,5 +1,6 @@
 //! Who is on this node: which cgroups are workloads, and the class of each.
 
+mod changes;
 mod classify;
 mod containers;
 mod tree;

@@ -97,21 +97,24 @@ fn a_unit_is_ranked_through_systemd_and_is_idle_only_if_systemd_knows_how() {
     let (inventory, mut snapshot) = host(&[(BATCH_SLICE, 3)]);
     let unified = snapshot.nodes[BATCH_SLICE].cgroup.clone();
     snapshot.units.insert(BATCH_SLICE.into(), (BATCH_SLICE.into(), unified));
-    for (version, controller, property, rank, state) in [
-        (251, Controller::V2, "CPUWeight", Rank::Weight(1), State::Degraded),
-        (252, Controller::V1, "CPUShares", Rank::Weight(2), State::Degraded),
-        (252, Controller::V2, "CPUWeight", Rank::Idle, State::Enforced),
+    for (version, controller, weight, rank, state) in [
+        (251, Controller::V1, Rank::Weight(1), Rank::Weight(10), State::Degraded),
+        (251, Controller::V2, Rank::Weight(1), Rank::Weight(1), State::Degraded),
+        (252, Controller::V1, Rank::Idle, Rank::Weight(2), State::Degraded),
+        (252, Controller::V2, Rank::Idle, Rank::Idle, State::Enforced),
     ] {
         (snapshot.systemd, snapshot.controller) = (Some(version), controller);
         let plan = plan(&inventory, &snapshot);
         assert!(plan.ranks.is_empty() && plan.delegate.is_empty());
         let unit = &plan.units[BATCH_SLICE];
-        assert_eq!(
-            (unit.property, unit.rank, plan.health[BATCH_SLICE].state),
-            (property, rank, state)
-        );
+        assert_eq!((unit.weight, unit.rank, plan.health[BATCH_SLICE].state), (weight, rank, state));
+        assert_eq!(lifted(&snapshot).units[BATCH_SLICE].weight, Rank::Weight(100));
     }
-    assert_eq!(lifted(&snapshot).units[BATCH_SLICE].rank, Rank::Weight(100));
+
+    snapshot.systemd = None;
+    let unreachable = plan(&inventory, &snapshot);
+    assert_eq!(unreachable.ranks[BATCH_SLICE].rank, Rank::Weight(1));
+    assert!(unreachable.health[BATCH_SLICE].fix.as_ref().unwrap().contains("dbus"));
 }
 
 #[test]

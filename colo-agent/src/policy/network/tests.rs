@@ -84,6 +84,15 @@ fn another_routing_table_adds_a_nic_but_not_a_vpn() {
 }
 
 #[test]
+fn a_default_route_through_a_tunnel_is_degraded_until_the_uplink_is_named() {
+    for (named, want) in [("", State::Degraded), ("interfaces = ['wg0']", State::Enforced)] {
+        let network = format!("capacity = '1Gbit'\n{named}");
+        let plan = plan_for(&network, vec![link(1, "wg0", Kind::Other)], None, "wireguard");
+        assert_eq!(plan.ports[&1].health.state, want);
+    }
+}
+
+#[test]
 fn a_missing_interface_and_one_that_is_down_do_not_stop_the_rest() {
     let links = vec![link(1, "a", Kind::Nic), Link { running: false, ..link(2, "b", Kind::Veth) }];
     let plan = plan_for("interfaces = ['a', 'b', 'c']", links, Some(GBIT), "ice");

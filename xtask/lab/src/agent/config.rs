@@ -63,6 +63,10 @@ fn a_good_reload_applies_and_gives_back_what_it_drops() -> Result<()> {
     ensure!(capacity(&agent)? == Some(50_000_000));
     ensure!(!is_idle(&host.batch) && host.batch.read("cpu.weight")? == "250");
 
+    let unused = "[network]\n[network.link.wire]\nbatch_max = \"1Mbit\"\n";
+    write_config(&format!("{unused}{}", other.batch_rule()))?;
+    colo("reload")?.exits(0, &["the limits for wire are not in use"])?;
+
     write_config(&format!(
         "{NETWORK}enabled = false\n[cpu]\nenabled = false\n{}",
         other.batch_rule()

@@ -39,6 +39,9 @@ fn actions_and_commands_are_on_record_after_a_crash() -> Result<()> {
     }
     colo("events")?.exits(0, &["batch", "40"])?;
     colo("events --since whenever")?.exits(2, &["whenever"])?;
-    colo("restore")?.success().map(drop)
+    colo("restore")?.success()?;
+    let restore = find(&events("")?.into(), "message", "colo restore")?;
+    ensure!(restore["by"].to_string().contains("root"), "nobody is named in {restore}");
+    Ok(())
 }
 test!(actions_and_commands_are_on_record_after_a_crash, kernels(&[Kernel::V6_12]));

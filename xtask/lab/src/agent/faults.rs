@@ -67,10 +67,7 @@ fn assert_doctor_blames(cause: &str) -> Result<()> {
 }
 
 fn a_kernel_without_fq_still_gets_cpu_priority() -> Result<()> {
-    let _no_fq = Undo::after(
-        "modprobe -r sch_fq; echo 'install sch_fq /bin/false' > /etc/modprobe.d/no-fq.conf",
-        "rm /etc/modprobe.d/no-fq.conf",
-    )?;
+    let _no_fq = super::without_fq()?;
     let host = Host::new()?;
     let before = Machine::snapshot()?;
     assert_doctor_blames("fq")?;

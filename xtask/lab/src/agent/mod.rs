@@ -75,6 +75,13 @@ pub(crate) fn uplink() -> Result<Undo> {
     )
 }
 
+pub(crate) fn without_fq() -> Result<Undo> {
+    Undo::after(
+        "modprobe -r sch_fq; echo 'install sch_fq /bin/false' > /etc/modprobe.d/no-fq.conf",
+        "rm /etc/modprobe.d/no-fq.conf",
+    )
+}
+
 /// Checks, by running hogs, that `cgroup` gets next to nothing of a CPU that `online` wants.
 pub(crate) fn assert_yields(cgroup: &Cgroup, online: &Cgroup) -> Result<()> {
     let share = contested_share(cgroup, online)?;

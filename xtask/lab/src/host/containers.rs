@@ -4,9 +4,12 @@ use std::fs;
 
 use anyhow::{Context, Result, ensure};
 
-use super::systemd::{self, Units, rule, systemctl};
+use super::{
+    systemd::{self, Units, rule, systemctl},
+    units::{daemon_reload, while_agent_is_paused},
+};
 use crate::{
-    agent::{assert_competes, assert_yields, is_idle, wait_until_idle, workload},
+    agent::{assert_competes, assert_yields, is_idle, throughout, wait_until_idle, workload},
     fixture::{
         Cgroup,
         agent::{colo_json, write_config},
@@ -62,7 +65,14 @@ fn rules_find_containers_by_name_and_by_label() -> Result<()> {
     let rules = [("container", "ci-*"), ("label", "tier=batch"), ("container", "misspelt")];
     systemd::start_agent(&rules.map(|(key, value)| rule(key, value)).concat())?;
     wait_until_idle(&early)?;
+    while_agent_is_paused(|| {
+        throughout("the container is idle", || is_idle(&early), daemon_reload)
+    })?;
     assert_yields(&early, &web)?;
+    colo("status")?.exits(0, &["ci-1 ("])?;
+    wait_until("the record names the container and its rule", || {
+        Ok(colo("events --workload ci-1")?.success()?.contains("the rule on line 1"))
+    })?;
 
     let labelled = docker.run("--label=tier=batch")?;
     wait_until_idle(&labelled)?;
@@ -89,7 +99,7 @@ fn rules_find_containers_by_name_and_by_label() -> Result<()> {
 
     // Containers are not below their daemon, so a rule for it would only starve the daemon.
     write_config(&rule("unit", "docker.service"))?;
-    colo("reload")?.success()?;
+    colo("reload")?.exits(0, &["docker.service"])?;
     let warnings = warnings()?;
     ensure!(
         ["docker.service", "--cgroup-parent"].iter().all(|it| warnings.contains(it)),
@@ -99,11 +109,13 @@ fn rules_find_containers_by_name_and_by_label() -> Result<()> {
     assert_competes(&early, &web)?;
     systemd::assert_no_failed_write()
 }
-// The memory also gives it a boot of its own, which spares stopping the containers.
+// The memory also gives it a boot of its own, which spares stopping the containers. Docker would
+// want AppArmor's tools, which the image lacks.
 test!(
     rules_find_containers_by_name_and_by_label,
     kernels(&[Kernel::V6_12]),
     flavour(Flavour::Systemd),
     memory_mib(2048),
+    boot_args("apparmor=0"),
     timeout(480)
 );

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     agent::{assert_competes, assert_yields, start_job, workload},
-    fixture::{Agent, Cgroup, Machine},
+    fixture::{Agent, Cgroup, Machine, colo},
     harness::{Flavour, Kernel},
     test,
 };
@@ -34,19 +34,24 @@ test!(batch_and_jobs_yield_and_all_is_restored, flavour(Flavour::Hybrid));
 
 fn a_unit_keeps_its_rank_across_daemon_reload() -> Result<()> {
     let (unit, rival) = ("backup.service", "web.service");
-    let _units = Units::install(&[(unit, "CPUShares=2500"), (rival, "")])?;
+    let weighted = "report.service";
+    let _units =
+        Units::install(&[(unit, "CPUShares=2500"), (weighted, "CPUWeight=250"), (rival, "")])?;
     let (batch, online) = (systemd::cgroup(unit)?, systemd::cgroup(rival)?);
     let settings = systemd::settings(unit)?;
     assert_competes(&batch, &online)?;
 
-    systemd::start_agent(&rule("unit", unit))?;
+    systemd::start_agent(&(rule("unit", unit) + &rule("unit", weighted)))?;
     while_agent_is_paused(|| {
         daemon_reload()?;
-        assert_yields(&batch, &online)
+        assert_yields(&batch, &online)?;
+        assert_yields(&systemd::cgroup(weighted)?, &online)
     })?;
     let (process, job) = start_job(2)?;
     ensure!(job.read("tasks")? == process.pid().to_string(), "the job is not placed on v1");
     assert_yields(&job, &online)?;
+    colo("off")?.success()?;
+    assert_competes(&job, &online)?;
     drop(process);
 
     systemctl(&format!("stop {AGENT}"))?;

@@ -8,7 +8,7 @@ use crate::{
         assert_competes, assert_explained, assert_yields, is_idle, start_job, throughout,
         wait_until_idle, workload,
     },
-    fixture::wait_until,
+    fixture::{Undo, agent::STATE_DIR, colo, wait_until},
     harness::{Flavour, Kernel},
     test,
 };
@@ -67,7 +67,12 @@ test!(
 
 fn rank_holds_in_the_slice_and_is_degraded_outside_it() -> Result<()> {
     let (outside, inside, online) = ("outside.service", "inside.service", "shop.service");
-    let services = [(outside, ""), (inside, "Slice=colo.slice"), (online, "Slice=shop.slice")];
+    // Not in system.slice: the lab's own work there draws that slice's weight to the other CPU.
+    let services = [
+        (outside, "Slice=mixed.slice"),
+        (inside, "Slice=colo.slice"),
+        (online, "Slice=shop.slice"),
+    ];
     let _units = Units::install(&services)?;
     systemd::start_agent(&rule("unit", outside))?;
     let [outside, inside, online] = [outside, inside, online].map(systemd::cgroup);
@@ -82,6 +87,16 @@ fn rank_holds_in_the_slice_and_is_degraded_outside_it() -> Result<()> {
     let status = workload(&inside)?;
     ensure!(status["class"] == "batch" && status["cpu"]["state"] == "enforced", "{status}");
     assert_yields(&inside, &online)?;
+    colo("class set colo.slice online")?.exits(2, &["colo off"])?;
+
+    // The slice's own file makes it idle, and that is lifted even when nothing can be saved.
+    let state_dir =
+        format!("nsenter -m -t {} mount {STATE_DIR} -o remount,bind", property(AGENT, "MainPID")?);
+    let read_only = Undo::after(format!("{state_dir},ro"), format!("{state_dir},rw"))?;
+    colo("off")?.exits(0, &["only until the agent restarts"])?;
+    assert_competes(&inside, &online)?;
+    drop(read_only);
+    colo("on")?.success()?;
 
     let (process, job) = start_job(1)?;
     let scope = job.name().trim_start_matches("colo.slice/");

@@ -63,8 +63,8 @@ fn qdiscs(link: &str) -> Result<String> {
 }
 
 fn wait_for_fqs(link: &str, count: usize) -> Result<()> {
-    let what = format!("{link} has {count} fq");
-    wait_until(&what, || Ok(qdiscs(link)?.matches("qdisc fq ").count() == count))
+    let what = format!("{link} has {count} fq with Colo's options");
+    wait_until(&what, || Ok(qdiscs(link)?.matches("flow_limit 10000p").count() == count))
 }
 
 /// Checks a link's state in `net show`, and that its reason or fix has each of `phrases`.
@@ -101,7 +101,17 @@ fn each_queue_gets_an_fq_even_when_queues_are_added() -> Result<()> {
 
     agent.stop()?;
     before.assert_unchanged()?;
-    bed.expect_free("after the stop")
+    bed.expect_free("after the stop")?;
+
+    // With this default, as is usual with BBR, a new mq is born with an fq for each queue.
+    let sysctl = "/proc/sys/net/core/default_qdisc";
+    let usual = std::fs::read_to_string(sysctl)?;
+    let _fq =
+        Undo::after(format!("echo fq > {sysctl}"), format!("echo {} > {sysctl}", usual.trim()))?;
+    let agent = Agent::start(&config_for(&["up1"], LOW_CEILING))?;
+    wait_for_fqs("up1", 4)?;
+    agent.stop()?;
+    before.assert_unchanged()
 }
 test!(each_queue_gets_an_fq_even_when_queues_are_added, virtual_clock());
 
@@ -248,6 +258,16 @@ fn an_operators_qdisc_is_kept_and_batch_is_policed() -> Result<()> {
     expect_state(&agent, UPLINK, "enforced", &[])
 }
 test!(an_operators_qdisc_is_kept_and_batch_is_policed, virtual_clock(), kernels(NEWEST));
+
+fn a_kernel_without_fq_polices_batch() -> Result<()> {
+    let _no_fq = crate::agent::without_fq()?;
+    let bed = Bed::new()?;
+    let agent = Agent::start(&config(LOW_CEILING))?;
+    expect_state(&agent, UPLINK, "degraded", &["sch_fq"])?;
+    expect("batch's Mbit/s", goodput(bed.out(), &bed.batch)?, 6.0..13.0)?;
+    expect("online's Mbit/s", goodput(bed.out(), &bed.online)?, 27.0..)
+}
+test!(a_kernel_without_fq_polices_batch, virtual_clock(), kernels(NEWEST));
 
 fn a_virtual_speed_is_degraded_until_a_capacity_is_set() -> Result<()> {
     let bed = Bed::new()?;
