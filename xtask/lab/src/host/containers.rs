@@ -31,12 +31,11 @@ impl Runtime {
     /// Starts a container that sleeps, and returns the cgroup of its process.
     fn run(&self, options: &str) -> Result<Cgroup> {
         let (program, command) = (self.0, "localhost/busybox /busybox sleep 900");
-        let sleepers = || sh("busybox pgrep -f '^/busybox sleep' || true");
-        let before = sleepers()?;
-        sh(format!("{program} run --detach --network=none {options} {command}"))?;
-        let after = sleepers()?;
-        let pid = after.lines().find(|pid| !before.lines().any(|old| old == *pid));
-        Cgroup::of_process(pid.with_context(|| format!("{options}: nothing runs"))?)
+        let id = sh(format!("{program} run --detach --network=none {options} {command}"))?;
+        let pids = fs::read_dir("/proc")?.flatten().map(|entry| entry.file_name());
+        pids.filter_map(|pid| Cgroup::of_process(pid.display()).ok())
+            .find(|cgroup| cgroup.name().contains(id.trim()) && !cgroup.name().contains("conmon"))
+            .with_context(|| format!("{options}: nothing runs"))
     }
 }
 

@@ -90,9 +90,11 @@ fn rank_holds_in_the_slice_and_is_degraded_outside_it() -> Result<()> {
     colo("class set colo.slice online")?.exits(2, &["colo off"])?;
 
     // The slice's own file makes it idle, and that is lifted even when nothing can be saved.
-    let state_dir =
-        format!("nsenter -m -t {} mount {STATE_DIR} -o remount,bind", property(AGENT, "MainPID")?);
-    let read_only = Undo::after(format!("{state_dir},ro"), format!("{state_dir},rw"))?;
+    let in_sandbox = format!("nsenter -m -t {}", property(AGENT, "MainPID")?);
+    let read_only = Undo::after(
+        format!("{in_sandbox} mount -o bind,ro {STATE_DIR} {STATE_DIR}"),
+        format!("{in_sandbox} umount --lazy {STATE_DIR}"),
+    )?;
     colo("off")?.exits(0, &["only until the agent restarts"])?;
     assert_competes(&inside, &online)?;
     drop(read_only);

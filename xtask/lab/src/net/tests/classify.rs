@@ -40,7 +40,7 @@ fn senders_on_the_same_bridge_as_the_uplink() -> Result<()> {
     expect_classified_in_both_families(&bed, "pod", &bed.pod)?;
     expect_classified_in_both_families(&bed, "host", &bed.network.host)
 }
-test!(senders_on_the_same_bridge_as_the_uplink, virtual_clock());
+test!(senders_on_the_same_bridge_as_the_uplink, virtual_clock(), kernels(NEWEST));
 
 fn cgroups_and_veths_made_after_the_start() -> Result<()> {
     let bed = Bed::new()?;
