@@ -1,7 +1,7 @@
 //! Whether batch is harming an online workload, and who.
 //!
 //! A workload is harmed if, in its last second, it waited behind batch in three ticks or more, and
-//! for longer than the tolerated share of the time that it ran. One stolen tick is not harm, and
+//! for longer than the tolerated share of the time that it runs in a second. One stolen tick is not harm, and
 //! nor is any wait that batch did not cause: the probe never reports one.
 
 use std::collections::{BTreeMap, VecDeque};
@@ -90,7 +90,9 @@ impl Window {
                 cpus.iter().for_each(|(cpu, waited)| *sums.entry(*cpu).or_default() += waited);
             }
         }
-        (harm.waited() > tolerance.of(harm.ran_ns).max(MIN_WAIT_NS)).then_some(harm)
+        // Only heavy harm is clear before the second is out.
+        let runs_ns = harm.ran_ns * WINDOW_TICKS as u64 / self.ticks.len() as u64;
+        (harm.waited() > tolerance.of(runs_ns).max(MIN_WAIT_NS)).then_some(harm)
     }
 }
 
@@ -110,7 +112,9 @@ mod tests {
 
     #[test]
     fn harm_is_sustained_and_above_the_tolerance() {
-        assert_eq!(after(&[1000, 0, 1000, 1000]).unwrap().waited(), 3_000_000);
+        assert_eq!(after(&[3000, 0, 3000, 3000]).unwrap().waited(), 9_000_000);
+        assert_eq!(after(&[1000; 6]), None);
+        assert_eq!(after(&[1000; 7]).unwrap().ran_ns, 210_000_000);
         assert_eq!(after(&[50_000, 50_000, 0, 0]), None);
         assert_eq!(after(&[500; 10]), None);
         assert_eq!(after(&[9000, 9000, 9000, 0, 0, 0, 0, 0, 0, 0, 0]), None);

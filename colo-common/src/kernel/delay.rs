@@ -11,7 +11,7 @@ pub const PROGRAMS: [(&str, &str); 3] = [
 pub const BUCKETS: usize = 20;
 /// How many changes of holder a CPU remembers. What a wait spans before them is not batch's fault.
 pub const TURNS: u32 = 16;
-/// A shorter turn is what a prompt preemption takes, and is counted but not blamed.
+/// A shorter wait behind batch is what a prompt preemption takes, and is counted but not blamed.
 pub const BLAME_NS: u64 = 100_000;
 /// How many cgroups' throttling each CPU keeps track of.
 pub const THROTTLES_PER_CPU: u32 = 64;

@@ -21,8 +21,9 @@ use colo_common::kernel::delay::{History, Who};
 
 use crate::kernel::Task;
 
-/// The most nudges for one wait. If batch is still chosen after these, the CPU is its due.
-const NUDGES: u32 = 8;
+/// The most nudges for one wait. If batch is still chosen after these, the CPU is its due. Each
+/// takes two turns of the history, which must still hold the start of the wait.
+const NUDGES: u32 = 6;
 
 /// By CPU. The agent sizes this and the next for the machine.
 #[btf_map]

@@ -69,14 +69,15 @@ pub fn book(task: Task, who: Who, wait: u64, queue: RunQueue, history: &History)
     let since = now.saturating_sub(wait);
     // What a quota kept from running would not have run in batch's place.
     let free = throttle_ended(task, cpu, now).clamp(since, now);
-    let batch = history.batch_time(free, now, |culprit, time| {
-        if time >= BLAME_NS && who.is_protected() {
+    let batch = history.batch_time(free, now, |_, _| {});
+    if batch >= BLAME_NS && who.is_protected() {
+        history.batch_time(free, now, |culprit, time| {
             blame(
                 &Blame { victim: who.cgroup(), culprit: culprit.cgroup(), cpu: cpu.into() },
                 time,
             );
-        }
-    });
+        });
+    }
     if let Some(delay) = DELAYS.get_ptr_mut(who.cgroup()) {
         // SAFETY: it is this CPU's own, and interrupts are off.
         unsafe { (*delay).add(wait, batch, free - since) };

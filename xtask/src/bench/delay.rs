@@ -10,7 +10,6 @@ use colo_lab::{
     },
     harness::{Job, Kernel, Spec},
 };
-use serde_json::Value;
 
 use super::{Bench, Table};
 
@@ -20,11 +19,13 @@ const MAX_ERROR: f64 = 0.05;
 pub fn run(bench: &mut Bench) -> Result<()> {
     let mut all = Vec::new();
     for kernel in bench.kernels.clone() {
-        let jobs = [Job::new(probe::compare, &(SECONDS * 1000))?, Job::new(rein::trial, &SECONDS)?];
-        let results: Vec<Value> = bench.lab.run(&Spec::new(kernel), &jobs)?;
-        bench.print(&probe_table(kernel, &serde_json::from_value::<Vec<_>>(results[0].clone())?));
-        bench.print(&guilt_table(kernel, &serde_json::from_value(results[1].clone())?));
-        all.push((kernel, results));
+        let jobs = [Job::new(probe::compare, &(SECONDS * 1000))?];
+        let readings: Vec<Vec<Reading>> = bench.lab.run(&Spec::new(kernel), &jobs)?;
+        bench.print(&probe_table(kernel, &readings[0]));
+        let jobs = [Job::new(rein::trial, &(SECONDS, String::new()))?];
+        let verdicts: Vec<Verdicts> = bench.lab.run(&Spec::new(kernel).virtual_clock(), &jobs)?;
+        bench.print(&guilt_table(kernel, &verdicts[0]));
+        all.push((kernel, readings, verdicts));
     }
     bench.save("delay", &all)
 }
@@ -55,7 +56,8 @@ fn guilt_table(kernel: Kernel, verdicts: &Verdicts) -> Table {
             names => [names],
         };
     let percent = |share: &f64| [format!("{:.1}%", share * 100.0)];
-    let mut table = Table::new(format!("One guilty and three innocent, Linux {kernel}"), &["Colo"]);
+    let mut table =
+        Table::new(format!("One guilty and three innocent on one CPU, Linux {kernel}"), &["Colo"]);
     table.row("acted on", names(beside_guilty), GUILTY, beside_guilty.iter().eq([GUILTY]));
     table.note("time until then", [format!("{} ms", reaction.as_millis())]);
     table.note("service's time spent behind batch, before", percent(&waiting[0]));

@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::{Layout, start_hog, start_measuring, work};
 use crate::{
     agent::workload,
-    fixture::{Actor, Cgroup, colo},
+    fixture::{Actor, Cgroup, colo, wait_until},
 };
 
 /// What the service is made to wait for.
@@ -45,41 +45,40 @@ pub fn compare(millis: u64) -> Result<Vec<Reading>> {
     let read = |cause| {
         let rival = if cause == Cause::Online { &other } else { &tree.batch };
         let is_quota = cause == Cause::Quota;
-        tree.service.write("cpu.max", if is_quota { "5000 100000" } else { "max" })?;
-        tree.batch.write("cpu.idle", u8::from(is_quota))?;
-        let _hogs =
-            [(); 3].map(|()| start_hog(rival, None)).into_iter().collect::<Result<Vec<_>>>()?;
-        let mut service = Actor::spawn(work::pulse, &None, &tree.service)?;
+        let _hogs = (start_hog(rival, None)?, start_hog(rival, None)?, start_hog(rival, None)?);
+        let mut service = Actor::spawn(work::pulse, &(None, 20), &tree.service)?;
         service.wait_ready()?;
+        let (schedstat_before, before) = counts(&tree.service, service.pid())?;
+        tree.batch.write("cpu.idle", u8::from(is_quota))?;
+        tree.service.write("cpu.max", if is_quota { "10000 100000" } else { "max" })?;
         thread::sleep(Duration::from_millis(millis));
-        // Frozen, it neither waits nor is between the two counts.
-        tree.service.write("cgroup.freeze", 1)?;
-        crate::fixture::wait_until("it is frozen", || {
-            Ok(tree.service.stat("cgroup.events", "frozen")? == 1)
-        })?;
-        let counts = (schedstat(service.pid())?, workload(&tree.service)?["delay"].clone());
-        tree.service.write("cgroup.freeze", 0)?;
-        tree.service.write("cpu.max", "max")?;
-        drop(_hogs);
-        drop(service);
-        anyhow::Ok((counts, workload(&tree.service)?["delay"].clone()))
+        let (schedstat_after, after) = counts(&tree.service, service.pid())?;
+
+        let gain = |cause: &str| Ok(total(&after, cause)? - total(&before, cause)?);
+        Ok(Reading {
+            cause,
+            schedstat_ns: schedstat_after - schedstat_before,
+            probe_ns: ["batch", "online", "quota"].into_iter().map(gain).sum::<Result<u64>>()?,
+            cause_ns: gain(&format!("{cause:?}").to_lowercase())?,
+        })
     };
-    let mut before = workload(&tree.service)?["delay"].clone();
-    let mut readings = Vec::new();
-    for cause in [Cause::Batch, Cause::Online, Cause::Quota] {
-        let ((schedstat_ns, delay), after) = read(cause)?;
-        let gain = |cause: &str| Ok(total(&delay, cause)? - total(&before, cause)?);
-        let probe_ns = ["batch", "online", "quota"].into_iter().map(gain).sum::<Result<u64>>()?;
-        let cause_ns = gain(&format!("{cause:?}").to_lowercase())?;
-        readings.push(Reading { cause, schedstat_ns, probe_ns, cause_ns });
-        before = after;
-    }
+    let readings = [Cause::Batch, Cause::Online, Cause::Quota].into_iter().map(read);
+    let readings = readings.collect::<Result<_>>()?;
     colo("status")?.exits(0, &["behind batch", "service"])?;
     Ok(readings)
 }
 crate::scenario!(compare);
 
-fn total(delay: &Value, cause: &str) -> Result<u64> {
+/// The kernel's count and the probe's. The service is frozen meanwhile, so they are of one moment.
+fn counts(service: &Cgroup, pid: u32) -> Result<(u64, Value)> {
+    service.write("cgroup.freeze", 1)?;
+    wait_until("it is frozen", || Ok(service.stat("cgroup.events", "frozen")? == 1))?;
+    let counts = (schedstat(pid)?, workload(service)?["delay"].clone());
+    service.write("cgroup.freeze", 0)?;
+    Ok(counts)
+}
+
+pub(super) fn total(delay: &Value, cause: &str) -> Result<u64> {
     delay[cause]["total_ns"].as_u64().with_context(|| format!("no {cause} in {delay}"))
 }
 

@@ -1,4 +1,4 @@
-//! Who is reined in, among guilty and innocent batch. Needs two CPUs.
+//! Who is reined in, among guilty and innocent batch.
 
 use std::{collections::BTreeSet, thread, time::Duration};
 
@@ -25,50 +25,59 @@ pub struct Verdicts {
     pub self_inflicted: (BTreeSet<String>, f64),
 }
 
-/// Watches each case for `seconds`. The service is pinned to CPU 0.
-pub fn trial(seconds: u64) -> Result<Verdicts> {
+/// Watches each case for `seconds`. The service is pinned to CPU 0. With one CPU the rein is a
+/// quota, and with two it is the other CPU.
+pub fn trial((seconds, settings): (u64, String)) -> Result<Verdicts> {
+    let has_two = super::cpus()? > 1;
     let tree = Layout::Mixed.build()?;
     let ranked = Cgroup::with_weight("ranked", 100)?;
-    let elsewhere = Cgroup::with_weight("shared.slice/elsewhere", 100)?;
+    // On a CPU of its own where there is one, and otherwise where its rank holds.
+    let elsewhere =
+        Cgroup::with_weight(if has_two { "shared.slice/elsewhere" } else { "elsewhere" }, 100)?;
     let asleep = Cgroup::with_weight("shared.slice/asleep", 100)?;
     // The innocent are at the level that yields first.
     let innocent = [&ranked, &elsewhere, &asleep].map(|it| batch_rule(it.name()) + "level = 1\n");
     let before = Machine::snapshot()?;
-    let agent =
-        start_measuring(&(innocent.concat() + &tree.batch.batch_rule()), &[], &tree.service)?;
+    let agent = start_measuring(
+        &(settings + &innocent.concat() + &tree.batch.batch_rule()),
+        &[],
+        &tree.service,
+    )?;
     let _innocent = (
         start_hog(&ranked, Some(0))?,
-        start_hog(&elsewhere, Some(1))?,
+        start_hog(&elsewhere, Some(has_two.into()))?,
         Actor::spawn(work::sleeper, &(), &asleep)?,
     );
-    let mut service = Actor::spawn(work::pulse, &Some(0), &tree.service)?;
+    let mut service = Actor::spawn(work::pulse, &(Some(0), 3), &tree.service)?;
     service.wait_ready()?;
-    let waiting = |cause: &str, length| {
-        let total = || {
-            Ok::<_, anyhow::Error>(workload(&tree.service)?["delay"][cause]["total_ns"].as_f64())
-        };
+    // The share of the time that the service waits for a cause while `meanwhile` runs, and that time.
+    let waiting = |cause: &str, meanwhile: &mut dyn FnMut() -> Result<()>| {
+        let total = || super::probe::total(&workload(&tree.service)?["delay"], cause);
         let (first, start) = (total()?, now());
-        thread::sleep(length);
-        let waited = total()?.zip(first).map_or(f64::NAN, |(last, first)| last - first);
-        anyhow::Ok(waited / (now() - start).as_nanos() as f64)
+        meanwhile()?;
+        let length = now() - start;
+        anyhow::Ok((Duration::from_nanos(total()? - first).div_duration_f64(length), length))
+    };
+    let mut rest = || {
+        thread::sleep(Duration::from_secs(seconds));
+        Ok(())
     };
 
     tree.service.write("cpu.max", "5000 100000")?;
-    let throttled = waiting("quota", Duration::from_secs(seconds))?;
+    let (throttled, _) = waiting("quota", &mut rest)?;
     let self_inflicted = (restrained()?, throttled);
     tree.service.write("cpu.max", "max")?;
 
-    let total =
-        || Ok::<_, anyhow::Error>(workload(&tree.service)?["delay"]["batch"]["total_ns"].as_f64());
-    let first = total()?;
-    let _guilty = (start_hog(&tree.batch, None)?, start_hog(&tree.batch, None)?);
-    let start = now();
-    let is_confined = || tree.batch.read("cpuset.cpus").is_ok_and(|cpus| cpus == "1");
-    wait_until("the guilty one is off the service's CPU", || Ok(is_confined()))?;
-    let reaction = now() - start;
-    let harm = total()?.zip(first).map_or(f64::NAN, |(last, first)| last - first);
-    let waiting =
-        [harm / reaction.as_nanos() as f64, waiting("batch", Duration::from_secs(seconds))?];
+    let is_confined = || match has_two {
+        true => tree.batch.read("cpuset.cpus").is_ok_and(|cpus| cpus == "1"),
+        false => tree.batch.read("cpu.max").is_ok_and(|quota| !quota.starts_with("max")),
+    };
+    let mut guilty = Vec::new();
+    let (harm, reaction) = waiting("batch", &mut || {
+        guilty.extend([start_hog(&tree.batch, None)?, start_hog(&tree.batch, None)?]);
+        wait_until("the guilty one is reined in", || Ok(is_confined()))
+    })?;
+    let waiting = [harm, waiting("batch", &mut rest)?.0];
     let beside_guilty = restrained()?;
 
     let pinned = sched_getaffinity(Pid::from_raw(service.pid().try_into()?))?;
@@ -84,7 +93,7 @@ crate::scenario!(trial);
 /// The workloads that have ever been confined, throttled or paused.
 fn restrained() -> Result<BTreeSet<String>> {
     let events = colo_json("events")?;
-    let events = events["events"].as_array().or(events.as_array()).cloned().unwrap_or_default();
+    let events = events["events"].as_array().cloned().unwrap_or_default();
     ensure!(!events.is_empty(), "there is no record");
     let is_restraint =
         |text: &str| ["confined", "throttled", "paused"].iter().any(|it| text.starts_with(it));
@@ -94,11 +103,11 @@ fn restrained() -> Result<BTreeSet<String>> {
 }
 
 fn only_the_guilty_are_reined_in_and_a_crash_lifts_it() -> Result<()> {
-    let verdicts = trial(2)?;
-    let Verdicts {
-        beside_guilty, waiting: [before, after], self_inflicted: (blamed, waited), ..
-    } = &verdicts;
-    ensure!(beside_guilty.iter().eq([GUILTY]) && after < before, "{verdicts:?}");
+    // Under emulation on the real clock, even a prompt preemption takes long enough to be blamed.
+    let verdicts = trial((1, "[interference]\ntolerance = '10%'\n".into()))?;
+    let Verdicts { beside_guilty, waiting: [_, after], self_inflicted: (blamed, waited), .. } =
+        &verdicts;
+    ensure!(beside_guilty.iter().eq([GUILTY]) && *after < 0.05, "{verdicts:?}");
     ensure!(blamed.is_empty() && *waited > 0.2, "{verdicts:?}");
     Ok(())
 }

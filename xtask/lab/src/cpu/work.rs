@@ -106,13 +106,13 @@ pub fn service(requests: Requests) -> Result<Served> {
 }
 crate::role!(service);
 
-/// Works and sleeps by turns, using about a third of a CPU, until it is stopped.
-pub fn pulse(cpu: Option<usize>) -> Result<()> {
+/// Works for this many milliseconds and sleeps for 6, by turns, until it is stopped.
+pub fn pulse((cpu, millis): (Option<usize>, u64)) -> Result<()> {
     pin(cpu)?;
     actor::ready();
     while !actor::stopping() {
-        spin(REQUEST_TIME * 3)?;
-        thread::sleep(REQUEST_TIME * 6);
+        spin(Duration::from_millis(millis))?;
+        thread::sleep(Duration::from_millis(6));
     }
     Ok(())
 }
