@@ -3,6 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::Result;
+use nix::{
+    sched::{sched_getaffinity, sched_setaffinity},
+    unistd::Pid,
+};
 
 use super::Enforcer;
 use crate::{cgroup::Cgroup, report::events::Event};
@@ -18,7 +22,7 @@ impl Enforcer {
         self.journal.record(|originals| {
             originals.delegated.extend([(cgroup.clone(), controller.into())]);
         })?;
-        cgroup.write(SUBTREE, &format!("+{controller}"))?;
+        switch(cgroup, '+', controller)?;
         let message = format!("enabled the {controller} controller below {}", cgroup.dir.display());
         self.log.record(Event::action(message).because("a workload there needs it"));
         Ok(())
@@ -41,7 +45,7 @@ impl Enforcer {
                 if cgroup.children().iter().any(|child| relies_on(child, controller)) {
                     let message = format!("left the {controller} controller enabled below {dir}");
                     self.log.record(Event::action(message).because("others have come to use it"));
-                } else if self.note(cgroup.write(SUBTREE, &format!("-{controller}"))).is_some() {
+                } else if self.note(switch(cgroup, '-', controller)).is_some() {
                     let message = format!("disabled the {controller} controller below {dir}");
                     self.log.record(Event::action(message));
                 } else {
@@ -51,6 +55,21 @@ impl Enforcer {
             self.journal.forget(|originals| _ = originals.delegated.remove(&entry));
         }
     }
+}
+
+/// Before Linux 6.2, switching cpuset on or off unpins every thread below, so they are pinned again.
+fn switch(cgroup: &Cgroup, sign: char, controller: &str) -> Result<()> {
+    let threads = if controller == "cpuset" { cgroup.threads() } else { BTreeSet::new() };
+    let threads = threads.into_iter().map(Pid::from_raw);
+    let pins: Vec<_> = threads.filter_map(|it| Some((it, sched_getaffinity(it).ok()?))).collect();
+    cgroup.write(SUBTREE, &format!("{sign}{controller}"))?;
+    for (thread, cpus) in pins {
+        if sched_getaffinity(thread).is_ok_and(|now| now != cpus) {
+            // It fails only if the thread has ended.
+            let _ = sched_setaffinity(thread, &cpus);
+        }
+    }
+    Ok(())
 }
 
 /// Whether taking the controller away would discard a setting.

@@ -1,6 +1,7 @@
 //! Runs the lab's jobs in throw-away guests.
 
 pub mod disk;
+mod emulator;
 mod image;
 mod qemu;
 
@@ -34,6 +35,7 @@ const BOOT_TIME: Duration = Duration::from_secs(120);
 pub fn set_up(kernels: &[Kernel]) -> Result<()> {
     ensure!(cfg!(target_arch = "x86_64"), "guests run the host's programs, and must be x86-64");
     host::install(&PACKAGES)?;
+    emulator::path();
     kernels.iter().try_for_each(|&kernel| Image::fetch(kernel).map(drop))
 }
 

@@ -18,7 +18,7 @@ use colo_lab::{
 use nix::sys::{prctl, signal::Signal};
 use tempfile::TempDir;
 
-use super::{disk, image::Image};
+use super::{disk, emulator, image::Image};
 use crate::host;
 
 /// Without the self-tests and mitigations, an emulated kernel boots and runs much sooner. QEMU
@@ -49,7 +49,7 @@ impl Guest {
 
         let flavour = flavour_args(spec.flavour);
         let console = File::create(directory.path().join("console"))?;
-        let mut qemu = Command::new("qemu-system-x86_64");
+        let mut qemu = Command::new(emulator::path());
         qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"])
             .args(["-serial", "stdio", "-smp", &spec.cpus.to_string()])
             .args(["-m", &spec.memory_mib.to_string()])

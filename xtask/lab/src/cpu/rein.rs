@@ -48,7 +48,7 @@ pub fn trial((seconds, settings): (u64, String)) -> Result<Verdicts> {
         start_hog(&elsewhere, Some(has_two.into()))?,
         Actor::spawn(work::sleeper, &(), &asleep)?,
     );
-    let mut service = Actor::spawn(work::pulse, &(Some(0), 3), &tree.service)?;
+    let mut service = Actor::spawn(work::pulse, &(Some(0), 10), &tree.service)?;
     service.wait_ready()?;
     // The share of the time that the service waits for a cause while `meanwhile` runs, and that time.
     let waiting = |cause: &str, meanwhile: &mut dyn FnMut() -> Result<()>| {
@@ -74,17 +74,17 @@ pub fn trial((seconds, settings): (u64, String)) -> Result<Verdicts> {
     };
     let mut guilty = Vec::new();
     let (harm, reaction) = waiting("batch", &mut || {
-        guilty.extend([start_hog(&tree.batch, None)?, start_hog(&tree.batch, None)?]);
+        guilty.extend([start_hog(&tree.batch, Some(0))?, start_hog(&tree.batch, Some(0))?]);
         wait_until("the guilty one is reined in", || Ok(is_confined()))
     })?;
     let waiting = [harm, waiting("batch", &mut rest)?.0];
     let beside_guilty = restrained()?;
 
-    let pinned = sched_getaffinity(Pid::from_raw(service.pid().try_into()?))?;
-    ensure!(!pinned.is_set(1)?, "the service has lost its own affinity");
     agent.kill()?;
     wait_until("the guard lifts the measures", || Ok(!is_confined()))?;
     colo("restore")?.success()?;
+    let pinned = sched_getaffinity(Pid::from_raw(service.pid().try_into()?))?;
+    ensure!(!pinned.is_set(1)?, "the service has lost its own affinity");
     before.assert_unchanged()?;
     Ok(Verdicts { beside_guilty, reaction, waiting, self_inflicted })
 }
