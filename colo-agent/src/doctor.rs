@@ -23,6 +23,9 @@ pub(crate) fn examine() -> Diagnosis {
     let mut checks = Vec::new();
     let mut check = |name: &str, health| checks.push(Feature { name: name.into(), health });
     check("cpu", cpu(&hierarchies));
+    check("burst", policy::boost::support(Controller::find(&hierarchies)));
+    let root = hierarchies.unified.clone().and_then(Cgroup::at);
+    check("eviction", enforce::probe_eviction(root.as_ref()));
 
     let (probe, (programs, fq)) = if nix::unistd::geteuid().is_root() {
         (Probe::load().map_or_else(|health| health, |_| Health::ENFORCED), enforce::probe_network())

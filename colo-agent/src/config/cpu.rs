@@ -1,5 +1,6 @@
 //! `[cpu]`.
 
+use colo_common::units::Share;
 use serde::Serialize;
 
 use super::{ConfigError, Section};
@@ -7,16 +8,68 @@ use super::{ConfigError, Section};
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Cpu {
     pub enabled: bool,
+    /// How much unused quota a throttled online workload may save up, as a share of that quota.
+    pub burst: Share,
+    /// The most by which its quota may be multiplied.
+    pub turbo: f64,
+    /// The share of the node's CPUs, used by all but batch, at which raised quotas are taken back.
+    pub safe_load: Share,
 }
 
 impl Default for Cpu {
     fn default() -> Self {
-        Self { enabled: true }
+        Self { enabled: true, burst: Share::ZERO, turbo: 1.0, safe_load: Share::percent(60) }
     }
 }
 
 impl Cpu {
+    pub fn has_burst(&self) -> bool {
+        self.burst > Share::ZERO
+    }
+
+    pub fn has_turbo(&self) -> bool {
+        self.turbo > 1.0
+    }
+
     pub(super) fn read(section: &mut Section) -> Result<Self, ConfigError> {
-        Ok(Self { enabled: section.enabled()? })
+        let default = Self::default();
+        Ok(Self {
+            enabled: section.enabled()?,
+            burst: section.get("burst")?.unwrap_or(default.burst),
+            turbo: section.value("turbo")?.map_or(Ok(default.turbo), |it| it.convert(factor))?,
+            safe_load: section
+                .within("safe_load", Share::percent(10)..=Share::percent(95))?
+                .unwrap_or(default.safe_load),
+        })
+    }
+}
+
+fn factor(text: &str) -> Result<f64, &'static str> {
+    let factor = text.strip_suffix(['x', 'X']).unwrap_or(text).parse().ok();
+    factor
+        .filter(|factor| (1.0..=10.0).contains(factor))
+        .ok_or("expected a factor from 1 (off) to 10, such as 1.5")
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::config::Config;
+
+    #[test]
+    fn boosts_are_off_until_configured_and_have_limits() {
+        let read = |keys: &str| Config::parse(&format!("[cpu]\n{keys}")).map(|config| config.cpu);
+        assert!(read("").is_ok_and(|cpu| !cpu.has_burst() && !cpu.has_turbo()));
+        assert_eq!(read("turbo = '1.5x'").unwrap(), read("turbo = 1.5").unwrap());
+        for (keys, advice) in [
+            ("turbo = true", "a factor from 1"),
+            ("turbo = 0.5", "a factor from 1"),
+            ("turbo = nan", "a factor from 1"),
+            ("turbo = 11", "to 10"),
+            ("burst = '150%'", "to 100%"),
+            ("safe_load = '100%'", "from 10% to 95%"),
+        ] {
+            let error = read(keys).unwrap_err().to_string();
+            assert!(error.contains(advice), "{error}");
+        }
     }
 }

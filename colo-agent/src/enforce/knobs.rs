@@ -133,7 +133,7 @@ impl Enforcer {
                 return;
             }
             let message = match saved.knob {
-                Knob::Freeze => "let it run again".into(),
+                Knob::Freeze if saved.applied == "0" => "let it run again".into(),
                 knob => format!("put its {} back to {:?}", knob.file(), saved.applied),
             };
             self.log.record(Event::action(message).about(&saved.workload));

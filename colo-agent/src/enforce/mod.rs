@@ -7,6 +7,7 @@
 mod controllers;
 mod cpu;
 mod datapath;
+mod evict;
 mod hook;
 mod jobs;
 mod journal;
@@ -27,6 +28,7 @@ use anyhow::Result;
 
 use self::{datapath::Datapath, journal::Journal};
 pub(crate) use self::{
+    evict::{Errand, probe_eviction},
     network::probe_network,
     nudge::Nudgers,
     transient::{GUARD_FLAG, Transient, guard},

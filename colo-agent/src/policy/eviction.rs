@@ -1,10 +1,63 @@
-//! Whom to evict.
+//! Whom to evict, and when.
+//!
+//! One victim at a time: SIGTERM, a grace period, the kill. Once it is gone there is a cool-down,
+//! in which the need is measured again, and there are only so many victims an hour. A workload that
+//! comes back soon after is left alone for longer each time.
+//!
+//! An urgent need spends at most half of its time on waiting, which leaves the rest for the victim
+//! to die in. Neither the rate limit nor a back-off holds it up.
+
+mod choice;
+#[cfg(test)]
+mod tests;
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    fmt,
+    time::Duration,
+};
+
+pub(crate) use self::choice::Obstacle;
+use crate::{
+    config::{Evict, Eviction},
+    workload::{Member, Members},
+};
+
+const HOUR: Duration = Duration::from_secs(3600);
+/// A shorter grace period is of no use to anybody.
+const MIN_GRACE: Duration = Duration::from_millis(200);
+/// The least cool-down: a need that was measured before the last victim went is stale.
+const SETTLE: Duration = Duration::from_millis(100);
+/// A process in uninterruptible sleep outlives any kill, and must not end eviction for good.
+const DYING: Duration = Duration::from_secs(60);
+/// A victim that has processes again within this time was only restarted.
+const SOON: Duration = Duration::from_secs(120);
+const FIRST_BACK_OFF: Duration = Duration::from_secs(600);
+const LAST_BACK_OFF: Duration = Duration::from_secs(6 * 3600);
+/// How long a victim is remembered.
+const DAY: Duration = Duration::from_secs(86_400);
 
 /// Why something must go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
     Interference,
+    #[cfg_attr(not(test), expect(dead_code, reason = "no policy watches memory yet"))]
     Memory,
+}
+
+impl Cause {
+    fn is_allowed_by(self, evict: Evict) -> bool {
+        match self {
+            Self::Interference => evict == Evict::Always,
+            Self::Memory => evict != Evict::Never,
+        }
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
 }
 
 /// A policy's request for an eviction. It repeats the request in every tick in which it holds.
@@ -16,6 +69,182 @@ pub(crate) struct Need {
     /// Batch workloads by path, each with how much its eviction would free.
     pub candidates: Vec<(String, u64)>,
     /// How soon it must be freed, where waiting does harm that cannot be undone.
-    pub within: Option<std::time::Duration>,
+    pub within: Option<Duration>,
     pub evidence: String,
+}
+
+impl Need {
+    /// How much waiting it can afford.
+    fn patience(&self) -> Duration {
+        match self.within {
+            Some(within) if within / 2 < MIN_GRACE => Duration::ZERO,
+            Some(within) => within / 2,
+            None => Duration::MAX,
+        }
+    }
+}
+
+/// What the policy sees in one tick.
+pub(crate) struct View<'a> {
+    pub now: Duration,
+    pub config: &'a Eviction,
+    pub members: &'a Members,
+    pub needs: &'a [Need],
+    /// Whether the operator has turned eviction off.
+    pub off: bool,
+    pub is_populated: &'a dyn Fn(&Member) -> bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Victim {
+    pub member: Member,
+    pub cause: Cause,
+    /// Zero if it is to be killed with no warning.
+    pub grace: Duration,
+    pub evidence: String,
+}
+
+/// What has become of the victim.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fate {
+    Alive,
+    Gone,
+    /// The kernel refused the kill.
+    Unkillable,
+}
+
+/// A turn in an eviction. All but `Kill` end it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Step {
+    /// With the evidence of the need that cut its grace period short, if one did.
+    Kill(Option<String>),
+    Gone {
+        killed: bool,
+    },
+    Spared(String),
+    Stuck,
+}
+
+struct Current {
+    victim: Victim,
+    kill_at: Duration,
+    hurried_by: Option<String>,
+    killed: bool,
+}
+
+/// A path's last eviction.
+#[derive(Default)]
+struct Past {
+    gone_at: Duration,
+    /// Whether it has yet to be seen if it comes back.
+    watched: bool,
+    back_off: Duration,
+    spared_until: Duration,
+}
+
+#[derive(Default)]
+pub(crate) struct Evictor {
+    current: Option<Current>,
+    last_ended: Option<Duration>,
+    /// When each eviction of the last hour began.
+    begun: VecDeque<Duration>,
+    past: BTreeMap<String, Past>,
+    /// Victims that outlived the kill.
+    stuck: Vec<Member>,
+}
+
+impl Evictor {
+    pub(crate) fn victim(&self) -> Option<&Victim> {
+        self.current.as_ref().map(|current| &current.victim)
+    }
+
+    /// When the grace period that is in progress ends.
+    pub(crate) fn deadline(&self) -> Option<Duration> {
+        self.current.as_ref().filter(|current| !current.killed).map(|current| current.kill_at)
+    }
+
+    pub(crate) fn stuck(&self) -> &[Member] {
+        &self.stuck
+    }
+
+    /// The next victim, if one is due, and the needs that were found to have none.
+    pub(crate) fn choose<'a>(
+        &self,
+        view: &View<'a>,
+    ) -> (Option<Victim>, Vec<(&'a Need, Obstacle)>) {
+        let mut needs: Vec<_> = view.needs.iter().filter(|need| need.amount > 0).collect();
+        needs.sort_by_key(|need| need.within.unwrap_or(Duration::MAX));
+        let mut unmet = Vec::new();
+        for need in needs.into_iter().filter(|need| !self.must_wait(view, need)) {
+            match self.victim_for(view, need) {
+                Ok(victim) => return (Some(victim), unmet),
+                Err(obstacle) => unmet.push((need, obstacle)),
+            }
+        }
+        (None, unmet)
+    }
+
+    fn must_wait(&self, view: &View, need: &Need) -> bool {
+        let is_cooling = |ended: Duration| {
+            let left = (ended + view.config.cool_down.get()).saturating_sub(view.now);
+            let can_afford = left + view.config.grace.get() <= need.patience();
+            view.now < ended + SETTLE || (!left.is_zero() && can_afford)
+        };
+        self.current.is_some() || self.last_ended.is_some_and(is_cooling)
+    }
+
+    pub(crate) fn begin(&mut self, now: Duration, victim: Victim) {
+        self.begun.push_back(now);
+        let kill_at = now + victim.grace;
+        self.current = Some(Current { victim, kill_at, hurried_by: None, killed: false });
+    }
+
+    /// Takes the eviction in progress a step further, if one is due.
+    pub(crate) fn advance(&mut self, view: &View, fate: Fate) -> Option<Step> {
+        let (now, current) = (view.now, self.current.as_mut()?);
+        let step = if fate == Fate::Gone {
+            let past = self.past.entry(current.victim.member.path.clone()).or_default();
+            (past.gone_at, past.watched) = (now, true);
+            Step::Gone { killed: current.killed }
+        } else if current.killed {
+            if fate == Fate::Alive && now < current.kill_at + DYING {
+                return None;
+            }
+            self.stuck.push(current.victim.member.clone());
+            Step::Stuck
+        } else if let Some(why) = choice::reprieve(view, &current.victim) {
+            Step::Spared(why)
+        } else {
+            for need in view.needs.iter().filter(|need| need.amount > 0) {
+                let latest = now.saturating_add(need.patience());
+                if latest < current.kill_at {
+                    (current.kill_at, current.hurried_by) = (latest, Some(need.evidence.clone()));
+                }
+            }
+            current.killed = now >= current.kill_at;
+            return current.killed.then(|| Step::Kill(current.hurried_by.take()));
+        };
+        (self.current, self.last_ended) = (None, Some(now));
+        Some(step)
+    }
+
+    /// Forgets what is old. Returns the victims that have just come back, each with its back-off.
+    pub(crate) fn review(&mut self, view: &View) -> Vec<(String, Duration)> {
+        let now = view.now;
+        self.begun.retain(|begun| now < *begun + HOUR);
+        self.stuck.retain(view.is_populated);
+        let mut restarted = Vec::new();
+        self.past.retain(|path, past| {
+            if past.watched && now > past.gone_at + SOON {
+                return false;
+            }
+            if past.watched && view.members.get(path).is_some_and(view.is_populated) {
+                past.back_off = (past.back_off * 2).clamp(FIRST_BACK_OFF, LAST_BACK_OFF);
+                (past.watched, past.spared_until) = (false, now + past.back_off);
+                restarted.push((path.clone(), past.back_off));
+            }
+            now < past.gone_at + DAY
+        });
+        restarted
+    }
 }

@@ -20,6 +20,8 @@ pub(crate) struct Measures {
     /// In millicores.
     pub quotas: BTreeMap<String, (u64, String)>,
     pub pauses: BTreeMap<String, String>,
+    /// Victims that somebody else froze.
+    pub thaws: BTreeSet<String>,
     /// Those that are reined in for harm that they did.
     pub culprits: BTreeSet<String>,
     pub needs: Vec<Need>,
@@ -40,6 +42,7 @@ impl Measures {
     /// Lets a workload that is being evicted run, so that it can act on SIGTERM.
     pub(crate) fn thaw(&mut self, path: &str) {
         self.pauses.retain(|paused, _| !cgroup::is_within(path, paused));
+        self.quotas.remove(path);
     }
 
     /// `owners` gives the value that a knob would have without Colo. A wish for a workload that is
@@ -78,6 +81,9 @@ impl Measures {
             if batch(path).is_some_and(|member| member.may_pause) {
                 set(path, Knob::Freeze, "1".into(), "paused it".into(), evidence);
             }
+        }
+        for path in &self.thaws {
+            set(path, Knob::Freeze, "0".into(), "thawed it".into(), "it is being evicted");
         }
         knobs
     }

@@ -5,5 +5,6 @@ pub(crate) mod cpu;
 pub(crate) mod delay;
 mod ethtool;
 pub(crate) mod links;
+pub(crate) mod quota;
 pub(crate) mod tc;
 pub(crate) mod traffic;

@@ -2,6 +2,7 @@
 //! library, and carries the `colo-lab` binary into guests to run what it finds there.
 
 mod agent;
+pub mod boost;
 pub mod cpu;
 pub mod fixture;
 pub mod harness;

@@ -1,5 +1,6 @@
 //! `cargo xtask bench`: measures Colo against its targets. One file a suite.
 
+mod burst;
 mod cpu;
 mod delay;
 mod links;
@@ -30,6 +31,7 @@ const SUITES: &[Suite] = &[
     ("mixed", cpu::mixed),
     ("delay", delay::run),
     ("switch", switch::run),
+    ("burst", burst::run),
     ("net", net::run),
     ("links", links::run),
     ("packet", packet::run),

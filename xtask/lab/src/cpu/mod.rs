@@ -15,6 +15,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
 pub use self::work::{Requests, Served};
+pub(crate) use self::work::burn;
 use crate::{
     agent::workload,
     fixture::{Actor, Agent, Cgroup, now},

@@ -21,7 +21,7 @@ const MEAN_GAP: Duration = Duration::from_millis(3);
 
 /// Does a fixed amount of work. The virtual clock charges a `nop` like any other instruction,
 /// while the emulator translates it to nothing, so seconds of this pass in a blink.
-fn burn(kilo_instructions: u32) {
+pub(crate) fn burn(kilo_instructions: u32) {
     for _ in 0..kilo_instructions * 2 {
         // SAFETY: `nop` touches nothing.
         unsafe { asm!(".rept 498", "nop", ".endr", options(nomem, nostack, preserves_flags)) };

@@ -1,0 +1,151 @@
+//! Ends the processes of a cgroup. There may be thousands, so each errand has a thread.
+
+use std::{
+    collections::BTreeSet,
+    fs::File,
+    io::{self, Write},
+    os::fd::{AsRawFd, FromRawFd, OwnedFd},
+    sync::{
+        Arc, Weak,
+        mpsc::{self, Receiver},
+    },
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::Enforcer;
+use crate::{cgroup::Cgroup, report::api::Health};
+
+/// How many pidfds are open at once.
+const CHUNK: usize = 128;
+const POLL: Duration = Duration::from_millis(50);
+
+/// Work in progress. Dropping it cancels what is left.
+pub(crate) struct Errand {
+    outcome: Receiver<Result<()>>,
+    _wanted: Arc<()>,
+}
+
+impl Errand {
+    fn start(cgroup: &Cgroup, work: fn(&Cgroup, &Weak<()>) -> Result<()>) -> Self {
+        let ((report, outcome), wanted) = (mpsc::channel(), Arc::new(()));
+        let (cgroup, weak, failure) = (cgroup.clone(), Arc::downgrade(&wanted), report.clone());
+        let run = move || drop(report.send(work(&cgroup, &weak)));
+        if let Err(error) = thread::Builder::new().name("evict".into()).spawn(run) {
+            drop(failure.send(Err(anyhow!("cannot start a thread: {error}"))));
+        }
+        Self { outcome, _wanted: wanted }
+    }
+
+    /// Gives the outcome once, when there is one.
+    pub(crate) fn poll(&self) -> Option<Result<()>> {
+        self.outcome.try_recv().ok()
+    }
+}
+
+impl Enforcer {
+    /// Sends SIGTERM to every process that is in the cgroup or below it. What they start after
+    /// that, perhaps to clean up, is left to run.
+    pub(crate) fn terminate(&self, cgroup: &Cgroup) -> Errand {
+        Errand::start(cgroup, terminate)
+    }
+
+    /// Kills them all. The errand is done when they are gone.
+    pub(crate) fn kill(&self, cgroup: &Cgroup) -> Errand {
+        Errand::start(cgroup, kill)
+    }
+}
+
+/// `root` is that of cgroup v2.
+pub(crate) fn probe_eviction(root: Option<&Cgroup>) -> Health {
+    let Some(root) = root else {
+        return Health::unsupported(
+            "cgroup v2 is not mounted, and workloads are killed through it",
+            "boot with systemd.unified_cgroup_hierarchy=1",
+        );
+    };
+    let lacks_kill = |child: &Cgroup| !child.dir.join("cgroup.kill").exists() && child.exists();
+    if root.children().first().is_some_and(lacks_kill) {
+        Health::unsupported("this kernel has no cgroup.kill", "use Linux 6.1 or later")
+    } else if let Err(error) = pidfd_open(std::process::id().cast_signed()) {
+        Health::degraded(
+            format!("pidfd_open fails ({error}), so victims get no SIGTERM before the kill"),
+            "allow pidfd_open and pidfd_send_signal in the agent's seccomp filter",
+        )
+    } else {
+        Health::ENFORCED
+    }
+}
+
+fn terminate(cgroup: &Cgroup, wanted: &Weak<()>) -> Result<()> {
+    let mut pids = processes(cgroup);
+    // That is how the kernel lists a process that our pid namespace cannot see.
+    let hidden = pids.remove(&0);
+    let mut outcome = Ok(());
+    for chunk in Vec::from_iter(pids).chunks(CHUNK).take_while(|_| wanted.strong_count() > 0) {
+        // A pidfd names one process for good. If its pid is listed after it was opened, then that
+        // process is the one listed, or is dead and takes no signal.
+        let opened: Vec<_> = chunk.iter().map(|pid| (pid, pidfd_open(*pid))).collect();
+        let listed = processes(cgroup);
+        for (pid, pidfd) in opened.into_iter().filter(|(pid, _)| listed.contains(pid)) {
+            let sent = pidfd.and_then(|pidfd| send_sigterm(&pidfd));
+            if sent.as_ref().is_err_and(|error| error.raw_os_error() != Some(libc::ESRCH)) {
+                outcome = outcome.and(sent.with_context(|| format!("cannot signal pid {pid}")));
+            }
+        }
+    }
+    ensure!(!hidden, "its processes are out of sight: run the agent in the host's pid namespace");
+    outcome
+}
+
+fn kill(cgroup: &Cgroup, wanted: &Weak<()>) -> Result<()> {
+    let doomed = processes(cgroup);
+    let path = cgroup.dir.join("cgroup.kill");
+    // Checked after opening, since the path may have passed to a new cgroup.
+    let file = File::options().write(true).open(&path);
+    if cgroup.exists()
+        && let Err(error) = file.and_then(|mut file| file.write_all(b"1"))
+        && cgroup.exists()
+    {
+        return Err(error).with_context(|| format!("cannot write to {}", path.display()));
+    }
+    while wanted.strong_count() > 0 && cgroup.exists() && cgroup.is_populated() {
+        // A supervisor may refill the cgroup before it is ever seen empty.
+        let present = processes(cgroup);
+        if !present.is_empty() && present.is_disjoint(&doomed) {
+            break;
+        }
+        thread::sleep(POLL);
+    }
+    Ok(())
+}
+
+/// Those in the cgroup and below it. None if its path has passed to another.
+fn processes(top: &Cgroup) -> BTreeSet<i32> {
+    let (mut pids, mut unread) = (BTreeSet::new(), vec![top.clone()]);
+    while let Some(cgroup) = unread.pop() {
+        // A threaded cgroup refuses the read, and its processes are listed further up.
+        let listed = cgroup.read("cgroup.procs").unwrap_or_default();
+        pids.extend(listed.lines().filter_map(|pid| pid.parse::<i32>().ok()));
+        unread.extend(cgroup.children());
+    }
+    if top.exists() { pids } else { BTreeSet::new() }
+}
+
+fn pidfd_open(pid: i32) -> io::Result<OwnedFd> {
+    // SAFETY: the call takes no pointer.
+    match i32::try_from(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) }) {
+        // SAFETY: the descriptor is new, and nothing else owns it.
+        Ok(fd @ 0..) => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+fn send_sigterm(pidfd: &OwnedFd) -> io::Result<()> {
+    let (fd, info) = (pidfd.as_raw_fd(), std::ptr::null::<libc::siginfo_t>());
+    // SAFETY: the descriptor is open, and the kernel takes null for the info of a plain `kill`.
+    let result = unsafe { libc::syscall(libc::SYS_pidfd_send_signal, fd, libc::SIGTERM, info, 0) };
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}

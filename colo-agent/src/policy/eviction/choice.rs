@@ -1,0 +1,122 @@
+//! Who goes first: the lowest level, and in it the heaviest user. Taking the heaviest each time
+//! covers a need with the fewest victims that the order of levels allows.
+
+use std::cmp::Reverse;
+
+use colo_common::units::Level;
+
+use super::{Cause, Evictor, Need, Victim, View};
+use crate::{config::Evict, workload::Member};
+
+/// How many of the candidates a reason names.
+const MAX_NAMED: usize = 3;
+const OFF: &str = "eviction is turned off";
+
+/// Why a need has no victim. It reads the same for as long as it holds.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Obstacle {
+    pub reason: String,
+    pub fix: &'static str,
+}
+
+struct Candidate<'a> {
+    member: &'a Member,
+    level: Level,
+    frees: u64,
+}
+
+impl Evictor {
+    pub(super) fn victim_for(&self, view: &View, need: &Need) -> Result<Victim, Obstacle> {
+        if view.off {
+            return Err(Obstacle { reason: OFF.into(), fix: "turn it on" });
+        }
+        let ranked = self.rank(view, need)?;
+        let may_wait = need.within.is_none();
+        let is_spared = |it: &Candidate| {
+            let past = self.past.get(&it.member.path);
+            may_wait && past.is_some_and(|past| view.now < past.spared_until)
+        };
+        // A higher level does not die in the place of one that is only restarted.
+        let mut lowest = ranked.iter().take_while(|it| it.level == ranked[0].level);
+        let Some(Candidate { member, level, frees }) = lowest.find(|it| !is_spared(it)) else {
+            let paths = ranked.iter().filter(|it| is_spared(it)).map(|it| it.member.path.clone());
+            return Err(Obstacle {
+                reason: format!("evicting only gets it restarted: {}", list(paths.collect())),
+                fix: "stop or move that workload, or lengthen its restart delay",
+            });
+        };
+        if may_wait && self.begun.len() >= view.config.max_per_hour {
+            return Err(Obstacle {
+                reason: format!("the limit of {} an hour is reached", view.config.max_per_hour),
+                fix: "run less batch here, or raise `max_per_hour` under [eviction]",
+            });
+        }
+        let evidence = format!(
+            "{}; at level {level} it is the first of {} that may go, and frees {}% of what is needed",
+            need.evidence,
+            ranked.len(),
+            (u128::from(*frees) * 100 / u128::from(need.amount)).min(100),
+        );
+        let grace = view.config.grace.get().min(need.patience());
+        Ok(Victim { member: (*member).clone(), cause: need.cause, grace, evidence })
+    }
+
+    /// Those that may go, in order. Never empty.
+    fn rank<'a>(&self, view: &View<'a>, need: &Need) -> Result<Vec<Candidate<'a>>, Obstacle> {
+        let (mut ranked, mut refusals) = (Vec::new(), Vec::new());
+        for (path, frees) in &need.candidates {
+            let candidate = permitted(view, path, need.cause).and_then(|(member, level)| {
+                if self.stuck.iter().any(|stuck| stuck.cgroup == member.cgroup) {
+                    Err("has outlived a kill")
+                } else if *frees == 0 || !(view.is_populated)(member) {
+                    Err("has nothing to free")
+                } else {
+                    Ok(Candidate { member, level, frees: *frees })
+                }
+            });
+            match candidate {
+                Ok(candidate) => ranked.push(candidate),
+                Err(why) => refusals.push(format!("{path} {why}")),
+            }
+        }
+        if ranked.is_empty() {
+            let none = refusals.is_empty();
+            return Err(Obstacle {
+                reason: if none { "no batch workload would help".into() } else { list(refusals) },
+                fix: "move some work off this node, or allow more with a rule's `evict` key",
+            });
+        }
+        ranked.sort_by_key(|it| (it.level, Reverse(it.frees), &it.member.path));
+        Ok(ranked)
+    }
+}
+
+/// Why a victim in its grace period is not to be killed after all.
+pub(super) fn reprieve(view: &View, Victim { member, cause, .. }: &Victim) -> Option<String> {
+    let why = permitted(view, &member.path, *cause).err().map(|why| format!("it {why}"));
+    why.or(view.off.then(|| OFF.into()))
+}
+
+fn permitted<'a>(
+    view: &View<'a>,
+    path: &str,
+    cause: Cause,
+) -> Result<(&'a Member, Level), &'static str> {
+    let batch = view.members.get(path).and_then(|member| Some((member, member.level?)));
+    let (member, level) = batch.ok_or("is not batch")?;
+    match member.traits.evict() {
+        _ if member.holds_others => Err("holds other workloads"),
+        evict if cause.is_allowed_by(evict) => Ok((member, level)),
+        Evict::Never => Err("has evict = \"never\""),
+        _ => Err("may be evicted only for memory"),
+    }
+}
+
+fn list(mut items: Vec<String>) -> String {
+    items.sort();
+    if items.len() > MAX_NAMED {
+        items.truncate(MAX_NAMED);
+        items.push("and more".into());
+    }
+    items.join(", ")
+}

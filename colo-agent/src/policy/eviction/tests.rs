@@ -1,0 +1,223 @@
+use std::collections::BTreeSet;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::config::Traits;
+
+fn job(path: &str, level: u8, evict: Evict) -> Member {
+    let traits = Traits { evict: Some(evict), ..Traits::default() };
+    Member { traits, ..Member::sample(path, level) }
+}
+
+fn need(cause: Cause, amount: u64, candidates: &[(&str, u64)]) -> Need {
+    let candidates = candidates.iter().map(|(path, frees)| ((*path).into(), *frees)).collect();
+    Need { cause, amount, candidates, within: None, evidence: "a need".into() }
+}
+
+fn interference() -> Need {
+    need(Cause::Interference, 10, &[("a", 5), ("b", 4), ("c", 3)])
+}
+
+fn urgent(millis: u64) -> Need {
+    let within = Some(Duration::from_millis(millis));
+    Need { cause: Cause::Memory, within, evidence: "urgent".into(), ..interference() }
+}
+
+/// A node whose victims die only when told to.
+#[derive(Default)]
+struct Node {
+    evictor: Evictor,
+    config: Eviction,
+    members: Members,
+    empty: BTreeSet<String>,
+    off: bool,
+    now: Duration,
+}
+
+impl Node {
+    fn of(members: impl IntoIterator<Item = Member>) -> Self {
+        Self { members: members.into_iter().collect(), ..Self::default() }
+    }
+
+    /// `a` and `b` at level 1, and `c` at level 2.
+    fn new() -> Self {
+        Self::of(
+            [("a", 1), ("b", 1), ("c", 2)].map(|(path, level)| job(path, level, Evict::Always)),
+        )
+    }
+
+    /// One tick, so many milliseconds after the last. Says what happened.
+    fn after(&mut self, millis: u64, needs: &[Need]) -> String {
+        self.now += Duration::from_millis(millis);
+        let Self { evictor, config, members, empty, off, now } = self;
+        let is_populated = &|member: &Member| !empty.contains(&member.path);
+        let view = View { now: *now, config, members, needs, off: *off, is_populated };
+        let restarts = evictor.review(&view).into_iter();
+        let mut said: Vec<_> = restarts.map(|(path, time)| format!("{path} {time:?}")).collect();
+        let (victim, unmet) = evictor.choose(&view);
+        said.extend(unmet.into_iter().map(|(_, obstacle)| obstacle.reason));
+        if let Some(victim) = victim {
+            said.push(format!("evict {} in {:?}", victim.member.path, victim.grace));
+            evictor.begin(*now, victim);
+        }
+        let is_gone = evictor.victim().is_some_and(|victim| !is_populated(&victim.member));
+        let step = evictor.advance(&view, if is_gone { Fate::Gone } else { Fate::Alive });
+        said.extend(step.map(|step| format!("{step:?}")));
+        said.join("; ")
+    }
+
+    fn dies(&mut self, path: &str) {
+        self.empty.insert(path.into());
+        assert!(self.after(100, &[]).starts_with("Gone"));
+    }
+}
+
+#[test]
+fn one_at_a_time_with_a_grace_period_and_a_cool_down() {
+    let (mut node, needs) = (Node::new(), [interference()]);
+    assert_eq!(node.after(0, &needs), "evict a in 10s");
+    assert_eq!(node.after(9_900, &needs), "");
+    assert_eq!(node.after(100, &[]), "Kill(None)");
+    assert_eq!(node.after(40_000, &needs), "");
+    node.dies("a");
+    assert_eq!(node.after(29_900, &needs), "");
+    assert_eq!(node.after(100, &needs), "evict b in 10s");
+    node.dies("b");
+    assert_eq!(node.after(60_000, &[]), "");
+}
+
+#[test]
+fn only_willing_batch_with_something_to_free_is_a_victim() {
+    let mut node = Node::of([
+        job("web", 0, Evict::Always),
+        job("slice", 1, Evict::Always),
+        job("slice/never", 1, Evict::Never),
+        job("empty", 1, Evict::Always),
+        Member::sample("default", 5),
+    ]);
+    node.empty.insert("empty".into());
+    for (path, cause, outcome) in [
+        ("web", Cause::Memory, "web is not batch"),
+        ("gone", Cause::Memory, "gone is not batch"),
+        ("slice", Cause::Memory, "slice holds other workloads"),
+        ("slice/never", Cause::Memory, "slice/never has evict = \"never\""),
+        ("empty", Cause::Memory, "empty has nothing to free"),
+        ("default", Cause::Interference, "default may be evicted only for memory"),
+        ("default", Cause::Memory, "evict default in 10s"),
+    ] {
+        assert_eq!(node.after(100, &[need(cause, 1, &[(path, 1)])]), outcome);
+    }
+}
+
+#[test]
+fn a_need_with_no_victim_does_not_hold_up_another() {
+    let hopeless = Need { candidates: Vec::new(), ..urgent(1000) };
+    let mut node = Node::new();
+    node.config.grace = "0".parse().unwrap();
+    let said = node.after(0, &[interference(), hopeless]);
+    assert_eq!(said, "no batch workload would help; evict a in 0ns; Kill(None)");
+}
+
+#[test]
+fn the_rate_limit_holds_up_all_but_an_urgent_need() {
+    let (mut node, needs) = (Node::new(), [interference()]);
+    node.config.max_per_hour = 1;
+    node.after(0, &needs);
+    node.dies("a");
+    assert_eq!(node.after(60_000, &needs), "the limit of 1 an hour is reached");
+    assert_eq!(node.after(100, &[urgent(60_000)]), "evict b in 10s");
+    node.dies("b");
+    assert_eq!(node.after(3_600_000, &needs), "evict c in 10s");
+}
+
+#[test]
+fn an_urgent_need_waits_only_as_long_as_it_can_afford() {
+    let mut node = Node::new();
+    assert_eq!(node.after(0, &[interference(), urgent(4000)]), "evict a in 2s");
+    assert_eq!(node.after(100, &[urgent(1000)]), "");
+    assert_eq!(node.after(500, &[urgent(500)]), "Kill(Some(\"urgent\"))");
+    assert_eq!(node.after(100, &[urgent(0)]), "", "the last victim is not gone yet");
+    node.dies("a");
+    assert_eq!(node.after(10, &[urgent(0)]), "", "nothing has been measured since");
+    assert_eq!(node.after(100, &[urgent(100_000)]), "", "there is time for the cool-down");
+    assert_eq!(node.after(100, &[urgent(300)]), "evict b in 0ns; Kill(None)");
+}
+
+#[test]
+fn a_victim_is_spared_if_its_class_its_rule_or_the_switch_changes() {
+    for (member, off, why) in [
+        (job("a", 0, Evict::Always), false, "it is not batch"),
+        (job("a", 1, Evict::Memory), false, "it may be evicted only for memory"),
+        (job("a", 1, Evict::Always), true, "eviction is turned off"),
+    ] {
+        let mut node = Node::new();
+        node.after(0, &[interference()]);
+        (node.members, node.off) = (Members::from_iter([member]), off);
+        assert_eq!(node.after(10_000, &[urgent(0)]), format!("Spared({why:?})"));
+        assert_eq!(node.after(10_000, &[]), "");
+    }
+}
+
+#[test]
+fn a_victim_that_is_only_restarted_is_left_alone_for_longer_each_time() {
+    let (mut node, needs) = (Node::new(), [need(Cause::Interference, 1, &[("a", 1), ("c", 1)])]);
+    for seconds in [600, 1200, 2400] {
+        assert_eq!(node.after(1000, &needs), "evict a in 10s");
+        node.dies("a");
+        node.empty.clear();
+        assert_eq!(node.after(5000, &[]), format!("a {seconds}s"));
+        assert_eq!(node.after(seconds * 1000 - 500, &needs), "evicting only gets it restarted: a");
+    }
+    assert_eq!(node.after(0, &[urgent(60_000)]), "evict a in 10s");
+    node.dies("a");
+    node.after(121_000, &[]);
+    node.empty.clear();
+    assert_eq!(node.after(100, &needs), "evict a in 10s", "a later run is no restart");
+}
+
+#[test]
+fn a_victim_that_outlives_the_kill_is_passed_over() {
+    let (mut node, needs) = (Node::new(), [urgent(0)]);
+    assert_eq!(node.after(0, &needs), "evict a in 0ns; Kill(None)");
+    assert_eq!(node.after(59_000, &needs), "");
+    assert_eq!(node.after(1000, &needs), "Stuck");
+    assert_eq!(node.after(100, &needs), "evict b in 0ns; Kill(None)");
+    node.empty.insert("a".into());
+    node.dies("b");
+    assert!(node.evictor.stuck().is_empty());
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    /// Against every set of victims that spares no lower level than it takes.
+    #[test]
+    fn a_need_is_covered_by_level_and_with_the_fewest_victims(
+        jobs in proptest::collection::vec((1..=3u8, 1..100u64), 1..8),
+        percent in 1..=100u64,
+    ) {
+        let amount = (jobs.iter().map(|job| job.1).sum::<u64>() * percent).div_ceil(100);
+        let all = || jobs.iter().enumerate();
+        let is_fair = |set: &u32| {
+            let (taken, left): (Vec<_>, Vec<_>) = all().partition(|(i, _)| set >> i & 1 == 1);
+            taken.iter().map(|(_, job)| job.1).sum::<u64>() >= amount
+                && taken.iter().all(|(_, gone)| left.iter().all(|(_, kept)| gone.0 <= kept.0))
+        };
+        let fewest = (0..1u32 << jobs.len()).filter(is_fair).map(u32::count_ones).min();
+
+        let mut node = Node::of(all().map(|(i, job)| Member::sample(&i.to_string(), job.0)));
+        let candidates = all().map(|(i, job)| (i.to_string(), job.1)).collect();
+        let (mut need, mut taken) = (Need { amount, candidates, ..urgent(0) }, 0u32);
+        while need.amount > 0 {
+            node.after(100, std::slice::from_ref(&need));
+            let path = node.evictor.victim().unwrap().member.path.clone();
+            node.dies(&path);
+            let index: usize = path.parse().unwrap();
+            need.amount = need.amount.saturating_sub(jobs[index].1);
+            taken |= 1 << index;
+        }
+        prop_assert!(is_fair(&taken));
+        prop_assert_eq!(Some(taken.count_ones()), fewest);
+    }
+}

@@ -1,0 +1,68 @@
+//! What a quota costs its cgroup, and how busy the node is.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use crate::{
+    cgroup::{self, Cgroup},
+    cpuset::CpuSet,
+};
+
+/// Counters of a cgroup's own quota. A limit further up counts there.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Throttling {
+    /// Periods in which it was throttled.
+    pub periods: u64,
+    pub micros: u64,
+    /// Periods in which it drew on its burst.
+    pub bursts: u64,
+}
+
+impl Throttling {
+    pub(crate) fn read(cgroup: &Cgroup) -> Option<Self> {
+        let text = cgroup.read("cpu.stat")?;
+        Some(Self {
+            periods: cgroup::counter(&text, "nr_throttled")?,
+            micros: cgroup::counter(&text, "throttled_usec")?,
+            bursts: cgroup::counter(&text, "nr_bursts").unwrap_or(0),
+        })
+    }
+}
+
+/// CPU time used between two readings.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Use {
+    pub span: Duration,
+    pub all: Duration,
+    pub batch: Duration,
+    pub cpus: usize,
+}
+
+/// CPU time used so far, in microseconds.
+pub(crate) struct Usage {
+    pub at: Duration,
+    all: u64,
+    /// By cgroup id.
+    batch: BTreeMap<u64, u64>,
+    cpus: usize,
+}
+
+impl Usage {
+    /// None of `batch` may be inside another.
+    pub(crate) fn read(at: Duration, root: &Cgroup, batch: &[Cgroup]) -> Option<Self> {
+        let used = |cgroup: &Cgroup| cgroup.stat("cpu.stat", "usage_usec");
+        let batch = batch.iter().filter_map(|cgroup| Some((cgroup.id, used(cgroup)?))).collect();
+        Some(Self { at, all: used(root)?, batch, cpus: CpuSet::of_machine("online").len() })
+    }
+
+    /// The time of a cgroup that came or went in between is not counted as batch's.
+    pub(crate) fn since(&self, earlier: &Self) -> Use {
+        let batch = self.batch.iter();
+        let batch = batch.filter_map(|(id, used)| used.checked_sub(*earlier.batch.get(id)?));
+        Use {
+            span: self.at - earlier.at,
+            all: Duration::from_micros(self.all.saturating_sub(earlier.all)),
+            batch: Duration::from_micros(batch.sum()),
+            cpus: self.cpus,
+        }
+    }
+}
