@@ -7,7 +7,7 @@ use crate::{
     overrides::Overrides,
     paths, policy,
     report::api::{Diagnosis, Feature, Health, State},
-    sense::{cpu::Controller, delay::Probe},
+    sense::{cpu::Controller, delay::Probe, perf, pressure},
 };
 
 pub(crate) fn no_cgroup_v2() -> Health {
@@ -26,12 +26,16 @@ pub(crate) fn examine() -> Diagnosis {
     check("burst", policy::boost::support(Controller::find(&hierarchies)));
     let root = hierarchies.unified.clone().and_then(Cgroup::at);
     check("eviction", enforce::probe_eviction(root.as_ref()));
+    if let Some(root) = &root {
+        let is_root = nix::unistd::geteuid().is_root();
+        check("cpi", if is_root { perf::support(root) } else { untried() });
+        check("pressure", pressure::support(root));
+    }
 
     let (probe, (programs, fq)) = if nix::unistd::geteuid().is_root() {
         (Probe::load().map_or_else(|health| health, |_| Health::ENFORCED), enforce::probe_network())
     } else {
-        let untried = Health::off("only root can try it", "run `sudo colo doctor`");
-        (untried.clone(), (untried.clone(), untried))
+        (untried(), (untried(), untried()))
     };
     let reins = hierarchies.cpu_v1.as_ref().map(|_| policy::rein::on_cgroup_v1());
     check("interference", reins.into_iter().fold(probe, Health::or_worse));
@@ -61,6 +65,10 @@ pub(crate) fn examine() -> Diagnosis {
         check(&format!("network: {}", link.name), health);
     }
     Diagnosis { checks }
+}
+
+fn untried() -> Health {
+    Health::off("only root can try it", "run `sudo colo doctor`")
 }
 
 fn cpu(hierarchies: &Hierarchies) -> Health {

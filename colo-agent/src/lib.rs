@@ -20,6 +20,7 @@ mod netlink;
 mod overrides;
 mod paths;
 mod policy;
+mod profile;
 mod report;
 mod sense;
 mod store;

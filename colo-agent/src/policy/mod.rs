@@ -4,6 +4,7 @@ pub(crate) mod boost;
 pub(crate) mod cpu;
 pub(crate) mod eviction;
 pub(crate) mod harm;
+pub(crate) mod incident;
 pub(crate) mod measures;
 pub(crate) mod network;
 pub(crate) mod rein;

@@ -5,6 +5,8 @@ pub(crate) mod cpu;
 pub(crate) mod delay;
 mod ethtool;
 pub(crate) mod links;
+pub(crate) mod perf;
+pub(crate) mod pressure;
 pub(crate) mod quota;
 pub(crate) mod tc;
 pub(crate) mod traffic;

@@ -7,4 +7,5 @@ pub mod cpu;
 pub mod fixture;
 pub mod harness;
 mod host;
+pub mod incident;
 pub mod net;

@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: measures Colo against its targets. One file a suite.
 
 mod burst;
+mod cpi;
 mod cpu;
 mod delay;
 mod links;
@@ -32,6 +33,7 @@ const SUITES: &[Suite] = &[
     ("delay", delay::run),
     ("switch", switch::run),
     ("burst", burst::run),
+    ("cpi", cpi::run),
     ("net", net::run),
     ("links", links::run),
     ("packet", packet::run),

@@ -24,6 +24,11 @@ impl Table {
         Self { setting: "native", ..self }
     }
 
+    /// For figures that come from a model.
+    pub fn simulated(self) -> Self {
+        Self { setting: "simulated", ..self }
+    }
+
     /// A figure with a target, which Colo has `met` or not.
     pub fn row(
         &mut self,

@@ -12,6 +12,7 @@ use colo_lab::harness::{Clock, Event, Job, Kernel, Outcome, Spec};
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 
+pub use self::qemu::has_kvm;
 use self::{image::Image, qemu::Guest};
 use crate::host;
 

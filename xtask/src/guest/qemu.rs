@@ -129,7 +129,7 @@ fn accelerator(clock: Clock) -> &'static str {
 }
 
 /// Some sandboxes have the device without the processor's support.
-fn has_kvm() -> bool {
+pub fn has_kvm() -> bool {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     cpuinfo.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
         && File::options().read(true).write(true).open("/dev/kvm").is_ok()

@@ -1,15 +1,158 @@
-//! Incidents.
+//! Feeds the incident policy with CPI and stalls, and passes on what it wants.
 
-use super::Tick;
-use crate::{policy::measures::Measures, report::api::Health};
+mod stalls;
+mod witness;
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+use self::{
+    stalls::Stalls,
+    witness::{Kernel, Marks},
+};
+use super::{Scene, Tick};
+use crate::{
+    cgroup::{self, Cgroup},
+    policy::{
+        incident::{self, Settings},
+        measures::Measures,
+    },
+    profile::signal::{Signal, Source},
+    report::api::{FeatureName, Health, State},
+    sense::{
+        perf::{Orders, Survey},
+        pressure,
+    },
+};
+
+/// How often the lists of whom to sample are renewed.
+const ROLL_CALL: Duration = Duration::from_secs(1);
+
+/// What exists only while the feature is on.
+struct Senses {
+    /// The error says why there is no CPI.
+    survey: Result<Survey, Health>,
+    stalls: Stalls,
+    marks: Marks,
+    next_roll_call: Duration,
+}
+
+impl Senses {
+    fn open(root: &Cgroup) -> Self {
+        let survey = Survey::start(root).map_err(|mut health| {
+            if let Some(no_psi) = pressure::support(root).reason {
+                health.reason = health.reason.map(|reason| format!("{reason}; but {no_psi}"));
+            }
+            health
+        });
+        let (stalls, marks) = <_>::default();
+        Self { survey, stalls, marks, next_roll_call: Duration::ZERO }
+    }
+}
 
 #[derive(Default)]
-pub(super) struct Incidents {}
+pub(super) struct Incidents {
+    policy: incident::Incidents,
+    senses: Option<Senses>,
+    off: Option<Health>,
+    hybrid: bool,
+}
 
 impl Incidents {
-    pub(super) fn tick(&mut self, _tick: &mut Tick, _has_probe: bool, _measures: &mut Measures) {}
+    /// With the probe, waiting for a CPU is answered by what the probe saw, and needs no trial.
+    pub(super) fn tick(&mut self, tick: &mut Tick, has_probe: bool, measures: &mut Measures) {
+        let (now, scene) = (tick.now, tick.scene);
+        self.off = scene.off.get(&FeatureName::Interference).cloned();
+        self.hybrid = scene.hybrid;
+        let Some(root) = scene.root.as_ref().filter(|_| self.off.is_none()) else {
+            if self.senses.take().is_some() {
+                self.policy.retain(&scene.members, |_| false);
+            }
+            return;
+        };
+        let senses = self.senses.get_or_insert_with(|| Senses::open(root));
+        let settings = Settings {
+            floor: scene.config.interference.floor.of(1000),
+            learn: scene.config.interference.learn.get(),
+            dry_run: tick.enforcer.is_none(),
+            can_throttle: !scene.hybrid,
+        };
+
+        let cpi = senses.survey.iter().flat_map(Survey::samples);
+        let cpi = cpi.map(|(workload, sample)| (Source { workload, signal: Signal::Cpi }, sample));
+        for (source, sample) in cpi.chain(senses.stalls.samples(now, has_probe)) {
+            self.policy.observe(now, &source, sample, &settings);
+        }
+        let was_on_trial = self.policy.on_trial().is_some();
+        let survey = senses.survey.as_ref().ok();
+        let mut kernel = Kernel { members: &scene.members, survey, marks: &mut senses.marks };
+        self.policy.step(now, &settings, &mut kernel);
+
+        if now >= senses.next_roll_call || (!was_on_trial && self.policy.on_trial().is_some()) {
+            senses.next_roll_call = now + ROLL_CALL;
+            roll_call(&mut self.policy, senses, tick, has_probe);
+        }
+        self.policy.state(&settings, measures);
+        tick.next = self.policy.due().map_or(tick.next, |due| due.min(tick.next));
+        self.policy.take_events().into_iter().for_each(|event| tick.log.record(event));
+    }
 
     pub(super) fn health(&self) -> Health {
-        Health::off("unwritten", "write it")
+        let Some(Senses { survey, .. }) = &self.senses else {
+            return self
+                .off
+                .clone()
+                .unwrap_or_else(|| Health::unsupported("cgroup v2 is not mounted", "mount it"));
+        };
+        let health = survey.as_ref().map_or_else(Health::clone, Survey::health);
+        if self.hybrid && health.state == State::Enforced {
+            return Health::degraded(
+                "the cpu controller is on cgroup v1, so a culprit is named but not throttled",
+                "boot with systemd.unified_cgroup_hierarchy=1",
+            );
+        }
+        health
+    }
+}
+
+fn roll_call(policy: &mut incident::Incidents, senses: &mut Senses, tick: &Tick, has_probe: bool) {
+    let workloads = victims(tick.scene);
+    policy.retain(&tick.scene.members, |source| {
+        workloads.contains_key(&source.workload)
+            && !(has_probe && source.signal == Signal::CpuStall)
+    });
+    let (cpi, stalled): (Vec<_>, Vec<_>) =
+        policy.urgent(tick.now).partition(|source| source.signal == Signal::Cpi);
+    senses.stalls.follow(&workloads, &stalled.iter().map(|it| it.workload.as_str()).collect());
+    if let Ok(survey) = &mut senses.survey {
+        let urgent = cpi.iter().map(|source| source.workload.clone()).collect();
+        survey.order(Orders { workloads, urgent });
+    }
+}
+
+/// A workload with batch inside it is left out: its figures include batch's own, which any pause cures.
+fn victims(scene: &Scene) -> BTreeMap<String, Cgroup> {
+    let batch = scene.members.batch();
+    let around_batch: BTreeSet<_> = batch.flat_map(|(it, _)| cgroup::ancestors(&it.path)).collect();
+    let online = scene.members.online().filter(|member| {
+        scene.own.as_ref() != Some(&member.path) && !around_batch.contains(&*member.path)
+    });
+    online.map(|member| (member.path.clone(), member.cgroup.clone())).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::workload::Member;
+
+    #[test]
+    fn the_agent_batch_and_what_holds_batch_are_no_victims() {
+        let members = [("web", 0), ("agent", 0), ("user", 0), ("user/job", 3)];
+        let members = members.into_iter().map(|(path, level)| Member::sample(path, level));
+        let scene =
+            Scene { members: members.collect(), own: Some("agent".into()), ..Scene::default() };
+        assert_eq!(victims(&scene).into_keys().collect::<Vec<_>>(), ["web"]);
     }
 }

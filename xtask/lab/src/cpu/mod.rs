@@ -14,8 +14,8 @@ use std::{
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-pub use self::work::{Requests, Served};
 pub(crate) use self::work::burn;
+pub use self::work::{Requests, Served};
 use crate::{
     agent::workload,
     fixture::{Actor, Agent, Cgroup, now},

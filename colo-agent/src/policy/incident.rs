@@ -1,0 +1,221 @@
+//! Finds harm, proves who causes it, and stops it.
+//!
+//! A signal that stays above its line raises an incident ([`watch`]). The busy batch workloads are
+//! then paused for moments, to see whether the victim recovers ([`trial`]), and fewer and fewer of
+//! them until only the guilty are left ([`lineup`]). Those are throttled until the signal is normal
+//! ([`hold`]). Eviction is asked for only when a second trial convicts them at the floor.
+//!
+//! There is one trial at a time, since each would spoil the other's readings.
+
+mod hold;
+mod lineup;
+#[cfg(test)]
+mod simulation;
+#[cfg(test)]
+mod tests;
+mod trial;
+mod watch;
+
+use std::{collections::BTreeMap, time::Duration};
+
+pub(crate) use self::lineup::Suspect;
+use self::{
+    hold::Hold,
+    trial::{Charge, Proof, Trial, Verdict},
+    watch::Watch,
+};
+use super::measures::Measures;
+use crate::{
+    profile::{
+        baseline::Baselines,
+        signal::{Sample, Source},
+    },
+    report::events::Event,
+    workload::Members,
+};
+
+const REVIEW: Duration = Duration::from_secs(1);
+/// After a conviction, time for other victims of the same culprit to recover.
+const RESPITE: Duration = Duration::from_secs(3);
+/// A trial that convicts nobody is followed by this many times its length without one.
+const RESPITE_FACTOR: u32 = 3;
+const AUDIT_GAP: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    /// In millicores.
+    pub floor: u64,
+    pub learn: Duration,
+    /// In a dry run no pause is real, so no trial could prove anything.
+    pub dry_run: bool,
+    pub can_throttle: bool,
+}
+
+/// The readings that only a trial needs. Each covers the time since the last call.
+pub(crate) trait Witness {
+    /// `None` if nothing can be said, as when the workload did not run.
+    fn reading(&mut self, source: &Source) -> Option<f64>;
+    fn suspects(&mut self) -> Vec<Suspect>;
+}
+
+#[derive(Default)]
+pub(crate) struct Incidents {
+    baselines: Baselines,
+    watches: BTreeMap<Source, Watch>,
+    holds: BTreeMap<Source, Hold>,
+    trial: Option<Trial>,
+    next_review: Duration,
+    next_trial: Duration,
+    next_audit: Duration,
+    events: Vec<Event>,
+}
+
+impl Incidents {
+    /// Takes a routine sample, of about a second or more.
+    pub(crate) fn observe(
+        &mut self,
+        now: Duration,
+        source: &Source,
+        sample: Sample,
+        settings: &Settings,
+    ) {
+        // Pauses colour every workload's samples.
+        if self.trial.is_some() || !sample.value.is_finite() || sample.span.is_zero() {
+            return;
+        }
+        let goal = self.holds.get_mut(source).map(|hold| {
+            hold.observe(now, sample.value, settings.floor);
+            hold.goal
+        });
+        let (watch, baseline) =
+            (self.watches.entry(source.clone()).or_default(), self.baselines.of(source));
+        watch.observe(now, source.signal, sample, baseline, settings.learn, goal);
+    }
+
+    pub(crate) fn step(&mut self, now: Duration, settings: &Settings, witness: &mut impl Witness) {
+        if let Some(mut trial) = self.trial.take() {
+            match trial.step(now, settings, witness) {
+                Some(verdict) => self.conclude(now, &trial, verdict, settings),
+                None => self.trial = Some(trial),
+            }
+        } else if now >= self.next_review {
+            self.next_review = now + REVIEW;
+            for (source, _) in self.holds.extract_if(.., |_, hold| hold.give_back(now)) {
+                let message = format!("its {} incident is over", source.signal.name());
+                self.events.push(Event::state(message).about(&source.workload));
+            }
+            if now >= self.next_trial {
+                self.trial = self.accuse(now, settings).map(|it| Trial::open(now, it, witness));
+            }
+        }
+    }
+
+    /// States all that is wanted now.
+    pub(crate) fn state(&self, settings: &Settings, measures: &mut Measures) {
+        self.holds.values().for_each(|hold| hold.state(settings, measures));
+        self.trial.iter().for_each(|trial| trial.state(settings, measures));
+    }
+
+    /// When [`Self::step`] must be called, for a pause to end on time.
+    pub(crate) fn due(&self) -> Option<Duration> {
+        self.trial.as_ref().map(|trial| trial.due)
+    }
+
+    pub(crate) fn on_trial(&self) -> Option<&Source> {
+        self.trial.as_ref().map(|trial| &trial.charge.source)
+    }
+
+    /// The sources that should be sampled every second, the most pressing first. Some come twice.
+    pub(crate) fn urgent(&self, now: Duration) -> impl Iterator<Item = &Source> {
+        let high = self.watches.iter().filter(move |(_, watch)| watch.is_high(now));
+        self.on_trial().into_iter().chain(self.holds.keys()).chain(high.map(|(source, _)| source))
+    }
+
+    /// Lets go of sources that are no longer sampled, and of culprits that are no longer batch.
+    pub(crate) fn retain(&mut self, members: &Members, is_sampled: impl Fn(&Source) -> bool) {
+        let is_batch = |path: &str| members.get(path).is_some_and(|it| it.level.is_some());
+        self.watches.retain(|source, _| is_sampled(source));
+        self.holds.retain(|source, hold| is_sampled(source) && hold.retain(is_batch));
+        self.trial.take_if(|trial| !is_sampled(&trial.charge.source));
+        self.baselines.trim(|path| members.get(path).is_some());
+    }
+
+    pub(crate) fn take_events(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.events)
+    }
+
+    /// The worst incident that a throttle is not already answering, or else a baseline in doubt.
+    fn accuse(&mut self, now: Duration, settings: &Settings) -> Option<Charge> {
+        let may_audit = now >= self.next_audit && !settings.dry_run;
+        let charges = self.watches.iter().filter_map(|(source, watch)| {
+            let charge = watch.charge(now, source, may_audit)?;
+            self.holds.get(source).is_none_or(|it| it.is_spent(settings.floor)).then_some(charge)
+        });
+        let charge = charges.max_by(|a, b| a.gravity().total_cmp(&b.gravity()))?;
+        if !charge.is_audit {
+            let event = Event::warning(format!("its {} stays high", charge.source.signal.name()));
+            self.events.push(event.about(&charge.source.workload).because(charge.to_string()));
+        }
+        Some(charge)
+    }
+
+    fn conclude(&mut self, now: Duration, trial: &Trial, verdict: Verdict, settings: &Settings) {
+        let charge @ Charge { source, is_audit, .. } = &trial.charge;
+        let name = source.signal.name();
+        self.next_trial = now + (now - trial.began) * RESPITE_FACTOR;
+        if *is_audit {
+            self.next_audit = now + AUDIT_GAP;
+        }
+        let watch = self.watches.entry(source.clone()).or_default();
+        let baseline = self.baselines.of(source);
+        let (message, evidence) = match verdict {
+            Verdict::Guilty(proof) => return self.convict(now, charge, &proof, settings),
+            Verdict::Innocent { evidence, .. } if *is_audit => {
+                baseline.vouch();
+                (format!("its usual {name} owes nothing to batch"), evidence)
+            }
+            Verdict::Innocent { level, evidence } => {
+                self.holds.remove(source);
+                let sequel = if watch.excuse(now, level, charge.line, baseline) {
+                    "it has lasted, and is the new normal"
+                } else {
+                    "batch runs on"
+                };
+                (format!("batch is not the cause of its {name}: {sequel}"), evidence)
+            }
+            Verdict::Unproven(why) => {
+                watch.adjourn(now);
+                self.holds.get_mut(source).map(Hold::spare);
+                (format!("nothing is proven about its {name}: {why}"), charge.to_string())
+            }
+        };
+        self.events.push(Event::state(message).about(&source.workload).because(evidence));
+    }
+
+    fn convict(&mut self, now: Duration, charge: &Charge, proof: &Proof, settings: &Settings) {
+        let source = &charge.source;
+        let baseline = self.baselines.of(source);
+        if charge.is_audit {
+            baseline.correct(proof.without_batch);
+        }
+        let line = baseline.line(source.signal, settings.learn).unwrap_or(charge.line);
+        // What is left with every suspect stopped, no throttle can take away.
+        let goal = line.mean.max(proof.without_batch) + line.reach;
+        let hold = self.holds.entry(source.clone()).or_default();
+        let is_incurable = hold.sentence(now, proof, goal, settings.floor);
+
+        self.next_trial = now + RESPITE;
+        self.watches.values_mut().for_each(Watch::start_again);
+        let watch = self.watches.entry(source.clone()).or_default();
+        let how = if is_incurable {
+            watch.adjourn(now);
+            ", even at the floor"
+        } else {
+            watch.forgive();
+            ""
+        };
+        let (name, culprits) = (source.signal.name(), lineup::names(&proof.culprits));
+        let event = Event::warning(format!("its {name} is raised by {culprits}{how}"));
+        self.events.push(event.about(&source.workload).because(&proof.evidence));
+    }
+}

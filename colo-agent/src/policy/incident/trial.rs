@@ -1,0 +1,278 @@
+//! The experiment: does the victim recover while the suspects are stopped?
+//!
+//! A round reads the signal just before a pause, and again during it, so drift cancels out. A test
+//! repeats rounds until the mean drop is clearly more, or clearly less, than it needs to be.
+
+use std::{fmt, time::Duration};
+
+use super::{
+    Settings, Witness,
+    lineup::{self, Lineup, Stage, Suspect},
+};
+use crate::{
+    policy::measures::Measures,
+    profile::{baseline::Line, signal::Source},
+};
+
+/// The promise is 200 ms. The rest is for a turn that comes late.
+const PAUSE: Duration = Duration::from_millis(140);
+/// The start of a pause is not read: caches refill and queues drain.
+const SETTLE: Duration = Duration::from_millis(30);
+const MIN_READING: Duration = Duration::from_millis(50);
+const READING: Duration = Duration::from_millis(200);
+/// How long the suspects' use is measured.
+const CENSUS: Duration = Duration::from_millis(500);
+
+const MIN_ROUNDS: usize = 4;
+const MAX_ROUNDS: usize = 16;
+/// Rounds in a row that may yield no reading.
+const MAX_LOST: u32 = 8;
+/// A drop counts when it is this many standard errors from none.
+const CERTAINTY: f64 = 4.0;
+
+pub(super) struct Charge {
+    pub source: Source,
+    pub level: f64,
+    pub line: Line,
+    /// What the signal has stayed above.
+    pub bar: f64,
+    /// Nothing has risen: the question is whether the baseline itself is batch's doing.
+    pub is_audit: bool,
+}
+
+impl Charge {
+    pub(super) fn gravity(&self) -> f64 {
+        if self.is_audit { 0.0 } else { self.level / self.bar }
+    }
+}
+
+impl fmt::Display for Charge {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Source { workload, signal } = &self.source;
+        let [level, mean, bar] = [self.level, self.line.mean, self.bar].map(|it| signal.show(it));
+        let name = signal.name();
+        if self.is_audit {
+            write!(f, "the usual {name} of {workload}, {mean}, was learnt while batch could run")
+        } else {
+            write!(f, "the {name} of {workload} is {level}, against a line of {bar}")
+        }
+    }
+}
+
+pub(super) struct Proof {
+    pub culprits: Vec<Suspect>,
+    /// The signal with every suspect stopped.
+    pub without_batch: f64,
+    pub evidence: String,
+}
+
+pub(super) enum Verdict {
+    Guilty(Proof),
+    Innocent { level: f64, evidence: String },
+    Unproven(String),
+}
+
+#[derive(Clone, Copy)]
+enum Phase {
+    Census,
+    Resting,
+    Reading,
+    Settling { running: f64, ends: Duration },
+    Paused { running: f64 },
+}
+
+#[derive(Clone, Copy, Default)]
+struct Round {
+    running: f64,
+    stopped: f64,
+}
+
+impl Round {
+    fn relief(self) -> f64 {
+        self.running - self.stopped
+    }
+}
+
+pub(super) struct Trial {
+    pub charge: Charge,
+    pub began: Duration,
+    /// When the present phase ends.
+    pub due: Duration,
+    phase: Phase,
+    lineup: Lineup,
+    /// Those of the present test.
+    rounds: Vec<Round>,
+    /// The outcome of the first test.
+    everyone: Round,
+    lost: u32,
+    rests: u32,
+}
+
+impl Trial {
+    pub(super) fn open(now: Duration, charge: Charge, witness: &mut impl Witness) -> Self {
+        witness.suspects();
+        Self {
+            charge,
+            began: now,
+            due: now + CENSUS,
+            phase: Phase::Census,
+            lineup: Lineup::default(),
+            rounds: Vec::new(),
+            everyone: Round::default(),
+            lost: 0,
+            rests: 0,
+        }
+    }
+
+    pub(super) fn step(
+        &mut self,
+        now: Duration,
+        settings: &Settings,
+        witness: &mut impl Witness,
+    ) -> Option<Verdict> {
+        if now < self.due {
+            return None;
+        }
+        let mut read = || witness.reading(&self.charge.source).filter(|it| it.is_finite());
+        (self.phase, self.due) = match self.phase {
+            Phase::Census => return self.line_up(now, settings, witness.suspects()),
+            Phase::Resting => {
+                read();
+                (Phase::Reading, now + READING)
+            }
+            Phase::Reading => match read() {
+                Some(running) => (Phase::Settling { running, ends: now + PAUSE }, now + SETTLE),
+                None => return self.end_round(now, None),
+            },
+            Phase::Settling { running, ends } if now + MIN_READING <= ends => {
+                read();
+                (Phase::Paused { running }, ends)
+            }
+            Phase::Settling { .. } => return self.end_round(now, None),
+            Phase::Paused { running } => {
+                let round = read().map(|stopped| Round { running, stopped });
+                return self.end_round(now, round);
+            }
+        };
+        None
+    }
+
+    pub(super) fn state(&self, settings: &Settings, measures: &mut Measures) {
+        if !matches!(self.phase, Phase::Settling { .. } | Phase::Paused { .. }) {
+            return;
+        }
+        let evidence = format!("a trial: {}", self.charge);
+        for Suspect { path, may_pause, .. } in &self.lineup.stopped {
+            if *may_pause {
+                measures.pause(path, &evidence);
+            } else {
+                // A suspect is not yet a culprit.
+                let was_culprit = measures.culprits.contains(path);
+                measures.throttle(path, settings.floor, &evidence);
+                if !was_culprit {
+                    measures.culprits.remove(path);
+                }
+            }
+        }
+    }
+
+    fn line_up(
+        &mut self,
+        now: Duration,
+        settings: &Settings,
+        mut suspects: Vec<Suspect>,
+    ) -> Option<Verdict> {
+        if suspects.is_empty() {
+            let evidence = format!("{}; no batch is busy", self.charge);
+            return Some(Verdict::Innocent { level: self.charge.level, evidence });
+        }
+        suspects.retain(|suspect| suspect.may_pause || settings.can_throttle);
+        if suspects.is_empty() {
+            return Some(Verdict::Unproven("no suspect can be paused or throttled".into()));
+        }
+        if settings.dry_run {
+            return Some(Verdict::Unproven(format!(
+                "would have tried {}",
+                lineup::names(&suspects)
+            )));
+        }
+        self.lineup = Lineup::of(suspects);
+        (self.phase, self.due) = (Phase::Resting, now);
+        None
+    }
+
+    fn end_round(&mut self, now: Duration, round: Option<Round>) -> Option<Verdict> {
+        // Rests are uneven, so that pauses cannot fall in step with a rhythm of the victim's own.
+        self.rests += 1;
+        let rest = Duration::from_millis((120 + self.rests * 157 % 254).into());
+        (self.phase, self.due) = (Phase::Resting, now + rest);
+        let Some(round) = round else {
+            self.lost += 1;
+            return (self.lost >= MAX_LOST).then(|| Verdict::Unproven("it cannot be read".into()));
+        };
+        self.lost = 0;
+        self.rounds.push(round);
+        if self.rounds.len() < MIN_ROUNDS { None } else { self.judge() }
+    }
+
+    fn judge(&mut self) -> Option<Verdict> {
+        let Charge { source, line, bar, is_audit, .. } = &self.charge;
+        let (mean, error) = summarise(&self.rounds);
+        if !is_audit && mean.running < bar - line.reach / 2.0 {
+            return Some(Verdict::Unproven("it passed by itself".into()));
+        }
+        let needed = match self.lineup.stage {
+            Stage::Everyone if *is_audit => line.reach.max(line.mean / 5.0),
+            Stage::Everyone => (line.reach / 2.0).max((mean.running - line.mean) / 4.0),
+            Stage::Narrowing | Stage::Confirming => self.everyone.relief() * 0.55,
+        };
+        let recovered = mean.relief() >= needed && mean.relief() >= CERTAINTY * error;
+        if !recovered && mean.relief() + 2.0 * error >= needed && self.rounds.len() < MAX_ROUNDS {
+            return None;
+        }
+        let evidence = format!(
+            "{}; over {} rounds it was {} with {} running, and {} without",
+            self.charge,
+            self.rounds.len(),
+            source.signal.show(mean.running),
+            lineup::names(&self.lineup.stopped),
+            source.signal.show(mean.stopped),
+        );
+        match (self.lineup.stage, recovered) {
+            (Stage::Everyone, false) => {
+                return Some(Verdict::Innocent { level: mean.running, evidence });
+            }
+            (Stage::Confirming, false) => {
+                return Some(Verdict::Unproven("its recovery could not be repeated".into()));
+            }
+            (Stage::Confirming, true) => {
+                let (culprits, without_batch) =
+                    (self.lineup.stopped.clone(), self.everyone.stopped);
+                return Some(Verdict::Guilty(Proof { culprits, without_batch, evidence }));
+            }
+            (Stage::Everyone, true) => self.everyone = mean,
+            (Stage::Narrowing, _) => {}
+        }
+        self.rounds.clear();
+        self.lineup.narrow(recovered);
+        None
+    }
+}
+
+/// The mean round, and the standard error of its drop. Once there are rounds to spare, the extremes
+/// are left out, since one spike would otherwise hide any drop.
+fn summarise(rounds: &[Round]) -> (Round, f64) {
+    let mut sorted = rounds.to_vec();
+    sorted.sort_by(|a, b| a.relief().total_cmp(&b.relief()));
+    let trim = sorted.len() / 7;
+    let kept = &sorted[trim..sorted.len() - trim];
+    let count = kept.len() as f64;
+    let mean = Round {
+        running: kept.iter().map(|round| round.running).sum::<f64>() / count,
+        stopped: kept.iter().map(|round| round.stopped).sum::<f64>() / count,
+    };
+    // As in Yuen's test, each that was left out counts as the nearest that was kept.
+    let ends = [kept[0], kept[kept.len() - 1]].repeat(trim);
+    let squares = kept.iter().chain(&ends).map(|round| (round.relief() - mean.relief()).powi(2));
+    (mean, (squares.sum::<f64>() / (count * (count - 1.0))).sqrt())
+}

@@ -1,0 +1,4 @@
+//! What history says of each application. Pure: no I/O and no clock.
+
+pub(crate) mod baseline;
+pub(crate) mod signal;
