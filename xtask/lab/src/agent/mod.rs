@@ -157,7 +157,7 @@ fn agent_once() -> Result<Output> {
     Output::of(&mut Command::new("colo-agent"))
 }
 
-fn feature(agent: &Agent, name: &str) -> Result<Value> {
+pub(crate) fn feature(agent: &Agent, name: &str) -> Result<Value> {
     find(&agent.json("status")?["features"], "name", name)
 }
 
