@@ -90,7 +90,8 @@ impl Incidents {
         let mut kernel = Kernel { members: &scene.members, survey, marks: &mut senses.marks };
         self.policy.step(now, &settings, &mut kernel);
 
-        if now >= senses.next_roll_call || (!was_on_trial && self.policy.on_trial().is_some()) {
+        let is_new_trial = !was_on_trial && self.policy.on_trial().is_some();
+        if now >= senses.next_roll_call || tick.is_new_scene || is_new_trial {
             senses.next_roll_call = now + ROLL_CALL;
             roll_call(&mut self.policy, senses, tick, has_probe);
         }

@@ -38,7 +38,7 @@ fn spin(time: Duration) -> Result<()> {
     Ok(())
 }
 
-fn pin(cpu: Option<usize>) -> Result<()> {
+pub(crate) fn pin(cpu: Option<usize>) -> Result<()> {
     let Some(cpu) = cpu else { return Ok(()) };
     let mut only = CpuSet::new();
     only.set(cpu)?;

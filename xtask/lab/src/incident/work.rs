@@ -1,7 +1,6 @@
 //! The processes of the incident scenarios: victims that time their requests, and their neighbours.
 
 use std::{
-    arch::asm,
     fs::{self, File},
     hint::black_box,
     os::unix::fs::{FileExt, OpenOptionsExt},
@@ -11,13 +10,12 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use nix::{
-    sched::{CpuSet, sched_setaffinity},
-    unistd::Pid,
-};
 use serde::{Deserialize, Serialize};
 
-use crate::fixture::{actor, now};
+use crate::{
+    cpu::work::{burn, pin},
+    fixture::{actor, now},
+};
 
 pub(super) const DISK: &str = "/dev/nullb0";
 /// While this file exists, the modelled victim is slow for reasons of its own.
@@ -62,14 +60,16 @@ pub(super) fn victim(victim: Victim) -> Result<Requests> {
             serve(|| {
                 let used = cpu_micros(&rival)?;
                 let evicted = (used - std::mem::replace(&mut before, used)).min(10_000) / 2;
-                burn(1000 + evicted + if Path::new(SULK).exists() { 500 } else { 0 });
+                burn(
+                    1000 + u32::try_from(evicted)? + if Path::new(SULK).exists() { 500 } else { 0 },
+                );
                 // The allocator maps and unmaps a block this large, and touches one page of it.
                 black_box(Vec::<u8>::with_capacity(64 << 20));
                 Ok(())
             })
         }
         Victim::Chaser => {
-            pin(0)?;
+            pin(Some(0))?;
             let mut order: Vec<_> = (0..CHASED_BYTES / size_of::<usize>()).collect();
             fastrand::Rng::with_seed(1).shuffle(&mut order);
             let mut next = vec![0; order.len()];
@@ -86,7 +86,7 @@ crate::role!(victim);
 
 /// Runs on the last CPU.
 pub(super) fn neighbour(neighbour: Neighbour) -> Result<()> {
-    pin(thread::available_parallelism()?.get() - 1)?;
+    pin(Some(thread::available_parallelism()?.get() - 1))?;
     actor::ready();
     match neighbour {
         Neighbour::Spinner => repeat(|| {
@@ -138,20 +138,6 @@ fn repeat(mut work: impl FnMut() -> Result<()>) -> Result<()> {
         work()?;
     }
     Ok(())
-}
-
-/// Takes that many microseconds of the virtual clock, and next to none of the emulator's time.
-fn burn(micros: u64) {
-    for _ in 0..micros * 2 {
-        // SAFETY: `nop` touches nothing.
-        unsafe { asm!(".rept 498", "nop", ".endr", options(nomem, nostack, preserves_flags)) };
-    }
-}
-
-fn pin(cpu: usize) -> Result<()> {
-    let mut only = CpuSet::new();
-    only.set(cpu)?;
-    Ok(sched_setaffinity(Pid::from_raw(0), &only)?)
 }
 
 fn cpu_micros(cgroup: &Path) -> Result<u64> {
