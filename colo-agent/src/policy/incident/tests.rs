@@ -166,7 +166,7 @@ fn spikes_idle_batch_and_dry_runs_cost_no_pause() {
 
     world.machine.jobs.values_mut().for_each(|job| job.demand = 0);
     (world.settings.dry_run, world.machine.own) = (false, 2.0);
-    world.run(600);
+    world.run(1500);
     assert_eq!((world.said("new normal"), world.pauses()), (1, 0));
 }
 

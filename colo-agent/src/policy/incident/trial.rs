@@ -226,7 +226,10 @@ impl Trial {
             Stage::Everyone => (line.reach / 2.0).max((mean.running - line.mean) / 4.0),
             Stage::Narrowing | Stage::Confirming => self.everyone.relief() * 0.55,
         };
-        let recovered = mean.relief() >= needed && mean.relief() >= CERTAINTY * error;
+        // Doubt lets a suspect go: if that was the guilty one, the last test fails.
+        let is_lenient = self.lineup.stage == Stage::Narrowing && self.rounds.len() >= MAX_ROUNDS;
+        let recovered =
+            mean.relief() >= needed && (is_lenient || mean.relief() >= CERTAINTY * error);
         if !recovered && mean.relief() + 2.0 * error >= needed && self.rounds.len() < MAX_ROUNDS {
             return None;
         }
