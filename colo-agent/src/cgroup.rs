@@ -89,12 +89,30 @@ impl Cgroup {
         self.read("cgroup.procs").is_some_and(|pids| !pids.is_empty())
     }
 
+    /// The processes in this cgroup and below it, where 0 stands for any that the agent's pid
+    /// namespace cannot see. None if its path has passed to another.
+    pub(crate) fn processes(&self) -> BTreeSet<i32> {
+        self.members(&|cgroup| cgroup.read("cgroup.procs"))
+    }
+
+    fn members(&self, list: &dyn Fn(&Self) -> Option<String>) -> BTreeSet<i32> {
+        let (mut ids, mut unread) = (BTreeSet::new(), vec![self.clone()]);
+        while let Some(cgroup) = unread.pop() {
+            // A threaded cgroup refuses to list processes, and they are listed further up.
+            ids.extend(
+                list(&cgroup).unwrap_or_default().lines().filter_map(|id| id.parse::<i32>().ok()),
+            );
+            unread.extend(cgroup.children());
+        }
+        if self.exists() { ids } else { BTreeSet::new() }
+    }
+
     /// The ids of the threads in this cgroup and below it.
     pub(crate) fn threads(&self) -> BTreeSet<i32> {
-        let listed = self.read("cgroup.threads").or_else(|| self.read("tasks")).unwrap_or_default();
-        // One in another pid namespace is listed as 0, which to a system call means the caller.
-        let own = listed.lines().filter_map(|id| id.parse().ok()).filter(|id| *id > 0);
-        own.chain(self.children().iter().flat_map(Self::threads)).collect()
+        let mut ids = self.members(&|it| it.read("cgroup.threads").or_else(|| it.read("tasks")));
+        // To a system call, 0 means the caller.
+        ids.remove(&0);
+        ids
     }
 
     /// On cgroup v2, those above this one, the root first.

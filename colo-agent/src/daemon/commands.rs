@@ -3,6 +3,7 @@
 use colo_common::units::{Class, Level};
 
 use super::{
+    control::Report,
     engine::{Engine, Stale},
     survey,
 };
@@ -65,7 +66,7 @@ impl Engine {
     }
 
     fn status(&self) -> Status {
-        let (mut delays, mut measures) = (self.control.delays(), self.control.report().measures);
+        let Report { delays, mut measures, .. } = self.control.report();
         let workloads = self.inventory.workloads.iter().map(|workload| WorkloadStatus {
             cgroup: workload.path.clone(),
             name: workload.name.clone(),
@@ -74,7 +75,7 @@ impl Engine {
             source: workload.source.describe(),
             cpu: workload.level.map(|_| self.in_this_mode(self.cpu.health_of(&workload.path))),
             measures: measures.remove(&workload.path).unwrap_or_default(),
-            delay: delays.remove(&workload.path),
+            delay: delays.as_ref().zip(workload.id).and_then(|(delays, id)| delays.of(id)),
         });
         Status {
             version: env!("CARGO_PKG_VERSION").into(),

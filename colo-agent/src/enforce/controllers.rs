@@ -9,9 +9,11 @@ use nix::{
 };
 
 use super::Enforcer;
-use crate::{cgroup::Cgroup, report::events::Event};
+use crate::{cgroup::Cgroup, cpuset::CpuSet, report::events::Event, sense::cores};
 
 const SUBTREE: &str = "cgroup.subtree_control";
+
+pub(super) type Pins = Vec<(Pid, nix::sched::CpuSet)>;
 
 impl Enforcer {
     /// Gives the children of `cgroup` a controller's files.
@@ -22,7 +24,7 @@ impl Enforcer {
         self.journal.record(|originals| {
             originals.delegated.extend([(cgroup.clone(), controller.into())]);
         })?;
-        switch(cgroup, '+', controller)?;
+        self.switch(cgroup, '+', controller)?;
         let message = format!("enabled the {controller} controller below {}", cgroup.dir.display());
         self.log.record(Event::action(message).because("a workload there needs it"));
         Ok(())
@@ -42,47 +44,70 @@ impl Enforcer {
             }
             if cgroup.exists() && cgroup.lists(SUBTREE, controller) {
                 let dir = cgroup.dir.display();
-                if cgroup.children().iter().any(|child| relies_on(child, controller)) {
+                if cgroup.children().iter().any(|child| relies_on(child, cgroup, controller)) {
                     let message = format!("left the {controller} controller enabled below {dir}");
                     self.log.record(Event::action(message).because("others have come to use it"));
-                } else if self.note(switch(cgroup, '-', controller)).is_some() {
+                } else {
+                    let switched = self.switch(cgroup, '-', controller);
+                    if self.note(switched).is_none() {
+                        continue;
+                    }
                     let message = format!("disabled the {controller} controller below {dir}");
                     self.log.record(Event::action(message));
-                } else {
-                    continue;
                 }
+            } else {
+                self.repin(cgroup, controller);
+            }
+            if controller == "cpuset" {
+                self.pins.remove(cgroup);
             }
             self.journal.forget(|originals| _ = originals.delegated.remove(&entry));
         }
     }
-}
 
-/// Before Linux 6.2, switching cpuset on or off unpins every thread below, so they are pinned again.
-fn switch(cgroup: &Cgroup, sign: char, controller: &str) -> Result<()> {
-    let threads = if controller == "cpuset" { cgroup.threads() } else { BTreeSet::new() };
-    let threads = threads.into_iter().map(Pid::from_raw);
-    let pins: Vec<_> = threads.filter_map(|it| Some((it, sched_getaffinity(it).ok()?))).collect();
-    cgroup.write(SUBTREE, &format!("{sign}{controller}"))?;
-    for (thread, cpus) in pins {
-        if sched_getaffinity(thread).is_ok_and(|now| now != cpus) {
+    /// Before Linux 6.2, switching cpuset on or off unpins every thread below, so they are pinned again.
+    fn switch(&mut self, cgroup: &Cgroup, sign: char, controller: &str) -> Result<()> {
+        let write = || cgroup.write(SUBTREE, &format!("{sign}{controller}"));
+        if controller != "cpuset" {
+            return write();
+        }
+        if sign == '+' {
+            self.repin(cgroup, controller);
+        }
+        let threads = cgroup.threads().into_iter().map(Pid::from_raw);
+        let mut pins: Pins =
+            threads.filter_map(|it| Some((it, sched_getaffinity(it).ok()?))).collect();
+        write()?;
+        pins.retain(|(thread, cpus)| sched_getaffinity(*thread).is_ok_and(|now| now != *cpus));
+        self.pins.insert(cgroup.clone(), pins);
+        self.repin(cgroup, controller);
+        Ok(())
+    }
+
+    /// Also mends what another has undone by switching cpuset off, as systemd does at a reload.
+    fn repin(&self, cgroup: &Cgroup, controller: &str) {
+        let pins = self.pins.get(cgroup).filter(|_| controller == "cpuset");
+        for (thread, cpus) in pins.into_iter().flatten() {
             // It fails only if the thread has ended.
-            let _ = sched_setaffinity(thread, &cpus);
+            let _ = sched_setaffinity(*thread, cpus);
         }
     }
-    Ok(())
 }
 
 /// Whether taking the controller away would discard a setting.
-fn relies_on(cgroup: &Cgroup, controller: &str) -> bool {
+fn relies_on(cgroup: &Cgroup, parent: &Cgroup, controller: &str) -> bool {
     let differs =
         |file, default: &str| cgroup.read(file).is_some_and(|it| !it.starts_with(default));
     let is_set = |file| cgroup.read(file).is_some_and(|it| !it.is_empty());
     cgroup.lists(SUBTREE, controller)
         || match controller {
             "cpuset" => {
-                let every = super::knobs::every_cpu();
-                is_set("cpuset.mems")
-                    || (is_set("cpuset.cpus") && cgroup.read("cpuset.cpus") != Some(every))
+                let own = cgroup.read("cpuset.cpus").and_then(|it| it.parse::<CpuSet>().ok());
+                let narrows = |own: CpuSet| {
+                    !own.is_empty()
+                        && cores::effective(parent).is_none_or(|all| !all.is_subset(&own))
+                };
+                is_set("cpuset.mems") || own.is_some_and(narrows)
             }
             _ => {
                 cgroup.rank().is_some_and(|rank| rank != cgroup.default_rank())

@@ -1,7 +1,6 @@
 //! Ends the processes of a cgroup. There may be thousands, so each errand has a thread.
 
 use std::{
-    collections::BTreeSet,
     fs::File,
     io::{self, Write},
     os::fd::{AsRawFd, FromRawFd, OwnedFd},
@@ -80,7 +79,7 @@ pub(crate) fn probe_eviction(root: Option<&Cgroup>) -> Health {
 }
 
 fn terminate(cgroup: &Cgroup, wanted: &Weak<()>) -> Result<()> {
-    let mut pids = processes(cgroup);
+    let mut pids = cgroup.processes();
     // That is how the kernel lists a process that our pid namespace cannot see.
     let hidden = pids.remove(&0);
     let mut outcome = Ok(());
@@ -88,7 +87,7 @@ fn terminate(cgroup: &Cgroup, wanted: &Weak<()>) -> Result<()> {
         // A pidfd names one process for good. If its pid is listed after it was opened, then that
         // process is the one listed, or is dead and takes no signal.
         let opened: Vec<_> = chunk.iter().map(|pid| (pid, pidfd_open(*pid))).collect();
-        let listed = processes(cgroup);
+        let listed = cgroup.processes();
         for (pid, pidfd) in opened.into_iter().filter(|(pid, _)| listed.contains(pid)) {
             let sent = pidfd.and_then(|pidfd| send_sigterm(&pidfd));
             if sent.as_ref().is_err_and(|error| error.raw_os_error() != Some(libc::ESRCH)) {
@@ -101,7 +100,7 @@ fn terminate(cgroup: &Cgroup, wanted: &Weak<()>) -> Result<()> {
 }
 
 fn kill(cgroup: &Cgroup, wanted: &Weak<()>) -> Result<()> {
-    let doomed = processes(cgroup);
+    let doomed = cgroup.processes();
     let path = cgroup.dir.join("cgroup.kill");
     // Checked after opening, since the path may have passed to a new cgroup.
     let file = File::options().write(true).open(&path);
@@ -113,25 +112,13 @@ fn kill(cgroup: &Cgroup, wanted: &Weak<()>) -> Result<()> {
     }
     while wanted.strong_count() > 0 && cgroup.exists() && cgroup.is_populated() {
         // A supervisor may refill the cgroup before it is ever seen empty.
-        let present = processes(cgroup);
+        let present = cgroup.processes();
         if !present.is_empty() && present.is_disjoint(&doomed) {
             break;
         }
         thread::sleep(POLL);
     }
     Ok(())
-}
-
-/// Those in the cgroup and below it. None if its path has passed to another.
-fn processes(top: &Cgroup) -> BTreeSet<i32> {
-    let (mut pids, mut unread) = (BTreeSet::new(), vec![top.clone()]);
-    while let Some(cgroup) = unread.pop() {
-        // A threaded cgroup refuses the read, and its processes are listed further up.
-        let listed = cgroup.read("cgroup.procs").unwrap_or_default();
-        pids.extend(listed.lines().filter_map(|pid| pid.parse::<i32>().ok()));
-        unread.extend(cgroup.children());
-    }
-    if top.exists() { pids } else { BTreeSet::new() }
 }
 
 fn pidfd_open(pid: i32) -> io::Result<OwnedFd> {

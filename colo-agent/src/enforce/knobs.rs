@@ -7,12 +7,13 @@ use anyhow::{Context, Result};
 use super::{Enforcer, journal::SavedKnob};
 use crate::{
     cgroup::Cgroup,
-    cpuset::CpuSet,
     knob::{Knob, Knobs},
     report::{api::Health, events::Event},
+    sense::cores,
 };
 
 const CPUSET: &str = "cpuset";
+const MAX_TOLD_ALIKE: usize = 8;
 
 /// One write. `setting` is `None` for a knob that goes back to its owner.
 struct Change<'a> {
@@ -56,25 +57,26 @@ impl Enforcer {
         }
 
         let mut changes = self.changes(plan, &mut failed);
-        changes.sort_by_key(Change::turn);
+        changes.sort_by_cached_key(|change| (change.turn(), change.saved.cgroup.dir.clone()));
         let recorded = self.journal.record(|originals| {
             for Change { saved, .. } in changes.iter().filter(|it| it.setting.is_some()) {
                 originals.knobs.insert(SavedKnob::key(&saved.cgroup, saved.knob), saved.clone());
             }
         });
+        let mut events = Vec::new();
         for Change { saved, setting } in changes {
             let Some(setting) = setting else {
-                self.release_knob(&saved);
+                self.release_knob(&saved, &mut events);
                 continue;
             };
             let written = recorded
                 .as_ref()
                 .map_err(Health::failed)
-                .and_then(|()| write(&saved).map_err(|error| Health::failed(&error)));
+                .and_then(|()| self.write(&saved).map_err(|error| Health::failed(&error)));
             match written {
                 Ok(()) => {
                     let event = Event::action(&setting.action).because(&setting.evidence);
-                    self.log.record(event.about(&setting.workload));
+                    events.push(event.about(&setting.workload));
                     // From now on, the earlier value can only be the owner's doing.
                     let key = SavedKnob::key(&saved.cgroup, saved.knob);
                     let settled = SavedKnob { before: saved.applied.clone(), ..saved };
@@ -86,6 +88,7 @@ impl Enforcer {
                 Err(_) => {}
             }
         }
+        self.tell(events);
         self.release_controller(CPUSET, &delegated);
         failed
     }
@@ -126,9 +129,9 @@ impl Enforcer {
         changes
     }
 
-    fn release_knob(&mut self, saved: &SavedKnob) {
+    fn release_knob(&mut self, saved: &SavedKnob, events: &mut Vec<Event>) {
         if saved.applied != saved.before {
-            let outcome = write(saved).context("cannot lift a measure");
+            let outcome = self.write(saved).context("cannot lift a measure");
             if saved.cgroup.exists() && self.note(outcome).is_none() {
                 return;
             }
@@ -136,23 +139,38 @@ impl Enforcer {
                 Knob::Freeze if saved.applied == "0" => "let it run again".into(),
                 knob => format!("put its {} back to {:?}", knob.file(), saved.applied),
             };
-            self.log.record(Event::action(message).about(&saved.workload));
+            events.push(Event::action(message).about(&saved.workload));
         }
         let key = SavedKnob::key(&saved.cgroup, saved.knob);
         self.journal.forget(|originals| _ = originals.knobs.remove(&key));
     }
-}
 
-fn write(SavedKnob { cgroup, knob, applied, .. }: &SavedKnob) -> Result<()> {
-    if *knob == Knob::Cpus && applied.is_empty() {
-        // The kernel refuses to empty the list of a cgroup that has tasks. Every CPU means the same.
-        return cgroup
-            .write(knob.file(), "\n")
-            .or_else(|_| cgroup.write(knob.file(), &every_cpu()));
+    fn write(&self, SavedKnob { cgroup, knob, applied, .. }: &SavedKnob) -> Result<()> {
+        if *knob != Knob::Cpus || !applied.is_empty() {
+            return cgroup.write(knob.file(), applied);
+        }
+        // The kernel refuses to empty the list of a cgroup that has tasks, so it gets the CPUs that
+        // an empty one would. Any more could take in a sibling's partition, and so dissolve it.
+        cgroup.write(knob.file(), "\n").or_else(|error| {
+            let held = &self.journal.originals().knobs;
+            let above = cgroup.ancestors().into_iter();
+            let free = above.take_while(|it| !held.contains_key(&SavedKnob::key(it, Knob::Cpus)));
+            let granted = free.last().and_then(|it| cores::effective(&it)).ok_or(error)?;
+            cgroup.write(knob.file(), &granted.to_string())
+        })
     }
-    cgroup.write(knob.file(), applied)
-}
 
-pub(super) fn every_cpu() -> String {
-    CpuSet::of_machine("possible").to_string()
+    /// A trial pauses all its suspects twice a second, so many at once are told as one.
+    fn tell(&self, events: Vec<Event>) {
+        for alike in events.chunk_by(|a, b| (&a.message, &a.evidence) == (&b.message, &b.evidence))
+        {
+            match alike {
+                [first, rest @ ..] if rest.len() >= MAX_TOLD_ALIKE => {
+                    let message = format!("{}, and {} others", first.message, rest.len());
+                    self.log.record(Event { message, ..first.clone() });
+                }
+                _ => alike.iter().for_each(|event| self.log.record(event.clone())),
+            }
+        }
+    }
 }

@@ -4,6 +4,7 @@
 //! repairs what others have overwritten and adopts what an earlier agent left. Undoing everything
 //! is a pass with an empty plan.
 
+mod aside;
 mod controllers;
 mod cpu;
 mod datapath;
@@ -26,13 +27,14 @@ use std::{
 
 use anyhow::Result;
 
-use self::{datapath::Datapath, journal::Journal};
 pub(crate) use self::{
+    aside::Aside,
     evict::{Errand, probe_eviction},
     network::probe_network,
     nudge::Nudgers,
     transient::{GUARD_FLAG, Transient, guard},
 };
+use self::{datapath::Datapath, journal::Journal};
 use crate::{
     lock::NodeLock,
     report::{
@@ -49,6 +51,8 @@ pub(crate) struct Enforcer {
     /// Loaded when there is first something to pace.
     datapath: Option<Datapath>,
     fq_refused: qdisc::Refusals,
+    /// By cgroup: the threads below it that switching cpuset unpins on this kernel.
+    pins: BTreeMap<crate::cgroup::Cgroup, controllers::Pins>,
     /// By workload path: the threads that had `SCHED_IDLE` in the last pass.
     idled: BTreeMap<String, BTreeSet<i32>>,
     /// What could not be put back since [`Self::finish_pass`].
@@ -79,6 +83,7 @@ impl Enforcer {
             datapath: None,
             fq_refused: <_>::default(),
             idled: BTreeMap::new(),
+            pins: BTreeMap::new(),
             problems: Vec::new(),
         }
     }

@@ -25,6 +25,7 @@ use nix::{
 use super::threads::Policy;
 use crate::sense::delay::Bells;
 
+pub(super) const THREAD_PREFIX: &str = "nudge/";
 /// What batch may run for before the scheduler is asked again.
 const SLICE: Duration = Duration::from_micros(50);
 
@@ -47,7 +48,8 @@ impl Nudgers {
             return Ok(false);
         }
         let (bells, alive) = (Arc::clone(&self.bells), self.alive.0.try_clone()?);
-        let thread = thread::Builder::new().name(format!("nudge/{cpu}")).stack_size(128 << 10);
+        let thread =
+            thread::Builder::new().name(format!("{THREAD_PREFIX}{cpu}")).stack_size(128 << 10);
         self.threads.insert(cpu, Some(thread.spawn(move || serve(cpu, &bells, &alive))?));
         Ok(true)
     }

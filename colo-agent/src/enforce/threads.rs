@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use procfs::process::Process;
 use serde::{Deserialize, Serialize};
 
 use super::{Enforcer, journal::SavedThreads};
@@ -78,7 +79,8 @@ impl Enforcer {
             self.note(released.with_context(|| format!("cannot take SCHED_IDLE from {path}")));
         }
         let failures = plan.iter().filter_map(|(path, cgroup)| {
-            Some((path.clone(), Health::failed(&self.idle_cgroup(path, cgroup).err()?)))
+            let outcome = self.idle_cgroup(path, cgroup).and_then(|()| self.release_strays(path));
+            Some((path.clone(), Health::failed(&outcome.err()?)))
         });
         failures.collect()
     }
@@ -120,7 +122,28 @@ impl Enforcer {
         Ok(())
     }
 
+    /// A child that moves out as soon as it is forked, as under `systemd-run --scope`, is never seen
+    /// in the cgroup. It is found by its parent, and so is all that it has started.
+    fn release_strays(&self, path: &str) -> Result<()> {
+        let Some(saved) = self.journal.originals().threads.get(path) else { return Ok(()) };
+        let parents = saved.cgroup.processes();
+        let mut strays: Vec<_> = parents.iter().flat_map(|it| children(*it)).collect();
+        // Read afterwards, so that a child that was forked meanwhile is no stray.
+        let inside = saved.cgroup.processes();
+        strays
+            .retain(|pid| !inside.contains(pid) && !self.idled.values().any(|it| it.contains(pid)));
+        while let Some(pid) = strays.pop() {
+            let threads =
+                Process::new(pid).and_then(|it| it.tasks()).into_iter().flatten().flatten();
+            if release(threads.map(|thread| thread.tid).collect(), saved)? > 0 {
+                strays.extend(children(pid));
+            }
+        }
+        Ok(())
+    }
+
     fn release_threads(&mut self, path: &str, saved: &SavedThreads) -> Result<()> {
+        self.release_strays(path)?;
         release(self.idled.remove(path).unwrap_or_default(), saved)?;
         if saved.cgroup.exists() {
             for _ in 0..MAX_SWEEPS {
@@ -133,6 +156,12 @@ impl Enforcer {
         self.journal.forget(|originals| _ = originals.threads.remove(path));
         Ok(())
     }
+}
+
+/// Those that the process's main thread has forked.
+fn children(pid: i32) -> Vec<i32> {
+    let listed = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"));
+    listed.unwrap_or_default().split_whitespace().filter_map(|it| it.parse().ok()).collect()
 }
 
 /// Returns how many it changed.

@@ -20,6 +20,8 @@ pub(crate) type Waits = BTreeMap<String, BTreeMap<u32, u64>>;
 pub(crate) struct Harm {
     pub victim: String,
     pub ran_ns: u64,
+    /// The wait that it would have been asked to bear.
+    pub tolerated_ns: u64,
     pub waits: Waits,
 }
 
@@ -28,11 +30,13 @@ impl Harm {
         self.waits.values().flat_map(BTreeMap::values).sum()
     }
 
-    /// Those that did at least a quarter as much of it as the worst, each with its nanoseconds.
+    /// The worst, any that did half as much, and any that did a quarter as much and would be harm
+    /// on their own. Each comes with its nanoseconds.
     pub(crate) fn culprits(&self) -> Vec<(String, u64)> {
         let all = self.waits.iter().map(|(path, cpus)| (path.clone(), cpus.values().sum::<u64>()));
         let worst = all.clone().map(|(_, waited)| waited).max().unwrap_or(0);
-        all.filter(|(_, waited)| *waited * 4 >= worst).collect()
+        let least = self.tolerated_ns.clamp(worst / 4, worst / 2);
+        all.filter(|(_, waited)| *waited >= least).collect()
     }
 
     pub(crate) fn evidence(&self, culprit_ns: u64) -> String {
@@ -51,17 +55,18 @@ impl Harm {
 pub(crate) struct Window {
     /// Its CPU time at the end of the last.
     used_ns: u64,
-    ticks: VecDeque<(u64, Waits)>,
+    /// How long it ran in each, which for the very first is not known, and what it waited.
+    ticks: VecDeque<(Option<u64>, Waits)>,
 }
 
 impl Window {
     /// `used_ns` is all the CPU time that the victim has had.
-    pub(crate) fn new(used_ns: u64) -> Self {
-        Self { used_ns, ticks: VecDeque::new() }
+    pub(crate) fn new(used_ns: u64, waits: Waits) -> Self {
+        Self { used_ns, ticks: [(None, waits)].into() }
     }
 
     pub(crate) fn add(&mut self, used_ns: u64, waits: Waits) {
-        self.ticks.push_back((used_ns.saturating_sub(self.used_ns), waits));
+        self.ticks.push_back((Some(used_ns.saturating_sub(self.used_ns)), waits));
         self.used_ns = used_ns;
         if self.ticks.len() > WINDOW_TICKS {
             self.ticks.pop_front();
@@ -82,17 +87,19 @@ impl Window {
         if self.ticks.iter().filter(|(_, waits)| !waits.is_empty()).count() < MIN_TICKS {
             return None;
         }
-        let mut harm = Harm { victim: victim.into(), ran_ns: 0, waits: Waits::new() };
-        for (ran, waits) in &self.ticks {
-            harm.ran_ns += ran;
+        let known = self.ticks.iter().filter_map(|(ran, _)| *ran);
+        let ran_a_tick = known.clone().sum::<u64>().checked_div(known.count() as u64)?;
+        let ran_ns = ran_a_tick * self.ticks.len() as u64;
+        // Only heavy harm is clear before the second is out.
+        let tolerated_ns = tolerance.of(ran_a_tick * WINDOW_TICKS as u64).max(MIN_WAIT_NS);
+        let mut harm = Harm { victim: victim.into(), ran_ns, tolerated_ns, waits: Waits::new() };
+        for (_, waits) in &self.ticks {
             for (culprit, cpus) in waits {
                 let sums = harm.waits.entry(culprit.clone()).or_default();
                 cpus.iter().for_each(|(cpu, waited)| *sums.entry(*cpu).or_default() += waited);
             }
         }
-        // Only heavy harm is clear before the second is out.
-        let runs_ns = harm.ran_ns * WINDOW_TICKS as u64 / self.ticks.len() as u64;
-        (harm.waited() > tolerance.of(runs_ns).max(MIN_WAIT_NS)).then_some(harm)
+        (harm.waited() > tolerated_ns).then_some(harm)
     }
 }
 
@@ -102,11 +109,11 @@ mod tests {
 
     /// The harm after ticks in each of which it ran for 30 ms, and waited this many microseconds.
     fn after(micros: &[u64]) -> Option<Harm> {
-        let mut window = Window::new(0);
-        for (tick, &waited) in (1..).zip(micros) {
-            let waits = (waited > 0).then(|| ("job".into(), [(0, waited * 1000)].into()));
-            window.add(tick * 30_000_000, waits.into_iter().collect());
-        }
+        let mut ticks = micros.iter().map(|&waited| {
+            Waits::from_iter((waited > 0).then(|| ("job".into(), [(0, waited * 1000)].into())))
+        });
+        let mut window = Window::new(0, ticks.next().unwrap());
+        (1..).zip(ticks).for_each(|(tick, waits)| window.add(tick * 30_000_000, waits));
         window.harm("web", Share::percent(2))
     }
 

@@ -28,7 +28,7 @@ use super::measures::Measures;
 use crate::{
     profile::{
         baseline::Baselines,
-        signal::{Sample, Source},
+        signal::{Sample, Signal, Source},
     },
     report::events::Event,
     workload::Members,
@@ -112,7 +112,18 @@ impl Incidents {
 
     /// States all that is wanted now.
     pub(crate) fn state(&self, settings: &Settings, measures: &mut Measures) {
-        self.holds.values().for_each(|hold| hold.state(settings, measures));
+        for (source, hold) in &self.holds {
+            if source.signal == Signal::Cpi {
+                measures.culprits.extend(hold.culprits());
+            }
+            if settings.can_throttle {
+                hold.throttle(settings.floor, measures);
+            }
+            // No sample counts during a trial, so a recovery would go unseen.
+            if self.trial.is_none() {
+                hold.ask_for_eviction(measures);
+            }
+        }
         self.trial.iter().for_each(|trial| trial.state(settings, measures));
     }
 

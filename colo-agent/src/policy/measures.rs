@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::eviction::Need;
+use super::eviction::{Cause, Need};
 use crate::{
     cgroup::{self, Cgroup},
     cpuset::CpuSet,
@@ -22,7 +22,7 @@ pub(crate) struct Measures {
     pub pauses: BTreeMap<String, String>,
     /// Victims that somebody else froze.
     pub thaws: BTreeSet<String>,
-    /// Those that are reined in for harm that they did.
+    /// Those that are proven to raise some workload's CPI, and so lose cache too.
     pub culprits: BTreeSet<String>,
     pub needs: Vec<Need>,
 }
@@ -32,11 +32,20 @@ impl Measures {
         if self.quotas.get(path).is_none_or(|(other, _)| millicores < *other) {
             self.quotas.insert(path.into(), (millicores, evidence.into()));
         }
-        self.culprits.insert(path.into());
     }
 
     pub(crate) fn pause(&mut self, path: &str, evidence: &str) {
         self.pauses.insert(path.into(), evidence.into());
+    }
+
+    /// Nobody is evicted for what a throttle that never took hold did not cure.
+    pub(crate) fn excuse(&mut self, is_unrestrained: impl Fn(&str) -> bool) {
+        self.needs.retain_mut(|need| {
+            if need.cause == Cause::Interference {
+                need.candidates.retain(|(path, _)| !is_unrestrained(path));
+            }
+            !need.candidates.is_empty()
+        });
     }
 
     /// Lets a workload that is being evicted run, so that it can act on SIGTERM.
@@ -76,6 +85,11 @@ impl Measures {
             let quota = own.unwrap_or(Quota { micros: None, period: 100_000 }).at_most(*millicores);
             let action = format!("throttled it to {:.2} CPUs", *millicores as f64 / 1e3);
             set(path, Knob::Quota, quota.to_string(), action, evidence);
+            // The kernel refuses a quota below the burst.
+            let burst = batch(path).and_then(|member| owners(&member.cgroup, Knob::Burst));
+            if burst.and_then(|text| text.parse().ok()) > quota.micros {
+                set(path, Knob::Burst, "0".into(), "took away its burst".into(), evidence);
+            }
         }
         for (path, evidence) in &self.pauses {
             if batch(path).is_some_and(|member| member.may_pause) {
@@ -93,6 +107,21 @@ impl Measures {
 mod tests {
     use super::*;
     use crate::workload::Member;
+
+    #[test]
+    fn a_burst_that_would_block_a_throttle_goes_with_it() {
+        let members = Members::from_iter([Member::sample("job", 1)]);
+        let mut measures = Measures::default();
+        measures.throttle("job", 100, "harm");
+        let values = |burst: &str| {
+            let owners = |_: &Cgroup, knob| {
+                Some(if knob == Knob::Burst { burst } else { "50000 100000" }.into())
+            };
+            measures.knobs(&members, owners).into_values().map(|it| it.value).collect::<Vec<_>>()
+        };
+        assert_eq!(values("10000"), ["10000 100000"]);
+        assert_eq!(values("10001"), ["10000 100000", "0"]);
+    }
 
     #[test]
     fn the_tighter_wish_holds_and_only_willing_batch_is_touched() {

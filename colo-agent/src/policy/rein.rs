@@ -77,6 +77,10 @@ impl Reins {
         self.reins.is_empty()
     }
 
+    pub(crate) fn cleared(&self) -> CpuSet {
+        self.cleared.iter().collect()
+    }
+
     /// Takes a step against the harm. If there is none left to take, returns the need to evict.
     pub(crate) fn answer(&mut self, harm: &Harm, node: &Node, now: Duration) -> Option<Need> {
         let level = |path: &str| node.members.get(path).and_then(|member| member.level);
@@ -123,8 +127,13 @@ impl Reins {
         if remaining(allowed.clone(), &self.cleared) == before {
             self.cleared.extend(to_clear(&before, &harm.waits[path], node.cores));
         }
-        if remaining(allowed, &self.cleared) != before {
-            rein.depth = self.cleared.len();
+        let held =
+            |cpus: &CpuSet| node.cores.iter().filter(|core| !core.cpus.is_disjoint(cpus)).count();
+        let held_at = |depth: usize| held(&remaining(allowed.clone(), &self.cleared[..depth]));
+        let fewest = held_at(self.cleared.len()).max(held(&before) * 3 / 4);
+        if fewest < held(&before) {
+            rein.depth =
+                (rein.depth..).find(|depth| held_at(*depth) <= fewest).unwrap_or(rein.depth);
         } else {
             let quota = rein.quotas.last().copied().unwrap_or(1000 * before.len() as u64);
             if quota <= node.floor {
@@ -154,7 +163,6 @@ impl Reins {
             if rein.depth > 0 {
                 let cpus = remaining((node.allowed)(path), &self.cleared[..rein.depth]);
                 measures.cpus.insert(path.clone(), (cpus, rein.evidence.clone()));
-                measures.culprits.insert(path.clone());
             }
             if let Some(&quota) = rein.quotas.last() {
                 measures.throttle(path, quota.max(node.floor), &rein.evidence);

@@ -6,7 +6,11 @@ mod writer;
 
 use std::{
     path::Path,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{
+        Arc, Mutex, PoisonError,
+        mpsc::{self, SyncSender},
+    },
+    thread::{self, JoinHandle},
 };
 
 use jiff::Timestamp;
@@ -19,6 +23,8 @@ use crate::text::plain;
 
 /// The most that the record keeps of each of an event's texts.
 const MAX_TEXT_BYTES: usize = 4096;
+/// Past this many, events that wait for standard error are kept in the record alone.
+const MAX_UNTOLD: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -92,6 +98,13 @@ impl Event {
         Self { by: caller.map(Caller::describe), ..self }
     }
 
+    fn tell(&self) {
+        match self.kind {
+            Kind::Warning => tracing::warn!("{}", plain(&self.summary())),
+            _ => tracing::info!("{}", plain(&self.summary())),
+        }
+    }
+
     pub(crate) fn summary(&self) -> String {
         let subject = self.workload.as_ref().map(|workload| format!("{workload}: "));
         let evidence = self.evidence.as_ref().map(|evidence| format!(" ({evidence})"));
@@ -129,6 +142,8 @@ pub(crate) struct Repeats {
 pub(crate) struct Log {
     writer: Option<Arc<Writer>>,
     collected: Option<Arc<Mutex<Vec<Event>>>>,
+    /// Where events go on their way to standard error, if not straight there.
+    echo: Option<SyncSender<Event>>,
 }
 
 impl Log {
@@ -137,7 +152,7 @@ impl Log {
     pub(crate) fn open(state_dir: &Path) -> Self {
         let writer = Writer::start(segments::dir(state_dir))
             .inspect_err(|error| tracing::warn!("no events will be kept: {error}"));
-        Self { writer: writer.ok().map(Arc::new), collected: None }
+        Self { writer: writer.ok().map(Arc::new), ..Self::default() }
     }
 
     /// As [`Self::open`], and keeps its events for [`Self::collected`].
@@ -145,11 +160,19 @@ impl Log {
         Self { collected: Some(Arc::default()), ..Self::open(state_dir) }
     }
 
+    /// A log that never waits for standard error either. The thread ends after its last clone.
+    pub(crate) fn detached(&self) -> std::io::Result<(Self, JoinHandle<()>)> {
+        let (echo, events) = mpsc::sync_channel::<Event>(MAX_UNTOLD);
+        let thread = thread::Builder::new().name("log".into());
+        let thread = thread.spawn(move || events.iter().for_each(|event| event.tell()))?;
+        Ok((Self { echo: Some(echo), ..self.clone() }, thread))
+    }
+
     /// Never waits for the record's disk.
     pub(crate) fn record(&self, mut event: Event) {
-        match event.kind {
-            Kind::Warning => tracing::warn!("{}", plain(&event.summary())),
-            _ => tracing::info!("{}", plain(&event.summary())),
+        match &self.echo {
+            Some(echo) => drop(echo.try_send(event.clone())),
+            None => event.tell(),
         }
         if let Some(events) = &self.collected {
             events.lock().unwrap_or_else(PoisonError::into_inner).push(event.clone());

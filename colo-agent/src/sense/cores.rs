@@ -29,12 +29,61 @@ pub(crate) fn read() -> Vec<Core> {
     CpuSet::of_machine("online").iter().map(core).collect::<BTreeSet<_>>().into_iter().collect()
 }
 
-/// The CPUs that a cgroup gets from those above it, narrowed to `own`, its own `cpuset.cpus`.
-pub(crate) fn allowed(cgroup: &Cgroup, own: Option<&str>) -> CpuSet {
+/// Gives a cgroup's `cpuset.cpus` as its owner set it.
+type Owners<'a> = &'a dyn Fn(&Cgroup) -> Option<String>;
+
+/// The CPUs on which something in `cgroup` or below it could run, were it not for Colo.
+///
+/// What is below counts. A cgroup whose list misses its parent's gets all of the parent's, so a
+/// container could otherwise be pushed onto CPUs that were never its own.
+pub(crate) fn usable(cgroup: &Cgroup, owners: Owners) -> CpuSet {
     let mut above = cgroup.ancestors().into_iter().rev();
-    let granted = above.find_map(|it| it.read("cpuset.cpus.effective")?.parse().ok());
-    let granted = granted.unwrap_or_else(|| CpuSet::of_machine("online"));
-    let own: CpuSet = own.and_then(|own| own.parse().ok()).unwrap_or_default();
-    // A list that names none of those, or nothing, gets them all.
-    if granted.is_disjoint(&own) { granted } else { granted.intersection(&own).copied().collect() }
+    let granted = above.find_map(|it| effective(&it));
+    usable_within(cgroup, granted.unwrap_or_else(|| CpuSet::of_machine("online")), owners)
+}
+
+fn usable_within(cgroup: &Cgroup, granted: CpuSet, owners: Owners) -> CpuSet {
+    let own: CpuSet = owners(cgroup).and_then(|own| own.parse().ok()).unwrap_or_default();
+    let own = if granted.is_disjoint(&own) {
+        granted
+    } else {
+        granted.intersection(&own).copied().collect()
+    };
+    if !cgroup.lists("cgroup.subtree_control", "cpuset") || cgroup.has_processes() {
+        return own;
+    }
+    let busy = cgroup.children().into_iter().filter(Cgroup::is_populated);
+    let below: Vec<_> = busy.map(|child| usable_within(&child, own.clone(), owners)).collect();
+    if below.is_empty() { own } else { below.iter().collect() }
+}
+
+/// `None` without the cpuset controller.
+pub(crate) fn effective(cgroup: &Cgroup) -> Option<CpuSet> {
+    cgroup.read("cpuset.cpus.effective")?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn a_pod_may_use_only_what_its_running_containers_may() {
+        let root = tempfile::tempdir().unwrap();
+        for (file, text) in [
+            ("cgroup.controllers", "cpuset"),
+            ("cpuset.cpus.effective", "0-15"),
+            ("pod/cgroup.subtree_control", "cpuset"),
+            ("pod/app/cpuset.cpus", "0-3,20"),
+            ("pod/app/cgroup.events", "populated 1"),
+            ("pod/ended/cgroup.events", "populated 0"),
+        ] {
+            let path = root.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        let pod = Cgroup::at(root.path().join("pod")).unwrap();
+        assert_eq!(usable(&pod, &|it| it.read("cpuset.cpus")).to_string(), "0-3");
+    }
 }

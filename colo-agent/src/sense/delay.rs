@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
 
 use anyhow::{Context, Result};
@@ -33,7 +33,7 @@ pub(crate) struct Probe {
     cpus: usize,
     workloads: HashMap<MapData, u64, Who>,
     generation: Array<MapData, u64>,
-    delays: PerCpuHashMap<MapData, u64, Delay>,
+    pub delays: Delays,
     blame: HashMap<MapData, Blame, u64>,
     bells: Option<Arc<Mutex<Bells>>>,
     /// What `workloads` holds.
@@ -77,7 +77,7 @@ impl Probe {
             cpus,
             workloads: bpf::take(&mut object, "WORKLOADS")?,
             generation: bpf::take(&mut object, "GENERATION")?,
-            delays: bpf::take(&mut object, "DELAYS")?,
+            delays: Delays(Arc::new(Mutex::new(bpf::take(&mut object, "DELAYS")?))),
             blame: bpf::take(&mut object, "BLAME")?,
             bells: None,
             known: BTreeMap::new(),
@@ -104,11 +104,11 @@ impl Probe {
         }
         for (id, _) in self.known.extract_if(.., |id, _| !wanted.contains_key(id)) {
             // These fail only if the key is already gone.
-            let _ = (self.workloads.remove(&id), self.delays.remove(&id));
+            let _ = (self.workloads.remove(&id), self.delays.map().remove(&id));
         }
         let added = wanted.into_iter().try_for_each(|(id, who)| {
             if !self.known.contains_key(&id) {
-                self.delays.insert(id, bpf::zeroes(self.cpus)?, 0)?;
+                self.delays.map().insert(id, bpf::zeroes(self.cpus)?, 0)?;
             }
             if self.known.get(&id) != Some(&who) {
                 self.workloads.insert(id, who, 0)?;
@@ -129,10 +129,21 @@ impl Probe {
         };
         keys.into_iter().filter_map(take).collect()
     }
+}
 
-    pub(crate) fn delay(&self, cgroup: u64) -> Option<api::Delay> {
+/// The histograms. Reading them all takes long on a big machine, so any thread may do it.
+#[derive(Clone)]
+pub(crate) struct Delays(Arc<Mutex<PerCpuHashMap<MapData, u64, Delay>>>);
+
+impl Delays {
+    fn map(&self) -> MutexGuard<'_, PerCpuHashMap<MapData, u64, Delay>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn of(&self, cgroup: u64) -> Option<api::Delay> {
         let mut sum = api::Delay::default();
-        for cpu in self.delays.get(&cgroup, 0).ok()?.iter() {
+        let cpus = self.map().get(&cgroup, 0).ok()?;
+        for cpu in cpus.iter() {
             sum.batch += cpu.batch;
             sum.online += cpu.online;
             sum.quota += cpu.quota;

@@ -1,5 +1,7 @@
 //! The CPU suites: a service's p99 alone, beside unprotected hogs, and with Colo, in each layout.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use colo_lab::{
     cpu::{self, Case, Layout, Params, Requests, Run},
@@ -69,12 +71,18 @@ fn measure(bench: &Bench, kernel: Kernel, layout: Layout) -> Result<Measured> {
 fn table(Measured { kernel, layout, runs }: &Measured) -> Table {
     let medians =
         |figure: fn(&Run) -> f64| runs.each_ref().map(|it| median(it.iter().map(figure).collect()));
-    let rises = runs.each_ref().map(|case| {
-        case.iter()
-            .zip(&runs[0])
-            .map(|(run, alone)| run.rise_over(alone) * 100.0)
-            .collect::<Vec<_>>()
-    });
+    let rises_in = |p99: fn(&Run) -> Duration| {
+        runs.each_ref().map(|case| {
+            case.iter()
+                .zip(&runs[0])
+                .map(|(run, alone)| (p99(run).div_duration_f64(p99(alone)) - 1.0) * 100.0)
+                .collect::<Vec<_>>()
+        })
+    };
+    // Reins follow harm, so there the target is for the time after they are on.
+    let is_mixed = *layout == Layout::Mixed;
+    let (whole, settled) = (rises_in(|run| run.served.p99), rises_in(|run| run.served.settled_p99));
+    let rises = if is_mixed { settled } else { whole.clone() };
     let rise = rises.clone().map(median);
     let signed = |percent: f64| format!("{percent:+.1}%");
     let percent = |percent: f64| format!("{percent:.1}%");
@@ -91,12 +99,13 @@ fn table(Measured { kernel, layout, runs }: &Measured) -> Table {
         Layout::Pod => (5.0, 90.0),
         Layout::Mixed => (rise[1] / 4.0, 55.0),
     };
-    let target = if *layout == Layout::Mixed {
-        "a quarter of nothing's".into()
-    } else {
-        format!("{most_rise}% or less")
-    };
-    table.row("rise in p99", rise.map(signed), &target, rise[3] <= most_rise);
+    let target =
+        if is_mixed { "a quarter of nothing's".into() } else { format!("{most_rise}% or less") };
+    if is_mixed {
+        table.note("rise in p99, with the first second", whole.map(median).map(signed));
+    }
+    let label = if is_mixed { "rise in p99, after it" } else { "rise in p99" };
+    table.row(label, rise.map(signed), &target, rise[3] <= most_rise);
     let worst = rises.map(|rises| rises.into_iter().fold(f64::MIN, f64::max));
     table.note("rise in the worst run", worst.map(signed));
     let used = medians(|run| run.cpu_use * 100.0);
@@ -109,7 +118,7 @@ fn table(Measured { kernel, layout, runs }: &Measured) -> Table {
 
     let wake_up = medians(|run| run.served.wake_up.as_secs_f64() * 1e6);
     let cells = wake_up.map(|micros| format!("{micros:.0} us"));
-    if *layout == Layout::Mixed {
+    if is_mixed {
         // On the real clock, an emulated wake-up says nothing about a real one.
         table.note("median wake-up delay", cells);
         table.note(

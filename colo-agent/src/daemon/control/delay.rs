@@ -5,7 +5,9 @@ use std::{cell::RefCell, collections::BTreeMap, time::Duration};
 use super::{Tick, probe::Watch};
 use crate::{
     cpuset::CpuSet,
+    enforce::Aside,
     knob::Knob,
+    paths::BATCH_SLICE,
     policy::{
         harm::{Waits, Window},
         measures::Measures,
@@ -26,6 +28,7 @@ pub(super) struct Delays {
     victims: BTreeMap<String, Window>,
     reins: Reins,
     layout: Option<Layout>,
+    aside: Aside,
     health: Option<Health>,
 }
 
@@ -71,11 +74,19 @@ impl Layout {
 }
 
 fn owners_cpus(tick: &Tick, member: &Member) -> CpuSet {
-    cores::allowed(&member.cgroup, tick.owners(&member.cgroup, Knob::Cpus).as_deref())
+    cores::usable(&member.cgroup, &|cgroup| tick.owners(cgroup, Knob::Cpus))
 }
 
 impl Delays {
     pub(super) fn tick(&mut self, tick: &Tick, measures: &mut Measures) {
+        self.decide(tick, measures);
+        if tick.enforcer.is_some() {
+            let reserved = self.layout.iter().map(|layout| &layout.reserved);
+            self.aside.avoid(reserved.chain([&self.reins.cleared()]).collect());
+        }
+    }
+
+    fn decide(&mut self, tick: &Tick, measures: &mut Measures) {
         let scene = tick.scene;
         let off = scene.off.get(&FeatureName::Interference);
         let waits = self.watch.tick(tick, off.is_none());
@@ -112,11 +123,21 @@ impl Delays {
             let evidence = format!("online work wants the cores of CPUs {} whole", layout.reserved);
             for member in scene.members.outermost_batch() {
                 let cpus = layout.allowed(tick, &member.path);
-                measures.cpus.insert(member.path.clone(), (cpus, evidence.clone()));
+                if cpus.is_disjoint(&layout.reserved) {
+                    measures.cpus.insert(member.path.clone(), (cpus, evidence.clone()));
+                } else {
+                    self.health = Some(Health::degraded(
+                        format!(
+                            "{} may run only on cores that online work wants whole",
+                            member.path
+                        ),
+                        "give it other CPUs",
+                    ));
+                }
             }
         }
         self.reins.hold(&node, tick.now, measures);
-        self.health.clone_from(&layout.trouble);
+        self.health = self.health.take().or(layout.trouble.clone());
     }
 
     fn observe(&mut self, tick: &Tick, mut waits: BTreeMap<String, Waits>) {
@@ -124,13 +145,18 @@ impl Delays {
             let member = tick.scene.members.get(path).filter(|member| member.level.is_none())?;
             Some(member.cgroup.stat("cpu.stat", "usage_usec")? * 1000)
         };
+        // The probe takes a job for the batch slice itself until it has been told of that job.
+        let slice = tick.scene.members.get(BATCH_SLICE);
+        if !waits.is_empty() && slice.is_some_and(|slice| !slice.cgroup.has_processes()) {
+            waits.values_mut().for_each(|waits| _ = waits.remove(BATCH_SLICE));
+        }
         self.victims.retain(|path, window| {
             let Some(used) = used(path) else { return false };
             window.add(used, waits.remove(path).unwrap_or_default());
             !window.is_calm()
         });
-        for path in waits.into_keys() {
-            self.victims.extend(used(&path).map(|used| (path, Window::new(used))));
+        for (path, waits) in waits {
+            self.victims.extend(used(&path).map(|used| (path, Window::new(used, waits))));
         }
     }
 

@@ -28,13 +28,16 @@ use crate::{
     knob::{Knob, Knobs},
     policy::measures::Measures,
     report::{
-        api::{Delay, Feature, FeatureName, Health},
+        api::{Feature, FeatureName, Health, State},
         events::{Event, Log},
     },
+    sense::delay::Delays,
     workload::Members,
 };
 
 const TICK: Duration = Duration::from_millis(100);
+/// How often the files of a plan that has not changed are read, for what their owners have written.
+const RECHECK: Duration = Duration::from_millis(500);
 /// How long the engine waits for an answer, before it goes on without.
 const PATIENCE: Duration = Duration::from_secs(5);
 
@@ -56,10 +59,11 @@ pub(super) struct Scene {
 }
 
 /// What the loop tells the engine.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub(super) struct Report {
+    pub delays: Option<Delays>,
     pub features: Vec<Feature>,
-    /// Batch workloads that are reined in for harm that they did.
+    /// Batch workloads that are proven to raise some workload's CPI.
     pub culprits: BTreeSet<String>,
     /// What is being done to each workload, in words.
     pub measures: BTreeMap<String, Vec<String>>,
@@ -94,11 +98,8 @@ impl Tick<'_> {
     }
 }
 
-enum Message {
-    /// The sender is dropped once the scene is in force.
-    Scene(Box<Scene>, Sender<()>),
-    Delays(Sender<BTreeMap<String, Delay>>),
-}
+/// The sender is dropped once the scene is in force.
+type Message = (Scene, Sender<()>);
 
 /// The engine's end of the loop.
 pub(super) struct Control {
@@ -106,34 +107,36 @@ pub(super) struct Control {
     report: Arc<Mutex<Report>>,
     scene: Option<Scene>,
     thread: JoinHandle<Vec<String>>,
+    echo: JoinHandle<()>,
 }
 
 impl Control {
     pub(super) fn start(dry_run: bool, log: &Log) -> Result<Self> {
+        let (log, echo) = log.detached()?;
         let (outbox, inbox) = mpsc::channel();
         let report = Arc::default();
         let state = Loop {
             transient: (!dry_run).then(|| Transient::open(log.clone())).transpose()?,
-            log: log.clone(),
+            log,
             report: Arc::clone(&report),
-            intended: Knobs::new(),
+            plan: <_>::default(),
+            failed: BTreeMap::new(),
+            stuck: Vec::new(),
         };
         let thread =
             thread::Builder::new().name("control".into()).spawn(move || state.run(&inbox))?;
-        Ok(Self { outbox, report, scene: None, thread })
+        Ok(Self { outbox, report, scene: None, thread, echo })
     }
 
     /// Returns once the scene is in force.
     pub(super) fn set(&mut self, scene: Scene) {
         if self.scene.as_ref() != Some(&scene) {
-            self.ask(|done| Message::Scene(Box::new(scene.clone()), done));
+            let (done, is_done) = mpsc::channel();
+            if self.outbox.send((scene.clone(), done)).is_ok() {
+                let _ = is_done.recv_timeout(PATIENCE);
+            }
             self.scene = Some(scene);
         }
-    }
-
-    /// Each workload's run-queue delay, by path.
-    pub(super) fn delays(&self) -> BTreeMap<String, Delay> {
-        self.ask(Message::Delays).unwrap_or_default()
     }
 
     pub(super) fn report(&self) -> Report {
@@ -147,13 +150,9 @@ impl Control {
     /// Lifts every measure, and returns what could not be lifted.
     pub(super) fn stop(self) -> Vec<String> {
         drop(self.outbox);
-        self.thread.join().unwrap_or_else(|_| vec!["the control loop had crashed".into()])
-    }
-
-    fn ask<T>(&self, message: impl FnOnce(Sender<T>) -> Message) -> Option<T> {
-        let (reply, answer) = mpsc::channel();
-        self.outbox.send(message(reply)).ok()?;
-        answer.recv_timeout(PATIENCE).ok()
+        let outcome = self.thread.join();
+        let _ = self.echo.join();
+        outcome.unwrap_or_else(|_| vec!["the control loop had crashed".into()])
     }
 }
 
@@ -170,8 +169,12 @@ struct Loop {
     transient: Option<Transient>,
     log: Log,
     report: Arc<Mutex<Report>>,
-    /// What a dry run has said that it would do.
-    intended: Knobs,
+    /// The last plan, and when the files were compared with it.
+    plan: (Knobs, Duration),
+    /// By workload: what of that plan failed.
+    failed: BTreeMap<String, Health>,
+    /// What could not be lifted.
+    stuck: Vec<String>,
 }
 
 impl Loop {
@@ -181,13 +184,7 @@ impl Loop {
         loop {
             let mut done = None;
             match inbox.recv_timeout(next.saturating_sub(start.elapsed())) {
-                Ok(Message::Scene(new, sender)) => (scene, done) = (Some(new), Some(sender)),
-                Ok(Message::Delays(reply)) => {
-                    drop(reply.send(parts.delay.watch.delays()));
-                    if start.elapsed() < next {
-                        continue;
-                    }
-                }
+                Ok((new, sender)) => (scene, done) = (Some(new), Some(sender)),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => break,
             }
@@ -213,30 +210,49 @@ impl Loop {
         let mut measures = Measures::default();
         parts.delay.tick(&tick, &mut measures);
         parts.incidents.tick(&mut tick, parts.delay.watch.has_probe(), &mut measures);
+        measures.excuse(|path| self.failed.contains_key(path));
         parts.eviction.tick(&mut tick, &mut measures);
         let mut knobs = measures.knobs(&scene.members, |cgroup, knob| tick.owners(cgroup, knob));
         knobs.extend(parts.boost.tick(&mut tick));
         let next = tick.next;
 
-        let (failed, mut problems) = self.apply(&knobs);
+        if is_new_scene || knobs != self.plan.0 || now >= self.plan.1 + RECHECK {
+            (self.failed, self.stuck) = self.apply(&knobs);
+            self.plan = (knobs.clone(), now);
+        }
+        let failed = &self.failed;
         let mut report = Report {
             at: Some(Instant::now()),
             nudges: parts.delay.watch.nudges(),
+            delays: parts.delay.watch.delays(),
             ..Report::default()
         };
         for setting in knobs.into_values().filter(|it| !failed.contains_key(&it.workload)) {
             report.measures.entry(setting.workload).or_default().push(setting.action);
         }
-        problems.extend(failed.iter().map(|(path, why)| format!("a measure on {path} is {why}")));
+        // Batch is restrained, and online is boosted.
+        let with_failures = |health: Health, of_batch: bool| {
+            let is_batch =
+                |path: &str| scene.members.get(path).is_some_and(|it| it.level.is_some());
+            let parts = failed.iter().map(|(path, why)| (path.as_str(), why));
+            let worst = Health::of_parts(parts.filter(|(path, _)| is_batch(path) == of_batch));
+            worst
+                .into_iter()
+                .fold(health, |it, worst| it.or_worse(Health { state: State::Degraded, ..worst }))
+        };
         let features = [
-            ("interference", parts.delay.health()),
+            ("interference", with_failures(parts.delay.health(), true)),
             ("cpi", parts.incidents.health()),
             ("eviction", parts.eviction.health()),
-            ("burst", parts.boost.health()),
+            ("burst", with_failures(parts.boost.health(), false)),
         ];
         let features = features.map(|(name, health)| Feature { name: name.into(), health }).into();
-        *self.report.lock().unwrap_or_else(PoisonError::into_inner) =
-            Report { features, culprits: measures.culprits, problems, ..report };
+        *self.report.lock().unwrap_or_else(PoisonError::into_inner) = Report {
+            features,
+            culprits: measures.culprits,
+            problems: self.stuck.clone(),
+            ..report
+        };
         next
     }
 
@@ -244,12 +260,12 @@ impl Loop {
     fn apply(&mut self, knobs: &Knobs) -> (BTreeMap<String, Health>, Vec<String>) {
         let Some(transient) = &mut self.transient else {
             for (key, setting) in knobs {
-                if self.intended.get(key).is_none_or(|old| old.value != setting.value) {
+                if self.plan.0.get(key).is_none_or(|old| old.value != setting.value) {
                     let event = Event::action(format!("would have {}", setting.action));
                     self.log.record(event.about(&setting.workload).because(&setting.evidence));
                 }
             }
-            self.intended.clone_from(knobs);
+
             return <_>::default();
         };
         let guarded = if knobs.is_empty() { Ok(()) } else { transient.post_guard() };

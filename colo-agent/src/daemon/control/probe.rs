@@ -14,10 +14,10 @@ use crate::{
     enforce::Nudgers,
     policy::harm::Waits,
     report::{
-        api::{Delay, FeatureName, Health},
+        api::{FeatureName, Health},
         events::Event,
     },
-    sense::delay::Probe,
+    sense::delay::{Delays, Probe},
 };
 
 const RETRY: Duration = Duration::from_secs(300);
@@ -95,10 +95,9 @@ impl Watch {
         }
     }
 
-    pub(super) fn delays(&self) -> BTreeMap<String, Delay> {
-        let Self::On(watching) = self else { return BTreeMap::new() };
-        let paths = watching.paths.iter();
-        paths.filter_map(|(id, path)| Some((path.clone(), watching.probe.delay(*id)?))).collect()
+    pub(super) fn delays(&self) -> Option<Delays> {
+        let Self::On(watching) = self else { return None };
+        Some(watching.probe.delays.clone())
     }
 }
 

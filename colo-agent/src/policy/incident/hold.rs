@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{Settings, trial::Proof};
+use super::trial::Proof;
 use crate::policy::{
     eviction::{Cause, Need},
     measures::Measures,
@@ -100,13 +100,17 @@ impl Hold {
         !self.culprits.is_empty()
     }
 
-    pub(super) fn state(&self, settings: &Settings, measures: &mut Measures) {
+    pub(super) fn culprits(&self) -> impl Iterator<Item = String> {
+        self.culprits.keys().cloned()
+    }
+
+    pub(super) fn throttle(&self, floor: u64, measures: &mut Measures) {
         for (path, culprit) in &self.culprits {
-            measures.culprits.insert(path.clone());
-            if settings.can_throttle {
-                measures.throttle(path, culprit.quota.max(settings.floor), &self.evidence);
-            }
+            measures.throttle(path, culprit.quota.max(floor), &self.evidence);
         }
+    }
+
+    pub(super) fn ask_for_eviction(&self, measures: &mut Measures) {
         let incurable = self.culprits.iter().filter(|(_, culprit)| culprit.is_incurable);
         let candidates: Vec<_> = incurable.map(|(path, it)| (path.clone(), it.appetite)).collect();
         if !candidates.is_empty() {

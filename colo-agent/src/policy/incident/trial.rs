@@ -104,6 +104,8 @@ pub(super) struct Trial {
     rounds: Vec<Round>,
     /// The outcome of the first test.
     everyone: Round,
+    /// Whether some suspect cannot be tried.
+    is_partial: bool,
     lost: u32,
     rests: u32,
 }
@@ -119,6 +121,7 @@ impl Trial {
             lineup: Lineup::default(),
             rounds: Vec::new(),
             everyone: Round::default(),
+            is_partial: false,
             lost: 0,
             rests: 0,
         }
@@ -166,12 +169,7 @@ impl Trial {
             if *may_pause {
                 measures.pause(path, &evidence);
             } else {
-                // A suspect is not yet a culprit.
-                let was_culprit = measures.culprits.contains(path);
                 measures.throttle(path, settings.floor, &evidence);
-                if !was_culprit {
-                    measures.culprits.remove(path);
-                }
             }
         }
     }
@@ -186,7 +184,12 @@ impl Trial {
             let evidence = format!("{}; no batch is busy", self.charge);
             return Some(Verdict::Innocent { level: self.charge.level, evidence });
         }
-        suspects.retain(|suspect| suspect.may_pause || settings.can_throttle);
+        // A throttle to the floor does nothing to one that uses no more than that.
+        let all = suspects.len();
+        suspects.retain(|it| {
+            it.may_pause || (settings.can_throttle && it.millicores > 2 * settings.floor)
+        });
+        self.is_partial = suspects.len() < all;
         if suspects.is_empty() {
             return Some(Verdict::Unproven("no suspect can be paused or throttled".into()));
         }
@@ -242,6 +245,9 @@ impl Trial {
             source.signal.show(mean.stopped),
         );
         match (self.lineup.stage, recovered) {
+            (Stage::Everyone, false) if self.is_partial => {
+                return Some(Verdict::Unproven("a suspect that cannot be stopped is left".into()));
+            }
             (Stage::Everyone, false) => {
                 return Some(Verdict::Innocent { level: mean.running, evidence });
             }

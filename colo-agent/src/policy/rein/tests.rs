@@ -30,7 +30,8 @@ impl Host {
         let allowed = |_: &str| (0..8).collect();
         let node =
             Node { members: &self.members, cores: &self.cores, allowed: &allowed, floor: 400 };
-        let mut harm = Harm { victim: "web".into(), ran_ns: 1, waits: <_>::default() };
+        let mut harm =
+            Harm { victim: "web".into(), ran_ns: 1, tolerated_ns: 0, waits: <_>::default() };
         for &(path, cpu, millis) in blame {
             harm.waits.entry(path.into()).or_default().insert(cpu, millis * 1_000_000);
         }
@@ -81,6 +82,13 @@ fn the_lowest_guilty_level_goes_first_and_the_innocent_never() {
 }
 
 #[test]
+fn a_newcomer_loses_no_more_than_a_quarter_however_many_cores_are_clear() {
+    let mut host = Host::new();
+    (0..3).for_each(|cpu| drop(host.tick(1, &[("low", cpu, 9)])));
+    assert_eq!(host.after(1, &[("high", 3, 9)]), "high:1-3,5-7 low:3,7");
+}
+
+#[test]
 fn a_relapse_doubles_the_wait() {
     let mut host = Host::new();
     host.tick(1, &[("low", 0, 9)]);
@@ -100,7 +108,7 @@ proptest! {
         let mut host = Host::new();
         for (seconds, who, cpu) in ticks {
             let measures = host.tick(seconds, &[(["web", "low", "peer", "high"][who], cpu, 9)]);
-            prop_assert!(!measures.culprits.contains("web"));
+            prop_assert!(!measures.cpus.contains_key("web") && !measures.quotas.contains_key("web"));
             prop_assert!(measures.quotas.values().all(|(quota, _)| *quota >= 400));
             for (cpus, _) in measures.cpus.values() {
                 prop_assert!(!cpus.is_empty() && whole_cores(cpus, &host.cores) == *cpus);

@@ -24,7 +24,9 @@ use crate::{
 };
 
 /// The budget is this, or a quarter of the agent's limit if that is less.
-const MAX_DESCRIPTORS: usize = 2048;
+const MAX_DESCRIPTORS: usize = 16_384;
+/// With more workloads than this for each place, a line takes hours to learn.
+const MAX_SHARERS: usize = 10;
 const PERIOD: Duration = Duration::from_secs(1);
 /// Seconds in a row of nothing but multiplexed samples, before that is reported.
 const MAX_CROWDED: u32 = 10;
@@ -153,7 +155,15 @@ impl Worker {
                     "stop the other profiler, or set kernel.nmi_watchdog=0",
                 )
             });
-            lock(&self.shared).trouble = refusal.or(crowding);
+            let (all, places) =
+                (self.orders.workloads.len(), self.budget / descriptors(&self.cpus));
+            let thin = (all > places * MAX_SHARERS).then(|| {
+    Health::degraded(
+        format!("only {places} of {all} workloads can be counted at a time"),
+        "raise the agent's limit on open files, or use rules that name fewer, larger workloads",
+    )
+});
+            lock(&self.shared).trouble = refusal.or(crowding).or(thin);
         }
     }
 

@@ -113,6 +113,18 @@ fn only_the_guilty_are_reined_in_and_a_crash_lifts_it() -> Result<()> {
 }
 crate::test!(only_the_guilty_are_reined_in_and_a_crash_lifts_it);
 
+fn on_one_cpu_only_the_guilty_are_throttled() -> Result<()> {
+    let verdicts = trial((3, String::new()))?;
+    let Verdicts { beside_guilty, waiting: [before, after], self_inflicted: (blamed, _), .. } =
+        &verdicts;
+    ensure!(
+        beside_guilty.iter().eq([GUILTY]) && blamed.is_empty() && after < before,
+        "{verdicts:?}"
+    );
+    Ok(())
+}
+crate::test!(on_one_cpu_only_the_guilty_are_throttled, virtual_clock());
+
 fn batch_keeps_off_the_cores_of_a_service_that_wants_them_whole() -> Result<()> {
     let tree = Layout::Sibling.build()?;
     tree.service.enable("cpuset")?;

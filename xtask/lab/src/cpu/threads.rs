@@ -45,6 +45,21 @@ fn threads_are_idled_followed_and_given_back_their_own_policies() -> Result<()> 
     tree.service.write("cgroup.procs", leaver.pid())?;
     wait_until("one that became online is not", || Ok(policy(leaver.pid())? == "0 0"))?;
 
+    // One that is forked with the policy, and leaves before any pass can see it.
+    let script = format!(
+        "sh -c 'echo 0 > {}/cgroup.procs; exec sleep 601' & wait",
+        tree.service.path().display()
+    );
+    let mut parent = Command::new("chrt");
+    Place::from(&below).apply(parent.args(["--idle", "0", "sh", "-c", &script]))?;
+    let known = tree.service.read("cgroup.procs")?;
+    let _parent = Process::spawn(&mut parent)?;
+    wait_until("a child that left is not", || {
+        let present = tree.service.read("cgroup.procs")?;
+        let stray = present.lines().find(|pid| !known.lines().any(|it| it == *pid));
+        stray.map_or(Ok(false), |pid| Ok(policy(pid.parse()?)? == "0 0"))
+    })?;
+
     agent.kill()?;
     // As if it had been forked since, and had inherited the policy.
     let heir = sleeper(&below, "--other 0")?;

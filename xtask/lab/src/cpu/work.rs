@@ -56,6 +56,8 @@ pub struct Requests {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Served {
     pub p99: Duration,
+    /// The same without the first second, in which reins are still to be put on.
+    pub settled_p99: Duration,
     /// The median time from a request's arrival until the sleeping service ran.
     pub wake_up: Duration,
     /// How often it was found on another CPU, at the start or the end of a request.
@@ -102,7 +104,14 @@ pub fn service(requests: Requests) -> Result<Served> {
         times.sort();
         times[times.len() * percent / 100]
     };
-    Ok(Served { p99: percentile(latencies, 99), wake_up: percentile(wake_ups, 50), migrations })
+    let early = requests.arrivals().take_while(|at| at.as_secs() == 0).count();
+    let settled_p99 = percentile(latencies[early.min(latencies.len() - 1)..].to_vec(), 99);
+    Ok(Served {
+        settled_p99,
+        p99: percentile(latencies, 99),
+        wake_up: percentile(wake_ups, 50),
+        migrations,
+    })
 }
 crate::role!(service);
 
