@@ -7,7 +7,7 @@ use crate::{
     overrides::Overrides,
     paths, policy,
     report::api::{Diagnosis, Feature, Health, State},
-    sense::{cpu::Controller, delay::Probe, perf, pressure},
+    sense::{cpu::Controller, delay::Probe, perf, pressure, resctrl},
 };
 
 pub(crate) fn no_cgroup_v2() -> Health {
@@ -64,11 +64,20 @@ pub(crate) fn examine() -> Diagnosis {
         };
         check(&format!("network: {}", link.name), health);
     }
+    check("cache", cache(&config.cache));
     Diagnosis { checks }
 }
 
 fn untried() -> Health {
     Health::off("only root can try it", "run `sudo colo doctor`")
+}
+
+fn cache(config: &config::Cache) -> Health {
+    match resctrl::Mount::find().map(|mount| resctrl::read(&mount)) {
+        Ok(Ok(snapshot)) => policy::cache::support(config, &snapshot),
+        Ok(Err(error)) => Health::failed(&error),
+        Err(unsupported) => unsupported,
+    }
 }
 
 fn cpu(hierarchies: &Hierarchies) -> Health {

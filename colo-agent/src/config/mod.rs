@@ -21,7 +21,7 @@ use std::path::Path;
 
 use serde::Serialize;
 
-pub use cache::Cache;
+pub use cache::{ByLevel, Cache};
 pub use cpu::Cpu;
 pub use error::ConfigError;
 pub use eviction::Eviction;

@@ -14,11 +14,13 @@ use std::{
 };
 
 use anyhow::{Context, Result};
+use colo_common::units::Level;
 use serde::{Deserialize, Serialize};
 
 use crate::{
     cgroup::{Cgroup, Rank},
     knob::Knob,
+    sense::resctrl::Schemata,
     store::{self, LoadError},
 };
 
@@ -44,6 +46,8 @@ pub(super) struct Originals {
     pub qdiscs: BTreeMap<u32, String>,
     /// Devices to which Colo added a clsact qdisc.
     pub clsacts: BTreeSet<u32>,
+    /// Resctrl groups that Colo made, each with what it has when it is not tightened.
+    pub cache_groups: BTreeMap<Level, Schemata>,
     pub mounted_bpffs: bool,
     /// The `default_qdisc` sysctl, for the moment in which it is borrowed.
     pub default_qdisc: Option<String>,

@@ -15,6 +15,7 @@ mod knobs;
 mod network;
 mod nudge;
 mod qdisc;
+mod resctrl;
 mod threads;
 mod transient;
 mod units;
@@ -31,6 +32,7 @@ pub(crate) use self::{
     evict::{Errand, probe_eviction},
     network::probe_network,
     nudge::Nudgers,
+    resctrl::Seats,
     transient::{GUARD_FLAG, Transient, guard},
 };
 use crate::{
@@ -40,6 +42,7 @@ use crate::{
         events::{Event, Log},
         server::Caller,
     },
+    sense::resctrl::Mount,
     store::LoadError,
 };
 
@@ -94,6 +97,9 @@ impl Enforcer {
     pub(crate) fn undo_transient(&mut self) -> Vec<String> {
         let returned = qdisc::return_default(&mut self.journal);
         self.note(returned);
+        if let Ok(mount) = Mount::find() {
+            self.relax_cache(&mount);
+        }
         self.reap_jobs(true);
         self.finish_pass()
     }
@@ -104,6 +110,7 @@ impl Enforcer {
         if let Some(links) = self.note(links) {
             self.apply_network(&<_>::default(), &links, &[]);
         }
+        self.release_cache(Mount::find().ok().as_ref().map(|mount| mount as _));
         self.reap_jobs(false);
         self.apply_cpu(&<_>::default());
         self.finish_pass()

@@ -1,6 +1,7 @@
 //! Decides what the machine should look like. Pure: no I/O and no clock.
 
 pub(crate) mod boost;
+pub(crate) mod cache;
 pub(crate) mod cpu;
 pub(crate) mod eviction;
 pub(crate) mod harm;

@@ -8,5 +8,6 @@ pub(crate) mod links;
 pub(crate) mod perf;
 pub(crate) mod pressure;
 pub(crate) mod quota;
+pub(crate) mod resctrl;
 pub(crate) mod tc;
 pub(crate) mod traffic;

@@ -66,6 +66,16 @@ fn assert_doctor_blames(cause: &str) -> Result<()> {
     Ok(())
 }
 
+fn a_machine_without_resctrl_says_so() -> Result<()> {
+    let batch = Cgroup::new("batch")?;
+    let agent = Agent::start(&batch.batch_rule())?;
+    let cache = feature(&agent, "cache")?;
+    ensure!(cache["state"] == "unsupported", "{cache}");
+    assert_explained(&cache, "resctrl")?;
+    assert_doctor_blames("resctrl")
+}
+test!(a_machine_without_resctrl_says_so, kernels(NEWEST));
+
 fn a_kernel_without_fq_still_gets_cpu_priority() -> Result<()> {
     let _no_fq = super::without_fq()?;
     let host = Host::new()?;
