@@ -30,6 +30,9 @@ enum Task {
     Bench(bench::Args),
     /// Show real traffic without and with Colo, in a throw-away guest, and draw the timeline
     Demo(demo::Args),
+    /// The batch process of `bench cache`
+    #[command(hide = true)]
+    CacheHog { bytes: usize, cpus: Vec<usize> },
 }
 
 fn main() -> Result<ExitCode> {
@@ -45,6 +48,7 @@ fn main() -> Result<ExitCode> {
         Task::Test(args) => passed = test::run(&args)?,
         Task::Bench(args) => passed = bench::run(args)?,
         Task::Demo(args) => demo::run(args)?,
+        Task::CacheHog { bytes, cpus } => bench::cache::hog(bytes, &cpus)?,
     }
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }

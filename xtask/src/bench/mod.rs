@@ -1,6 +1,7 @@
 //! `cargo xtask bench`: measures Colo against its targets. One file a suite.
 
 mod burst;
+pub mod cache;
 mod cpi;
 mod cpu;
 mod delay;
@@ -37,6 +38,7 @@ const SUITES: &[Suite] = &[
     ("net", net::run),
     ("links", links::run),
     ("packet", packet::run),
+    ("cache", cache::run),
 ];
 
 #[derive(clap::Args)]
@@ -52,6 +54,8 @@ pub struct Args {
     dev: bool,
     #[command(flatten)]
     net: net::Options,
+    #[command(flatten)]
+    cache: cache::Options,
 }
 
 /// The lab, which is built only once a suite wants a guest.
@@ -81,7 +85,9 @@ pub struct Bench {
     pub kernels: Vec<Kernel>,
     kernels_chosen: bool,
     net: net::Options,
+    cache: cache::Options,
     missed: usize,
+    skipped: Vec<&'static str>,
 }
 
 impl Bench {
@@ -93,6 +99,11 @@ impl Bench {
     pub fn print(&mut self, table: &Table) {
         println!("\n{table}");
         self.missed += table.missed();
+    }
+
+    fn skip(&mut self, suite: &'static str, why: &str) {
+        println!("\nThe {suite} suite was skipped: {why}.");
+        self.skipped.push(suite);
     }
 
     /// Saves raw measurements as `target/bench/NAME.json`.
@@ -121,7 +132,9 @@ pub fn run(args: Args) -> Result<bool> {
         kernels,
         kernels_chosen,
         net: args.net,
+        cache: args.cache,
         missed: 0,
+        skipped: Vec::new(),
     };
     for (name, suite) in SUITES {
         if args.suite.is_empty() || args.suite.iter().any(|wanted| wanted == name) {
@@ -129,6 +142,9 @@ pub fn run(args: Args) -> Result<bool> {
         }
     }
     match bench.missed {
+        0 if !bench.skipped.is_empty() => {
+            println!("No target was missed. Skipped: {}.", bench.skipped.join(", "));
+        }
         0 => println!("Every target was met."),
         missed => println!("Targets missed: {missed}."),
     }

@@ -46,6 +46,16 @@ pub enum Profile {
     Release,
 }
 
+impl Profile {
+    /// What cargo calls it, and its directory.
+    pub fn names(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Dev => ("dev", "debug"),
+            Self::Release => ("release", "release"),
+        }
+    }
+}
+
 /// Freshly built binaries, and the means to run them in guests.
 pub struct Lab {
     /// Copies, so that a build during a long run does not change what is measured.
@@ -57,10 +67,7 @@ impl Lab {
     /// a directory that holds one.
     pub fn prepare(profile: Profile, kernels: &[Kernel]) -> Result<Self> {
         set_up(kernels)?;
-        let (name, directory) = match profile {
-            Profile::Dev => ("dev", "debug"),
-            Profile::Release => ("release", "release"),
-        };
+        let (name, directory) = profile.names();
         let built = host::target().join(directory);
         let given = env::var_os("COLO_BINARIES").map(PathBuf::from);
         let mut build = host::cargo();
