@@ -38,8 +38,14 @@ mod tests {
     fn each_change_of_class_or_level_is_told_once() {
         let at = |level| {
             let (name, source) = (Some("ci-7".into()), Source::Rule { index: 0, line: 4 });
-            let workload =
-                Workload { path: "a".into(), id: Some(1), name, level: Level::new(level), source };
+            let workload = Workload {
+                path: "a".into(),
+                id: Some(1),
+                name,
+                level: Level::new(level),
+                source,
+                traits: <_>::default(),
+            };
             Inventory { workloads: vec![workload], ..Inventory::default() }
         };
         let told = |from, to| {
