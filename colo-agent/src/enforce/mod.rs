@@ -16,6 +16,7 @@ mod knobs;
 mod network;
 mod nudge;
 mod qdisc;
+mod resctrl;
 mod threads;
 mod transient;
 mod units;
@@ -32,6 +33,7 @@ pub(crate) use self::{
     evict::{Errand, probe_eviction},
     network::probe_network,
     nudge::Nudgers,
+    resctrl::Seats,
     transient::{GUARD_FLAG, Transient, guard},
 };
 use self::{datapath::Datapath, journal::Journal};
@@ -42,6 +44,7 @@ use crate::{
         events::{Event, Log},
         server::Caller,
     },
+    sense::resctrl::Mount,
     store::LoadError,
 };
 
@@ -99,6 +102,9 @@ impl Enforcer {
     pub(crate) fn undo_transient(&mut self) -> Vec<String> {
         let returned = qdisc::return_default(&mut self.journal);
         self.note(returned);
+        if let Ok(mount) = Mount::find() {
+            self.relax_cache(&mount);
+        }
         self.reap_jobs(true);
         self.finish_pass()
     }
@@ -109,6 +115,7 @@ impl Enforcer {
         if let Some(links) = self.note(links) {
             self.apply_network(&<_>::default(), &links, &[]);
         }
+        self.release_cache(Mount::find().ok().as_ref().map(|mount| mount as _));
         self.reap_jobs(false);
         self.apply_cpu(&<_>::default());
         self.finish_pass()
