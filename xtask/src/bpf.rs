@@ -20,6 +20,8 @@ const HASH: &str = "colo-agent/bpf/sources.sha256";
 const SOURCES: [&str; 4] =
     ["colo-ebpf/src", "colo-ebpf/Cargo.toml", "colo-ebpf/Cargo.lock", "colo-common/src/kernel"];
 
+/// The linker reads rustc's bitcode, so this follows the LLVM of the workspace's Rust.
+pub const PACKAGES: [&str; 1] = ["llvm-22-dev"];
 const TARGET: &str = "bpfel-unknown-none";
 const CARGO_FLAGS: [&str; 4] = ["--release", "--target", TARGET, "-Zbuild-std=core"];
 /// Version 3 of the instruction set has the fetching atomics. BTF is derived from debug info.
@@ -90,8 +92,7 @@ pub struct Tools {
 
 impl Tools {
     pub fn set_up() -> Result<Self> {
-        // The linker reads rustc's bitcode, so this follows the LLVM of the workspace's Rust.
-        host::install(&["llvm-22-dev"])?;
+        host::install(&PACKAGES)?;
         let llvm = PathBuf::from(host::output(Command::new("llvm-config-22").arg("--prefix"))?);
         Ok(Self { linker: linker(&llvm)?, library: library()?, llvm })
     }

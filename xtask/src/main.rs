@@ -38,11 +38,7 @@ enum Task {
 fn main() -> Result<ExitCode> {
     let mut passed = true;
     match Task::parse() {
-        Task::Setup => {
-            guest::set_up(&Kernel::ALL)?;
-            guest::disk::fetch()?;
-            bpf::Tools::set_up()?;
-        }
+        Task::Setup => set_up()?,
         Task::Bpf { check: false } => bpf::build()?,
         Task::Bpf { check: true } => bpf::check()?,
         Task::Test(args) => passed = test::run(&args)?,
@@ -51,4 +47,19 @@ fn main() -> Result<ExitCode> {
         Task::CacheHog { bytes, cpus } => bench::cache::hog(bytes, &cpus)?,
     }
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// After one call to apt, the parts wait for downloads and disks side by side.
+fn set_up() -> Result<()> {
+    host::install(&[&guest::PACKAGES[..], &guest::disk::TOOLS, &bpf::PACKAGES].concat())?;
+    std::thread::scope(|scope| {
+        let parts = [
+            scope.spawn(|| guest::set_up(&Kernel::ALL)),
+            scope.spawn(|| guest::disk::fetch().map(drop)),
+            scope.spawn(|| bpf::Tools::set_up().map(drop)),
+        ];
+        parts
+            .into_iter()
+            .try_for_each(|part| part.join().unwrap_or_else(|it| std::panic::resume_unwind(it)))
+    })
 }

@@ -76,7 +76,8 @@ fn kernel_tests(args: &Args, tally: &mut Tally) -> Result<()> {
         return Ok(());
     }
 
-    let lab = Lab::prepare(Profile::Dev, &args.kernel)?;
+    let lab =
+        Lab::prepare(if args.kernel_only { Profile::Dev } else { Profile::Tested }, &args.kernel)?;
     let mut failures = Vec::new();
     for (spec, jobs) in &boots {
         println!("\nrunning {} in a guest: {spec}", jobs.len());

@@ -10,9 +10,12 @@ pub const PROGRAMS: [(&str, &str); 3] = [
 /// Histogram buckets. The first ends at 1024 ns, each is twice as wide, and the last is open.
 pub const BUCKETS: usize = 20;
 /// How many changes of holder a CPU remembers. What a wait spans before them is not batch's fault.
-pub const TURNS: u32 = 16;
+pub const TURNS: u32 = 32;
 /// A shorter wait behind batch is what a prompt preemption takes, and is counted but not blamed.
 pub const BLAME_NS: u64 = 100_000;
+/// The most nudges in a row for one wait, and how often they may start over. Each takes two turns.
+const NUDGES: u16 = 6;
+const ROUNDS: u16 = 3;
 /// How many cgroups' throttling each CPU keeps track of.
 pub const THROTTLES_PER_CPU: u32 = 64;
 
@@ -165,8 +168,11 @@ pub struct Turn {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct History {
     newest: u32,
-    /// How many more times batch may be nudged off for the online task that is waiting here.
-    pub nudges: u32,
+    /// How many more times `nudged` may be nudged off for the online task that is waiting here.
+    nudges: u16,
+    /// How many more workloads may be, after that one.
+    rounds: u16,
+    nudged: Who,
     turns: [Turn; TURNS as usize],
     /// Keeps the next CPU's off these cache lines.
     _gap: [u64; 8],
@@ -184,6 +190,26 @@ impl History {
             self.newest = self.newest.wrapping_add(1);
             self.turns[(self.newest % TURNS) as usize] = Turn { start: now, holder };
         }
+    }
+
+    /// Notes whether online work is waiting here.
+    #[inline(always)]
+    pub fn set_waiting(&mut self, is_waiting: bool) {
+        (self.nudges, self.rounds) = if is_waiting { (NUDGES, ROUNDS) } else { (0, 0) };
+    }
+
+    /// Whether to nudge a batch workload that has just been chosen. One that is still chosen after
+    /// all its nudges is owed the CPU, but that is no reason to let the next have a whole tick.
+    #[inline(always)]
+    pub fn take_nudge(&mut self, who: Who) -> bool {
+        if self.nudges == 0 && self.rounds > 0 && who != self.nudged {
+            (self.nudges, self.rounds) = (NUDGES, self.rounds - 1);
+        }
+        if self.nudges == 0 {
+            return false;
+        }
+        (self.nudges, self.nudged) = (self.nudges - 1, who);
+        true
     }
 
     /// How long batch held the CPU from `since` until `now`. Tells `each` of every such turn.
@@ -224,31 +250,41 @@ mod tests {
         assert_eq!(delay.online.histogram, [0; BUCKETS]);
     }
 
-    proptest! {
-        #![proptest_config(crate::kernel::seeded())]
-
-        #[test]
-        fn a_bucket_is_the_waits_top_bit(wait in any::<u64>(), shift in 0..64u32) {
-            let wait: u64 = wait >> shift;
-            let bits = (wait >> 10).checked_ilog2().map_or(0, |top| top as usize + 1);
-            prop_assert_eq!(bucket(wait), bits.min(BUCKETS - 1));
-        }
-
-        #[test]
-        fn batch_time_is_exact_within_memory(
-            turns in proptest::collection::vec((0..4u64, 1..20u64), 1..TURNS as usize),
-            since in 0..300u64,
-        ) {
-            let (mut history, mut held) = (History::default(), Vec::new());
-            for (cgroup, length) in turns {
-                let who = if cgroup < 2 { Who::batch(cgroup) } else { Who::protected(cgroup) };
-                history.hand_to(who, held.len() as u64);
-                held.extend((0..length).map(|_| who));
-            }
-            let want = (0..).zip(&held).filter(|(at, who)| *at >= since && who.is_batch()).count();
-            let mut told = 0;
-            let total = history.batch_time(since, held.len() as u64, |_, part| told += part);
-            prop_assert_eq!((total, told), (want as u64, want as u64));
-        }
+    #[test]
+    fn nudges_run_out_for_each_workload_and_in_all() {
+        let mut history = History::default();
+        let mut count = |cgroup| (0..99).filter(|_| history.take_nudge(Who::batch(cgroup))).count();
+        assert_eq!(count(1), 0);
+        history.set_waiting(true);
+        let mut count = |cgroup| (0..99).filter(|_| history.take_nudge(Who::batch(cgroup))).count();
+        assert_eq!([1, 1, 2, 1, 2, 3].map(&mut count), [6, 0, 6, 6, 6, 0]);
     }
+
+    proptest! {
+    #![proptest_config(crate::kernel::seeded())]
+
+            #[test]
+            fn a_bucket_is_the_waits_top_bit(wait in any::<u64>(), shift in 0..64u32) {
+                let wait: u64 = wait >> shift;
+                let bits = (wait >> 10).checked_ilog2().map_or(0, |top| top as usize + 1);
+                prop_assert_eq!(bucket(wait), bits.min(BUCKETS - 1));
+            }
+
+            #[test]
+            fn batch_time_is_exact_within_memory(
+                turns in proptest::collection::vec((0..4u64, 1..20u64), 1..TURNS as usize),
+                since in 0..300u64,
+            ) {
+                let (mut history, mut held) = (History::default(), Vec::new());
+                for (cgroup, length) in turns {
+                    let who = if cgroup < 2 { Who::batch(cgroup) } else { Who::protected(cgroup) };
+                    history.hand_to(who, held.len() as u64);
+                    held.extend((0..length).map(|_| who));
+                }
+                let want = (0..).zip(&held).filter(|(at, who)| *at >= since && who.is_batch()).count();
+                let mut told = 0;
+                let total = history.batch_time(since, held.len() as u64, |_, part| told += part);
+                prop_assert_eq!((total, told), (want as u64, want as u64));
+            }
+        }
 }

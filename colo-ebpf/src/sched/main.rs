@@ -21,10 +21,6 @@ use colo_common::kernel::delay::{History, Who};
 
 use crate::kernel::Task;
 
-/// The most nudges for one wait. If batch is still chosen after these, the CPU is its due. Each
-/// takes two turns of the history, which must still hold the start of the wait.
-const NUDGES: u32 = 6;
-
 /// By CPU. The agent sizes this and the next for the machine.
 #[btf_map]
 static HISTORIES: Array<History, 1> = Array::new();
@@ -44,15 +40,14 @@ fn colo_sched_switch(ctx: BtfTracePointContext) -> i32 {
     let who = owner::of(next.cgroup());
 
     if who.is_protected() || next.pid() == 0 {
-        history.nudges = 0;
+        history.set_waiting(false);
     } else if history.holder().is_protected() {
         let (preempted, state): (u64, u64) = (ctx.arg(0), ctx.arg(3));
         if preempted != 0 || state == 0 {
-            history.nudges = NUDGES;
+            history.set_waiting(true);
         }
     }
-    if who.is_batch() && history.nudges > 0 {
-        history.nudges -= 1;
+    if who.is_batch() && history.take_nudge(who) {
         nudge(cpu);
     }
 
@@ -101,7 +96,7 @@ fn colo_sched_wake(ctx: BtfTracePointContext) -> i32 {
         && task.waiting_since() != 0
         && owner::of(task.cgroup()).is_protected()
     {
-        history.nudges = NUDGES;
+        history.set_waiting(true);
         if history.holder().is_batch() && !queue.current().will_be_preempted() {
             nudge(cpu);
         }

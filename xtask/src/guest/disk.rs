@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use crate::host;
 
+pub const TOOLS: [&str; 2] = ["debootstrap", "e2fsprogs"];
 /// debootstrap does not choose among alternatives, so Podman's runtime and network stack are named.
 const PACKAGES: &str = "systemd,dbus,docker.io,podman,crun,netavark,kmod,iproute2,busybox-static";
 /// Runs as root, so it also removes the tree, which the user could not.
@@ -21,7 +22,7 @@ const BUILD: &str = r#"
 pub fn fetch() -> Result<PathBuf> {
     let image = host::target().join("systemd.img");
     if !image.exists() {
-        host::install(&["debootstrap", "e2fsprogs"])?;
+        host::install(&TOOLS)?;
         eprintln!("Making {} with debootstrap, as root: {PACKAGES}", image.display());
         let work = tempfile::tempdir_in(host::target())?;
         let mut build = host::as_root();

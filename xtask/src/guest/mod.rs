@@ -17,7 +17,7 @@ use self::{image::Image, qemu::Guest};
 use crate::host;
 
 /// The guests' root is the host's, so the tools that scenarios call are among these.
-const PACKAGES: [&str; 9] = [
+pub const PACKAGES: [&str; 9] = [
     "qemu-system-x86",
     "busybox-static",
     "kmod",
@@ -43,6 +43,8 @@ pub fn set_up(kernels: &[Kernel]) -> Result<()> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Profile {
     Dev,
+    /// As `Dev`, with the features that the unit tests have just been built with.
+    Tested,
     Release,
 }
 
@@ -50,7 +52,7 @@ impl Profile {
     /// What cargo calls it, and its directory.
     pub fn names(self) -> (&'static str, &'static str) {
         match self {
-            Self::Dev => ("dev", "debug"),
+            Self::Dev | Self::Tested => ("dev", "debug"),
             Self::Release => ("release", "release"),
         }
     }
@@ -77,7 +79,7 @@ impl Lab {
             Some(_) => build.args(["--package", LAB, "--package", "xtask"]),
             None => build.arg("--workspace").args(PRODUCT.map(|binary| format!("--bin={binary}"))),
         };
-        host::run(&mut build)?;
+        host::run(build.args((profile == Profile::Tested).then_some("--tests")))?;
 
         let binaries = tempfile::Builder::new().prefix("guest-").tempdir_in(host::target())?;
         let product = PRODUCT.map(|binary| (given.as_ref().unwrap_or(&built), binary));

@@ -192,7 +192,8 @@ impl World {
         for (path, job) in &mut self.machine.jobs {
             job.quota = measures.quotas.get(path).map(|(millicores, _)| *millicores);
             assert!(job.quota.is_none_or(|quota| quota >= self.settings.floor));
-            job.was_blamed |= measures.culprits.contains(path);
+            job.was_blamed |=
+                self.policy.holds.values().flat_map(|hold| hold.culprits()).any(|it| it == *path);
             let mut candidates = measures.needs.iter().flat_map(|need| &need.candidates);
             job.was_condemned |= candidates.any(|(candidate, _)| candidate == path);
             if measures.pauses.contains_key(path) {

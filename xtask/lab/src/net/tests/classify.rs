@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 
+use super::config;
 use super::{Bed, LOW_CEILING, NEWEST, expect, goodput};
 use crate::fixture::{Agent, Cgroup};
-use crate::net::{Attach, Family, Load, Network, Node, Path, Port, Time, config, ms};
+use crate::net::{Attach, Family, Load, Network, Node, Path, Port, Time, ms};
 use crate::test;
 
 fn expect_classified_in_both_families(bed: &Bed, what: &str, from: &Node) -> Result<()> {

@@ -3,9 +3,10 @@
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
+use super::config;
 use super::{ABOVE_CEILING, Bed, LOW_CEILING, NEWEST, expect, goodput};
 use crate::fixture::{Agent, Cgroup};
-use crate::net::{Load, Time, UPLINK, config, ms};
+use crate::net::{Load, Time, UPLINK, ms};
 use crate::test;
 
 /// Keeps one TCP connection open from `cgroup` while each command is run in turn, and checks its

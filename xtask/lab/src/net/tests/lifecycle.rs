@@ -2,11 +2,12 @@
 
 use anyhow::{Result, ensure};
 
+use super::config;
 use super::control::entry;
 use super::{ABOVE_CEILING, Bed, LOW_CEILING, expect};
 use crate::fixture::{Agent, colo, sh};
 use crate::harness::Kernel;
-use crate::net::{Aggressor, Load, Time, UPLINK, config, ms};
+use crate::net::{Aggressor, Load, Time, UPLINK, ms};
 use crate::test;
 
 fn protection_outlives_a_killed_agent() -> Result<()> {

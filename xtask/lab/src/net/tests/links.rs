@@ -6,8 +6,9 @@ use anyhow::{Context, Result, ensure};
 
 use super::control::entry;
 use super::{ABOVE_CEILING, Bed, LOW_CEILING, NEWEST, expect, goodput};
+use super::{config, config_for};
 use crate::fixture::{Agent, Machine, Undo, agent::batch_rule, sh, wait_until};
-use crate::net::{Family, Path, Time, UPLINK, config, config_for, ms};
+use crate::net::{Family, Path, Time, UPLINK, ms};
 use crate::test;
 
 impl Bed {

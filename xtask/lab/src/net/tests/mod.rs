@@ -21,6 +21,15 @@ const LOW_CEILING: &str = "batch_min = \"1Mbit\"\nbatch_max = \"10Mbit\"";
 /// Three times [`LOW_CEILING`], and well within the link.
 const ABOVE_CEILING: Load = Load::trains(30);
 
+fn config(settings: &str) -> String {
+    config_for(&[super::UPLINK], settings)
+}
+
+/// Loading the scheduler's probe takes an emulated guest a second, and packets do not need it.
+fn config_for(interfaces: &[&str], settings: &str) -> String {
+    format!("[interference]\nenabled = false\n{}", super::config_for(interfaces, settings))
+}
+
 impl Bed {
     /// Runs `batch` alone for 300 ms and then beside `online` for 500 ms.
     fn compete(&self, batch: Load, online: Load) -> Result<Round> {

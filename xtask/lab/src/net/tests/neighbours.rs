@@ -7,10 +7,11 @@ use anyhow::{Context, Result, ensure};
 use aya::programs::ProgramInfo;
 use nix::{errno::Errno, net::if_::if_nametoindex};
 
+use super::config;
 use super::{Bed, LOW_CEILING, expect, goodput};
 use crate::fixture::{Agent, Undo, sh};
 use crate::harness::Kernel;
-use crate::net::{UPLINK, config, ms};
+use crate::net::{UPLINK, ms};
 use crate::test;
 
 const PROG_LOAD: u32 = 5;

@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 
+use super::config;
 use super::{ABOVE_CEILING, Bed, LOW_CEILING, NEWEST, expect};
 use crate::fixture::Agent;
-use crate::net::{Aggressor, Family, Load, Path, Time, config, ms, trials::Rival};
+use crate::net::{Aggressor, Family, Load, Path, Time, ms, trials::Rival};
 use crate::test;
 
 fn batch_borrows_the_link_and_online_does_not_notice() -> Result<()> {
