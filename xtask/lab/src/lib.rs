@@ -4,6 +4,7 @@
 mod agent;
 pub mod boost;
 pub mod cpu;
+mod eviction;
 pub mod fixture;
 pub mod harness;
 mod host;

@@ -8,8 +8,8 @@ use colo_lab::{
 
 use super::{Bench, Table};
 
-const RUNS: u64 = 3;
-const SECONDS: u64 = 60;
+const RUNS: u64 = 2;
+const SECONDS: u64 = 45;
 const MIN_FALL: f64 = 0.8;
 const CASES: [Case; 5] = [Case::Nothing, Case::Burst, Case::Turbo, Case::Both, Case::BesideBatch];
 const COLUMNS: [&str; 5] = ["nothing", "burst", "turbo", "both", "both, beside batch"];

@@ -36,12 +36,14 @@ fn boosts_end_throttling_beside_batch_and_yield_to_online_load() -> Result<()> {
     let control = pod.serve(requests)?;
     ensure!(control.throttled > Duration::from_secs(1), "the control shows no harm: {control:?}");
 
-    let (agent, hog) = (start(Case::BesideBatch)?, start_hog(&batch, None)?);
+    let agent = start(Case::BesideBatch)?;
     pod.serve(requests)?;
+    let hog = start_hog(&batch, None)?;
     let boosted = pod.serve(requests)?;
     ensure!(boosted.throttled < control.throttled / 2, "{boosted:?} against {control:?}");
     ensure!(is_raised(&pod.container)?, "batch's use was taken for load");
 
+    drop(hog);
     let load = start_hog(&other, None)?;
     thread::sleep(Duration::from_secs(2));
     ensure!(!is_raised(&pod.pod)? && !is_raised(&pod.container)?, "load took nothing back");
@@ -49,7 +51,7 @@ fn boosts_end_throttling_beside_batch_and_yield_to_online_load() -> Result<()> {
     for phrase in ["raised its quota", "throttled it in", "turbo is resting"] {
         ensure!(events.contains(phrase), "no `{phrase}` in:\n{events}");
     }
-    drop((hog, load));
+    drop(load);
     agent.stop()?;
     before.assert_unchanged()
 }
