@@ -230,7 +230,9 @@ impl Trial {
         let is_lenient = self.lineup.stage == Stage::Narrowing && self.rounds.len() >= MAX_ROUNDS;
         let recovered =
             mean.relief() >= needed && (is_lenient || mean.relief() >= CERTAINTY * error);
-        if !recovered && mean.relief() + 2.0 * error >= needed && self.rounds.len() < MAX_ROUNDS {
+        // Keeping an innocent one in costs more than a few rounds do.
+        let doubt = if self.lineup.stage == Stage::Narrowing { CERTAINTY } else { 2.0 } * error;
+        if !recovered && mean.relief() + doubt >= needed && self.rounds.len() < MAX_ROUNDS {
             return None;
         }
         let evidence = format!(
