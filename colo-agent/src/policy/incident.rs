@@ -196,7 +196,7 @@ impl Incidents {
         let source = &charge.source;
         let baseline = self.baselines.of(source);
         if charge.is_audit {
-            baseline.correct(proof.without_batch);
+            baseline.correct(proof.without_batch, proof.error);
         }
         let line = baseline.line(source.signal, settings.learn).unwrap_or(charge.line);
         // What is left with every suspect stopped, no throttle can take away.

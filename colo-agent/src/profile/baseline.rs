@@ -82,9 +82,10 @@ impl Baseline {
         self.vouched = Some(self.mean);
     }
 
-    /// Takes out the part of the mean that batch turned out to cause.
-    pub(crate) fn correct(&mut self, mean: f64) {
-        self.variance *= (mean / self.mean).min(1.0).powi(2);
+    /// Takes out the part of the mean that batch turned out to cause. The new mean rests on a few short
+    /// readings, so their standard error widens the line.
+    pub(crate) fn correct(&mut self, mean: f64, error: f64) {
+        self.variance = self.variance * (mean / self.mean).min(1.0).powi(2) + error * error;
         self.mean = mean;
         self.vouch();
     }

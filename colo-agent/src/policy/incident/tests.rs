@@ -141,12 +141,14 @@ fn harm_that_was_there_from_the_start_or_crept_in_is_not_taken_for_health() {
     world.run(60);
     assert!(world.blamed() == ["c"] && world.line().mean < 1.1);
 
-    let mut world = settled().next().unwrap();
-    for _ in 0..600 {
-        world.job("b").harm += 0.001;
-        world.run(300);
+    for mut world in settled().take(5) {
+        for _ in 0..400 {
+            world.job("b").harm += 0.001;
+            world.run(300);
+        }
+        assert_eq!(world.blamed(), ["b"]);
+        assert!(world.line().mean < 1.1);
     }
-    assert!(world.blamed() == ["b"] && world.line().mean < 1.4);
 }
 
 #[test]

@@ -63,6 +63,8 @@ pub(super) struct Proof {
     pub culprits: Vec<Suspect>,
     /// The signal with every suspect stopped.
     pub without_batch: f64,
+    /// The standard error of a test's readings.
+    pub error: f64,
     pub evidence: String,
 }
 
@@ -222,7 +224,8 @@ impl Trial {
             return Some(Verdict::Unproven("it passed by itself".into()));
         }
         let needed = match self.lineup.stage {
-            Stage::Everyone if *is_audit => line.reach.max(line.mean / 5.0),
+            // Well under the fifth of the mean by which it has risen when it comes into doubt.
+            Stage::Everyone if *is_audit => line.reach.max(line.mean / 8.0),
             Stage::Everyone => (line.reach / 2.0).max((mean.running - line.mean) / 4.0),
             Stage::Narrowing | Stage::Confirming => self.everyone.relief() * 0.55,
         };
@@ -253,7 +256,7 @@ impl Trial {
             (Stage::Confirming, true) => {
                 let (culprits, without_batch) =
                     (self.lineup.stopped.clone(), self.everyone.stopped);
-                return Some(Verdict::Guilty(Proof { culprits, without_batch, evidence }));
+                return Some(Verdict::Guilty(Proof { culprits, without_batch, error, evidence }));
             }
             (Stage::Everyone, true) => self.everyone = mean,
             (Stage::Narrowing, _) => {}
