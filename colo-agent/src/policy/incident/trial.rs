@@ -63,6 +63,8 @@ pub(super) struct Proof {
     pub culprits: Vec<Suspect>,
     /// The signal with every suspect stopped.
     pub without_batch: f64,
+    /// The standard error of a test's readings.
+    pub error: f64,
     pub evidence: String,
 }
 
@@ -225,7 +227,8 @@ impl Trial {
             return Some(Verdict::Unproven("it passed by itself".into()));
         }
         let needed = match self.lineup.stage {
-            Stage::Everyone if *is_audit => line.reach.max(line.mean / 5.0),
+            // Well under the fifth of the mean by which it has risen when it comes into doubt.
+            Stage::Everyone if *is_audit => line.reach.max(line.mean / 8.0),
             Stage::Everyone => (line.reach / 2.0).max((mean.running - line.mean) / 4.0),
             Stage::Narrowing | Stage::Confirming => self.everyone.relief() * 0.55,
         };
@@ -233,7 +236,9 @@ impl Trial {
         let is_lenient = self.lineup.stage == Stage::Narrowing && self.rounds.len() >= MAX_ROUNDS;
         let recovered =
             mean.relief() >= needed && (is_lenient || mean.relief() >= CERTAINTY * error);
-        if !recovered && mean.relief() + 2.0 * error >= needed && self.rounds.len() < MAX_ROUNDS {
+        // Keeping an innocent one in costs more than a few rounds do.
+        let doubt = if self.lineup.stage == Stage::Narrowing { CERTAINTY } else { 2.0 } * error;
+        if !recovered && mean.relief() + doubt >= needed && self.rounds.len() < MAX_ROUNDS {
             return None;
         }
         let evidence = format!(
@@ -257,7 +262,7 @@ impl Trial {
             (Stage::Confirming, true) => {
                 let (culprits, without_batch) =
                     (self.lineup.stopped.clone(), self.everyone.stopped);
-                return Some(Verdict::Guilty(Proof { culprits, without_batch, evidence }));
+                return Some(Verdict::Guilty(Proof { culprits, without_batch, error, evidence }));
             }
             (Stage::Everyone, true) => self.everyone = mean,
             (Stage::Narrowing, _) => {}
