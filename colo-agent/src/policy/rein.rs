@@ -19,6 +19,8 @@ use crate::{cpuset::CpuSet, report::api::Health, sense::cores::Core, workload::M
 const PATIENCE: Duration = Duration::from_secs(10);
 const MAX_PATIENCE: Duration = Duration::from_secs(320);
 const STEP_BACK: Duration = Duration::from_secs(2);
+/// How often harm at the floor must be measured afresh before eviction is asked for.
+const STRIKES: u32 = 5;
 /// How long after its last step back a workload's record is kept.
 const PROBATION: Duration = Duration::from_secs(60);
 
@@ -57,6 +59,8 @@ struct Rein {
     /// When it next gets a step back or, if it is free, is forgotten.
     due: Duration,
     is_easing: bool,
+    /// How often it has done harm at the floor.
+    strikes: u32,
 }
 
 impl Rein {
@@ -81,11 +85,16 @@ impl Reins {
         self.cleared.iter().collect()
     }
 
-    /// Takes a step against the harm. If there is none left to take, returns the need to evict.
+    /// Takes a step against the harm. If that has long been impossible, returns the need to evict.
     pub(crate) fn answer(&mut self, harm: &Harm, node: &Node, now: Duration) -> Option<Need> {
         let level = |path: &str| node.members.get(path).and_then(|member| member.level);
         let mut culprits = harm.culprits();
         culprits.retain(|(path, _)| level(path).is_some());
+        // Each time that a quota stops one workload, the scheduler lets others catch up. That is not theirs to answer for.
+        let worst = culprits.iter().max_by_key(|(_, waited)| *waited)?.clone();
+        if self.reins.get(&worst.0).is_some_and(|rein| !rein.quotas.is_empty()) {
+            culprits = vec![worst];
+        }
         culprits.sort_by_key(|(path, _)| level(path));
         let mut stepped = false;
         for peers in culprits.chunk_by(|a, b| level(&a.0) == level(&b.0)) {
@@ -96,6 +105,7 @@ impl Reins {
                 return None;
             }
         }
+        culprits.retain(|(path, _)| self.reins.get(path).is_some_and(|it| it.strikes >= STRIKES));
         let amount = culprits.iter().map(|(_, waited)| *waited).max()?;
         Some(Need {
             cause: Cause::Interference,
@@ -137,6 +147,7 @@ impl Reins {
         } else {
             let quota = rein.quotas.last().copied().unwrap_or(1000 * before.len() as u64);
             if quota <= node.floor {
+                rein.strikes = rein.strikes.saturating_add(1);
                 return false;
             }
             rein.quotas.push((quota / 2).max(node.floor));
@@ -157,7 +168,7 @@ impl Reins {
                     rein.depth -= rein.depth.div_ceil(4);
                 }
                 rein.evidence = "online work has not waited behind it since".into();
-                rein.is_easing = true;
+                (rein.is_easing, rein.strikes) = (true, 0);
                 rein.due = now + if rein.is_free() { PROBATION } else { STEP_BACK };
             }
             if rein.depth > 0 {

@@ -59,11 +59,13 @@ fn cores_go_whole_then_quota_then_eviction_and_all_comes_back_in_steps() {
     assert_eq!(host.after(1, &[("low", 1, 9), ("low", 2, 5)]), "low:1,3,5,7");
     assert_eq!(host.after(1, &[("low", 1, 9)]), "low:3,7");
     let on_its_last = [("low", 3, 9)];
-    let steps = [(); 4].map(|()| host.after(1, &on_its_last));
-    assert_eq!(
-        steps,
-        ["low:3,7 low@1000", "low:3,7 low@500", "low:3,7 low@400", "low:3,7 low@400 evict low"]
-    );
+    let steps = [(); 3].map(|()| host.after(1, &on_its_last));
+    assert_eq!(steps, ["low:3,7 low@1000", "low:3,7 low@500", "low:3,7 low@400"]);
+    for _ in 1..STRIKES {
+        assert_eq!(host.after(1, &on_its_last), "low:3,7 low@400");
+    }
+    // A lesser delay beside a throttled workload is put down to the throttle.
+    assert_eq!(host.after(1, &[("low", 3, 9), ("peer", 3, 8)]), "low:3,7 low@400 evict low");
 
     assert_eq!(host.after(9, &[]), "low:3,7 low@400");
     let steps = [(); 6].map(|()| host.after(2, &[]));

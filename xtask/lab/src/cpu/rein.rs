@@ -114,7 +114,7 @@ fn only_the_guilty_are_reined_in_and_a_crash_lifts_it() -> Result<()> {
 crate::test!(only_the_guilty_are_reined_in_and_a_crash_lifts_it);
 
 fn on_one_cpu_only_the_guilty_are_throttled() -> Result<()> {
-    let verdicts = trial((3, String::new()))?;
+    let verdicts = trial((1, String::new()))?;
     let Verdicts { beside_guilty, waiting: [before, after], self_inflicted: (blamed, _), .. } =
         &verdicts;
     ensure!(
