@@ -93,7 +93,9 @@ impl Reins {
         // Each time that a quota stops one workload, the scheduler lets others catch up. That is not theirs to answer for.
         let worst = culprits.iter().max_by_key(|(_, waited)| *waited)?.clone();
         if self.reins.get(&worst.0).is_some_and(|rein| !rein.quotas.is_empty()) {
-            culprits = vec![worst];
+            culprits.retain(|(path, waited)| {
+                self.reins.contains_key(path) || *waited * 4 >= worst.1 * 3
+            });
         }
         culprits.sort_by_key(|(path, _)| level(path));
         let mut stepped = false;

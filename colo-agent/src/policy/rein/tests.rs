@@ -65,7 +65,7 @@ fn cores_go_whole_then_quota_then_eviction_and_all_comes_back_in_steps() {
         assert_eq!(host.after(1, &on_its_last), "low:3,7 low@400");
     }
     // A lesser delay beside a throttled workload is put down to the throttle.
-    assert_eq!(host.after(1, &[("low", 3, 9), ("peer", 3, 8)]), "low:3,7 low@400 evict low");
+    assert_eq!(host.after(1, &[("low", 3, 9), ("peer", 3, 6)]), "low:3,7 low@400 evict low");
 
     assert_eq!(host.after(9, &[]), "low:3,7 low@400");
     let steps = [(); 6].map(|()| host.after(2, &[]));
