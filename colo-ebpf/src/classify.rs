@@ -23,9 +23,9 @@ const CACHE_ENTRIES: u32 = 256;
 static WORKLOADS: HashMap<u64, Tag, { MAX_WORKLOADS as usize }, { BPF_F_NO_PREALLOC as usize }> =
     HashMap::new();
 
-/// The agent adds one after each change to `WORKLOADS`, which empties every CPU's cache.
+/// The agent adds one after each change to `WORKLOADS` or `LINKS`, which empties every CPU's caches.
 #[btf_map]
-static GENERATION: Array<u32, 1> = Array::new();
+pub static GENERATION: Array<u32, 1> = Array::new();
 
 #[btf_map]
 static CACHE: PerCpuArray<Cached, { CACHE_ENTRIES as usize }> = PerCpuArray::new();

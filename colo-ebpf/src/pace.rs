@@ -16,17 +16,26 @@ use colo_common::kernel::{
     Counters, LinkConfig, LinkLocal, LinkState, MAX_LINKS, MAX_WORKLOADS, Packet, Tag, Verdict,
 };
 
-use crate::{NEXT, classify};
+use crate::{
+    NEXT,
+    classify::{self, GENERATION},
+};
 
 /// A CPU adds its online wire time to the shared total once it has this much. However fast the
 /// link and however many CPUs, that is at most one write to a shared line in each such span.
 const QUANTUM_NS: u64 = 16_000;
 /// `BPF_SKB_TSTAMP_DELIVERY_MONO`, which newer kernels call `BPF_SKB_CLOCK_MONOTONIC`.
 const MONOTONIC: u8 = 1;
+const LINK_CACHE_ENTRIES: u32 = 64;
 
 #[btf_map]
 static LINKS: HashMap<u32, LinkConfig, { MAX_LINKS as usize }, { BPF_F_NO_PREALLOC as usize }> =
     HashMap::new();
+
+/// Each CPU's own copies of `LINKS`. Unlike a hash, an array is looked up without a call, and
+/// unlike a shared array's, these values cannot be read while the agent has half written them.
+#[btf_map]
+static LINK_CACHE: PerCpuArray<CachedLink, { LINK_CACHE_ENTRIES as usize }> = PerCpuArray::new();
 
 #[btf_map]
 static LINK_STATE: Array<LinkState, { MAX_LINKS as usize }> = Array::new();
@@ -41,6 +50,14 @@ static SERVICE: Array<u64, { (MAX_LINKS * MAX_WORKLOADS) as usize }> = Array::ne
 #[btf_map]
 static SENT: PerCpuArray<Counters, { MAX_WORKLOADS as usize }> = PerCpuArray::new();
 
+#[repr(C)]
+struct CachedLink {
+    /// No device has index 0, so an empty entry matches none.
+    ifindex: u32,
+    generation: u32,
+    config: LinkConfig,
+}
+
 #[classifier]
 fn colo_egress(ctx: TcContext) -> i32 {
     egress(&ctx).unwrap_or(NEXT)
@@ -53,8 +70,7 @@ fn egress(ctx: &TcContext) -> Option<i32> {
     // SAFETY: `skb` is this program's context.
     let (ifindex, bytes, frames) = unsafe { ((*skb).ifindex, (*skb).wire_len, (*skb).gso_segs) };
     let packet = Packet { bytes: bytes.into(), frames: frames.max(1).into() };
-    // SAFETY: the agent replaces a value whole, and the old one outlives this program.
-    let link = unsafe { LINKS.get(ifindex)? };
+    let link = config_of(ifindex)?;
     let tag = classify::of_packet(skb);
     let state = LINK_STATE.get_ptr_mut(link.slot)?;
     // SAFETY: these are this CPU's own values, and tc programs do not interrupt each other.
@@ -94,6 +110,20 @@ fn egress(ctx: &TcContext) -> Option<i32> {
         stamp(ctx, state, departure);
     }
     Some(NEXT)
+}
+
+#[inline(always)]
+fn config_of<'program>(ifindex: u32) -> Option<&'program LinkConfig> {
+    let generation = GENERATION.get_ptr(0)?;
+    let cached = LINK_CACHE.get_ptr_mut(ifindex % LINK_CACHE_ENTRIES)?;
+    // SAFETY: both point into maps, and tc programs do not interrupt each other on one CPU.
+    let (generation, cached) = unsafe { (generation.read_volatile(), &mut *cached) };
+    if cached.ifindex != ifindex || cached.generation != generation {
+        // SAFETY: the agent replaces a value whole, and the old one outlives this program.
+        let config = unsafe { *LINKS.get(ifindex)? };
+        *cached = CachedLink { ifindex, generation, config };
+    }
+    Some(&cached.config)
 }
 
 #[inline(always)]

@@ -121,7 +121,7 @@ impl Datapath {
         };
         let outcome = update();
         if self.workloads != before {
-            self.generation.set(0, self.generation.get(&0, 0)?.wrapping_add(1), 0)?;
+            self.empty_caches()?;
         }
         outcome.context("cannot update the BPF map of workloads")
     }
@@ -142,16 +142,23 @@ impl Datapath {
             self.configs
                 .insert(ifindex, config, 0)
                 .context("cannot update the BPF map of links")?;
+            self.empty_caches()?;
             self.links.insert(ifindex, config);
         }
         Ok(known != Some(config))
     }
 
     pub(super) fn retain_links(&mut self, keep: impl Fn(u32) -> bool) {
-        for (ifindex, _) in self.links.extract_if(.., |ifindex, _| !keep(*ifindex)) {
+        let gone: Vec<_> = self.links.extract_if(.., |ifindex, _| !keep(*ifindex)).collect();
+        for (ifindex, _) in gone {
             // It fails only if the key is already gone.
-            let _ = self.configs.remove(&ifindex);
+            let _ = self.configs.remove(&ifindex).map(|()| self.empty_caches());
         }
+    }
+
+    /// Each CPU keeps copies of what it has read from `tags` and `configs`.
+    fn empty_caches(&mut self) -> Result<()> {
+        Ok(self.generation.set(0, self.generation.get(&0, 0)?.wrapping_add(1), 0)?)
     }
 
     pub(super) fn totals(&self) -> Totals {

@@ -15,7 +15,7 @@ use super::{
     sandbox::{Cgroups, Netns},
 };
 
-pub const ROUNDS: usize = 21;
+pub const ROUNDS: usize = 101;
 pub const PACKETS: u32 = 200_000;
 
 /// The device that a test packet claims to leave by. Nothing is sent.
@@ -25,7 +25,7 @@ const ONLINE_GBIT: u64 = 10;
 /// A drop is cheaper than an admission, so the link must be faster than the test loop.
 const BATCH_GBIT: u64 = 2000;
 
-/// Medians. The programs' figures each include the test loop.
+/// Medians. The time of each program includes the test loop.
 #[derive(Serialize)]
 pub struct Cost {
     pub batch: bool,
@@ -33,6 +33,10 @@ pub struct Cost {
     pub veth_ns: Option<f64>,
     pub uplink_ns: f64,
     pub loop_ns: f64,
+    /// Both programs, less the test loop as timed in the same round.
+    pub net_ns: f64,
+    /// How many packets of a round took the call that marks them.
+    pub marked: f64,
 }
 
 pub fn measure(programs: &mut Programs, cgroups: &Cgroups) -> Result<Vec<Cost>> {
@@ -40,12 +44,19 @@ pub fn measure(programs: &mut Programs, cgroups: &Cgroups) -> Result<Vec<Cost>> 
     let mut costs = Vec::new();
     for batch in [false, true] {
         programs.pace(LOOPBACK, if batch { BATCH_GBIT } else { ONLINE_GBIT })?;
-        for container in [false, true].into_iter().filter(|it| !it || cgroups.at_root) {
-            let rounds = (0..ROUNDS).map(|_| round(programs, cgroups, batch, container));
-            let rounds = rounds.collect::<Result<Vec<_>>>()?;
-            let [veth_ns, uplink_ns, loop_ns] =
-                [0, 1, 2].map(|part| median(rounds.iter().map(|round| round[part]).collect()));
-            costs.push(Cost { batch, veth_ns: container.then_some(veth_ns), uplink_ns, loop_ns });
+        let mut senders = vec![(false, Vec::new())];
+        senders.extend(cgroups.at_root.then_some((true, Vec::new())));
+        // The senders take turns, so that a slow spell of the machine falls on both.
+        for _ in 0..ROUNDS {
+            for (container, rounds) in &mut senders {
+                rounds.push(round(programs, cgroups, batch, *container)?);
+            }
+        }
+        for (container, rounds) in senders {
+            let [veth_ns, uplink_ns, loop_ns, net_ns, marked] = [0, 1, 2, 3, 4]
+                .map(|part| median(rounds.iter().map(|round| round[part]).collect()));
+            let veth_ns = container.then_some(veth_ns);
+            costs.push(Cost { batch, veth_ns, uplink_ns, loop_ns, net_ns, marked });
         }
     }
     if !cgroups.at_root {
@@ -54,13 +65,13 @@ pub fn measure(programs: &mut Programs, cgroups: &Cgroups) -> Result<Vec<Cost>> 
     Ok(costs)
 }
 
-/// The time on the veth, on the uplink, and in the test loop alone.
+/// One sample of each figure in [`Cost`], in its order.
 fn round(
     programs: &mut Programs,
     cgroups: &Cgroups,
     batch: bool,
     container: bool,
-) -> Result<[f64; 3]> {
+) -> Result<[f64; 5]> {
     let before = programs.passed(batch)?;
     let empty = time(programs, EMPTY)?;
     let (veth, uplink) = if container {
@@ -70,9 +81,11 @@ fn round(
     } else {
         (0.0, cgroups.within(batch, || time(programs, ON_UPLINK))?)
     };
-    let passed = programs.passed(batch)? - before;
+    let after = programs.passed(batch)?;
+    let [passed, marked] = [0, 1].map(|counter| after[counter] - before[counter]);
     ensure!(passed == u64::from(PACKETS), "only {passed} of {PACKETS} packets took the right path");
-    Ok([veth, uplink, empty])
+    let net = veth + uplink - empty * if container { 2.0 } else { 1.0 };
+    Ok([veth, uplink, empty, net, marked as f64])
 }
 
 fn time(programs: &mut Programs, name: &str) -> Result<f64> {
@@ -87,10 +100,10 @@ fn time(programs: &mut Programs, name: &str) -> Result<f64> {
     Ok(programs.get(name)?.test_run(options)?.duration.as_nanos() as f64)
 }
 
-/// A full Ethernet frame with a UDP datagram over IPv4.
+/// A full Ethernet frame with a UDP datagram over IPv4. It allows ECN, so that marks are counted.
 fn frame() -> [u8; 1514] {
     let mut frame = [0; 1514];
-    let ip = [0x45, 0, 0x05, 0xdc, 0, 0, 0, 0, 64, 17, 0, 0, 10, 0, 0, 1, 10, 0, 0, 2];
+    let ip = [0x45, 2, 0x05, 0xdc, 0, 0, 0, 0, 64, 17, 0, 0, 10, 0, 0, 1, 10, 0, 0, 2];
     let headers = [&[0x08, 0x00], &ip[..], &[0, 9, 0, 9, 0x05, 0xc8]].concat();
     frame[12..][..headers.len()].copy_from_slice(&headers);
     frame

@@ -5,7 +5,6 @@
 
 mod cost;
 mod programs;
-
 mod throughput;
 
 use anyhow::Result;
@@ -49,17 +48,18 @@ fn cost_table(Measured { machine, costs, .. }: &Measured) -> Table {
         cost::ROUNDS,
         cost::PACKETS
     );
-    let columns = ["on the veth", "on the uplink", "both, raw", "both, less the empty loop"];
+    let columns = ["on the veth", "on the uplink", "both, raw", "empty loop", "both, net"];
     let mut table = Table::new(title, &columns).native();
     for cost in costs {
         let raw = cost.veth_ns.unwrap_or(0.0) + cost.uplink_ns;
-        let net = raw - cost.loop_ns * if cost.veth_ns.is_some() { 2.0 } else { 1.0 };
-        let cells = [cost.veth_ns, Some(cost.uplink_ns), Some(raw), Some(net)]
-            .map(|ns| ns.map_or("-".into(), |ns| format!("{ns:.0} ns")));
+        let cells =
+            [cost.veth_ns, Some(cost.uplink_ns), Some(raw), Some(cost.loop_ns), Some(cost.net_ns)]
+                .map(|ns| ns.map_or("-".into(), |ns| format!("{ns:.0} ns")));
         let (class, most) = if cost.batch { ("admitted batch", 100.0) } else { ("online", 50.0) };
         let sender = if cost.veth_ns.is_some() { "a container" } else { "the host" };
         let label = format!("{class}, from {sender}");
-        table.row(&label, cells, &format!("{most} ns or less, raw"), raw <= most);
+        // The test loop is the kernel's, and no real packet runs it.
+        table.row(&label, cells, &format!("{most} ns or less, net"), cost.net_ns <= most);
     }
     table
 }

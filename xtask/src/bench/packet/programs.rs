@@ -23,6 +23,7 @@ fn tag(batch: bool) -> Tag {
 pub struct Programs {
     object: Ebpf,
     links: HashMap<MapData, u32, LinkConfig>,
+    generation: Array<MapData, u32>,
     states: Array<MapData, LinkState>,
     flows: Array<MapData, u64>,
     sent: PerCpuArray<MapData, Counters>,
@@ -37,6 +38,7 @@ impl Programs {
         }
         let mut programs = Self {
             links: take(&mut object, "LINKS")?,
+            generation: take(&mut object, "GENERATION")?,
             states: take(&mut object, "LINK_STATE")?,
             flows: take(&mut object, "FLOWS")?,
             sent: take(&mut object, "SENT")?,
@@ -58,7 +60,8 @@ impl Programs {
         let capacity = gbit * 1_000_000_000;
         let pacing = Pacing::new(Some(capacity), capacity / 10, capacity);
         self.states.set(0, LinkState::default(), 0)?;
-        Ok(self.links.insert(ifindex, LinkConfig { slot: 0, stamps: 1, pacing }, 0)?)
+        self.links.insert(ifindex, LinkConfig { slot: 0, stamps: 1, pacing }, 0)?;
+        Ok(self.generation.set(0, self.generation.get(&0, 0)? + 1, 0)?)
     }
 
     /// Moves the one entry that the veth's program has written to where hash 0 finds it.
@@ -71,9 +74,10 @@ impl Programs {
         Ok(self.flows.set(0, entry % (u64::from(FLOW_ENTRIES) << 32), 0)?)
     }
 
-    /// How many packets the uplink's program has passed for a class's workload.
-    pub fn passed(&self, batch: bool) -> Result<u64> {
-        Ok(self.sent.get(&tag(batch).slot(), 0)?.iter().map(|cpu| cpu.packets).sum())
+    /// How many packets the uplink's program has passed for a class's workload, and how many it marked.
+    pub fn passed(&self, batch: bool) -> Result<[u64; 2]> {
+        let cpus = self.sent.get(&tag(batch).slot(), 0)?;
+        Ok([cpus.iter().map(|cpu| cpu.packets).sum(), cpus.iter().map(|cpu| cpu.marks).sum()])
     }
 }
 

@@ -102,9 +102,9 @@ fn compare(
                     links.push(program.take_link(id)?);
                 }
             }
-            let before = programs.passed(false)?;
+            let before = programs.passed(false)?[0];
             pair[usize::from(attached)] = rate(&mut step)?;
-            let seen = programs.passed(false)? - before;
+            let seen = programs.passed(false)?[0] - before;
             ensure!((seen > 0) == attached, "attached: {attached}, but {seen} packets were seen");
         }
     }
