@@ -11,7 +11,7 @@ use std::{
     os::fd::AsFd,
     sync::{Arc, Mutex, PoisonError},
     thread::{self, JoinHandle},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result};
@@ -19,6 +19,7 @@ use aya::maps::{Map, MapData, MapType, RingBuf};
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sched::{CpuSet, sched_setaffinity},
+    time::ClockId,
     unistd::{Pid, SysconfVar, sysconf},
 };
 
@@ -28,6 +29,29 @@ use crate::sense::delay::Bells;
 pub(super) const THREAD_PREFIX: &str = "nudge/";
 /// What batch may run for before the scheduler is asked again.
 const SLICE: Duration = Duration::from_micros(50);
+
+/// A thread may use one part in this many of its CPU, and save up to [`MAX_SAVED`] of that.
+const DUTY: u32 = 20;
+const MAX_SAVED: Duration = Duration::from_millis(1);
+
+/// Bounds what a thread costs. It preempts online work too, which can set off the next nudge, and on
+/// a slow machine that cycle would leave the CPU no time for anything else.
+#[derive(Default)]
+struct Allowance {
+    /// The thread's CPU time when it was last charged.
+    used: Duration,
+    /// When all that it has used will have been earned.
+    earned_at: Duration,
+}
+
+impl Allowance {
+    /// How long to sleep now, having used this much CPU time in all.
+    fn next_sleep(&mut self, now: Duration, used: Duration) -> Duration {
+        self.earned_at = self.earned_at.max(now) + used.saturating_sub(self.used) * DUTY;
+        self.used = used;
+        (self.earned_at - now).saturating_sub(MAX_SAVED * DUTY).max(SLICE)
+    }
+}
 
 /// The threads, by CPU. They end when this is dropped.
 pub(crate) struct Nudgers {
@@ -76,9 +100,11 @@ fn serve(cpu: u32, bells: &Mutex<Bells>, alive: &PipeReader) -> Result<()> {
     sched_setaffinity(Pid::from_raw(0), &only)
         .with_context(|| format!("the agent may not run on CPU {cpu}"))?;
     Policy::LOWEST_REAL_TIME.give(0).context("the agent may not use SCHED_FIFO")?;
+    let used = || ClockId::CLOCK_THREAD_CPUTIME_ID.now().map(Duration::from);
+    let (start, mut allowance) = (Instant::now(), Allowance { used: used()?, ..<_>::default() });
     loop {
         while std::iter::from_fn(|| bell.next().map(drop)).count() > 0 {
-            thread::sleep(SLICE);
+            thread::sleep(allowance.next_sleep(start.elapsed(), used()?));
         }
         let mut watched =
             [bell.as_fd(), alive.as_fd()].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
@@ -86,6 +112,26 @@ fn serve(cpu: u32, bells: &Mutex<Bells>, alive: &PipeReader) -> Result<()> {
             Ok(_) if watched[1].any() != Some(false) => return Ok(()),
             Ok(_) | Err(nix::errno::Errno::EINTR) => {}
             Err(error) => return Err(error.into()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn however_slow_a_nudge_is_the_thread_keeps_to_its_share() {
+        for micros in [1, 5, 200, 5000] {
+            let (cost, mut allowance) = (Duration::from_micros(micros), Allowance::default());
+            let (mut now, mut used) = <(Duration, Duration)>::default();
+            for round in 0..10_000 {
+                (now, used) = (now + cost, used + cost);
+                let sleep = allowance.next_sleep(now, used);
+                assert!(sleep == SLICE || cost * (round + 1) > MAX_SAVED, "{micros} us");
+                now += sleep;
+                assert!(used <= now / DUTY + MAX_SAVED + cost, "{micros} us");
+            }
         }
     }
 }
