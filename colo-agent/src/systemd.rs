@@ -16,6 +16,7 @@ use crate::cgroup;
 
 const SERVICE: &str = "org.freedesktop.systemd1";
 const MANAGER: (&str, &str) = ("/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager");
+const UNIT: &str = "org.freedesktop.systemd1.Unit";
 const TRANSIENT: &str = "/run/systemd/transient";
 const TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -36,6 +37,13 @@ pub(crate) fn unit_of<'a>(root: &Path, path: &'a str) -> Option<&'a str> {
     (is_unit && cgroup::ancestors(path).all(|above| above.ends_with(".slice"))).then_some(unit)
 }
 
+/// A unit's type, as its interface and its section of a unit file spell it.
+pub(crate) fn type_of(unit: &str) -> Result<String> {
+    let kind = unit.rsplit('.').next().and_then(|kind| kind.split_at_checked(1));
+    let (initial, rest) = kind.context("the unit has no type")?;
+    Ok(initial.to_uppercase() + rest)
+}
+
 pub(crate) struct Manager(Connection);
 
 impl Manager {
@@ -53,16 +61,19 @@ impl Manager {
     /// A resource-control property. `None` if there is no such unit any more.
     pub(crate) fn property(&self, unit: &str, name: &str) -> Result<Option<u64>> {
         let object: OwnedObjectPath = self.call(MANAGER, "LoadUnit", &unit)?;
-        let state: String =
-            self.get((&object, "org.freedesktop.systemd1.Unit"), "LoadState")?.try_into()?;
+        let state: String = self.get((&object, UNIT), "LoadState")?.try_into()?;
         if state != "loaded" {
             return Ok(None);
         }
         // It is on the interface named after the unit's type, such as `Service`.
-        let kind = unit.rsplit('.').next().and_then(|kind| kind.split_at_checked(1));
-        let (initial, rest) = kind.context("the unit has no type")?;
-        let interface = format!("{SERVICE}.{}{rest}", initial.to_uppercase());
+        let interface = format!("{SERVICE}.{}", type_of(unit)?);
         Ok(Some(self.get((&object, &interface), name)?.try_into()?))
+    }
+
+    /// The paths of the unit's drop-ins.
+    pub(crate) fn drop_ins(&self, unit: &str) -> Result<Vec<String>> {
+        let object: OwnedObjectPath = self.call(MANAGER, "LoadUnit", &unit)?;
+        Ok(self.get((&object, UNIT), "DropInPaths")?.try_into()?)
     }
 
     /// For `enforce/` alone. Lasts until the next boot, and is in the cgroup when this returns.

@@ -2,7 +2,8 @@
 
 use super::engine::Engine;
 use crate::{
-    cgroup,
+    cgroup::{self, Cgroup, Rank},
+    paths::BATCH_SLICE,
     policy::cpu::{self, Plan},
     report::{
         api::{FeatureName, Health, State},
@@ -57,6 +58,26 @@ impl Cpu {
 }
 
 impl Engine {
+    /// The batch slice's own unit file ranks it, even while the agent ranks nothing.
+    pub(super) fn slice_warning(&self) -> Option<String> {
+        let fix = if self.options.dry_run {
+            format!("`systemctl set-property --runtime {BATCH_SLICE} CPUWeight=100`")
+        } else if !self.config.cpu.enabled && !self.overrides.is_off(FeatureName::Cpu) {
+            "`colo off cpu`".into()
+        } else {
+            return None;
+        };
+        let slice = Cgroup::at(self.hierarchies.cpu()?.join(BATCH_SLICE))?;
+        // On cgroup v1, systemd makes 2 shares of `idle`.
+        let is_idle = matches!(slice.rank()?, Rank::Idle | Rank::Weight(..=2));
+        (is_idle && slice.is_populated()).then(|| {
+            format!(
+                "this agent ranks nothing, but the work in {BATCH_SLICE} still yields the CPU, \
+                 since the slice itself is idle; to lift that, run {fix}"
+            )
+        })
+    }
+
     pub(super) fn reconcile_cpu(&mut self) {
         let off = self.why_off(FeatureName::Cpu, self.config.cpu.enabled);
         let lifted = self.overrides.is_off(FeatureName::Cpu);

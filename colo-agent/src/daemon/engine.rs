@@ -302,7 +302,7 @@ impl Engine {
             .chain(refused)
             .chain(&self.inventory.warnings)
             .chain(&self.network.warnings);
-        all.cloned().chain(self.not_undone()).collect()
+        all.cloned().chain(self.slice_warning()).chain(self.not_undone()).collect()
     }
 
     pub(super) fn not_undone(&self) -> impl Iterator<Item = String> {

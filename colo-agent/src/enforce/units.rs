@@ -12,7 +12,7 @@ use crate::{
     cgroup::{self, Cgroup, Rank},
     policy::cpu::UnitRanking,
     report::{api::Health, events::Event},
-    systemd::Manager,
+    systemd::{self, Manager},
 };
 
 /// How systemd's bus spells `CPUWeight=idle`.
@@ -66,6 +66,8 @@ impl Enforcer {
             Err(_) if ranking.lifts => self.journal.forget(edit),
             recorded => recorded?,
         }
+        let outranked = outrank_drop_ins(manager, unit, property, applied);
+        self.note(outranked.with_context(|| format!("a reload will undo the CPU rank of {unit}")));
         manager.set_property(unit, property, applied)?;
         ensure!(
             current(ranking) == Some(*rank),
@@ -78,6 +80,12 @@ impl Enforcer {
 
     fn release_unit(&mut self, manager: &Manager, unit: &str) -> Result<()> {
         let saved = self.journal.originals().units[unit].clone();
+        let last = last_drop_in(unit);
+        cgroup::unless_gone(fs::remove_file(&last))
+            .with_context(|| format!("cannot remove {}", last.display()))?;
+        // This fails while it holds anything else.
+        let _ = last.parent().map(fs::remove_dir);
+
         let mut keep_drop_in = saved.had_drop_in;
         if let Some(current) = manager.property(unit, &saved.name)? {
             let original;
@@ -112,13 +120,42 @@ fn owners(saved: Option<&SavedProperty>, unit: &str, property: &str, current: u6
     if let Some(saved) = saved.filter(|saved| [saved.applied, saved.before].contains(&current)) {
         return (saved.original, saved.had_drop_in);
     }
-    let value = match current {
-        IDLE => "idle".into(),
-        u64::MAX => String::new(),
-        weight => weight.to_string(),
-    };
-    let sets_it = |text: String| text.lines().any(|line| line == format!("{property}={value}"));
+    let sets_it = |text: String| text.lines().any(|line| line == setting(property, current));
     (current, drop_ins(unit, property).any(|file| fs::read_to_string(file).is_ok_and(sets_it)))
+}
+
+/// A line of a unit file.
+fn setting(property: &str, value: u64) -> String {
+    match value {
+        IDLE => format!("{property}=idle"),
+        u64::MAX => format!("{property}="),
+        weight => format!("{property}={weight}"),
+    }
+}
+
+/// At a reload, an operator's drop-in can mask or follow the one that systemd writes for Colo. One
+/// that sorts last is added only then, since it makes `systemctl` ask for a reload.
+fn outrank_drop_ins(manager: &Manager, unit: &str, property: &str, value: u64) -> Result<()> {
+    let sets_it = |text: String| text.lines().any(|line| line.trim_start().starts_with(property));
+    let mut others = manager.drop_ins(unit)?.into_iter().map(PathBuf::from);
+    let file = last_drop_in(unit);
+    let is_rival = |other: PathBuf| {
+        drop_ins(unit, property).all(|ours| ours != other)
+            && fs::read_to_string(other).is_ok_and(sets_it)
+    };
+    if !file.exists() && !others.any(is_rival) {
+        return Ok(());
+    }
+    let (section, setting) = (systemd::type_of(unit)?, setting(property, value));
+    let text = format!("# Written by colo-agent, which removes it.\n[{section}]\n{setting}\n");
+    let written = file.parent().map_or(Ok(()), fs::create_dir_all);
+    written
+        .and_then(|()| fs::write(&file, text))
+        .with_context(|| format!("cannot write {}", file.display()))
+}
+
+fn last_drop_in(unit: &str) -> PathBuf {
+    format!("/run/systemd/system/{unit}.d/zz-colo.conf").into()
 }
 
 /// Where systemd records a property that was set at run time: for ordinary and for transient units.

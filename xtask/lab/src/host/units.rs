@@ -1,6 +1,8 @@
 //! Priority on cgroups that systemd owns and rewrites.
 
-use anyhow::{Result, ensure};
+use std::fs;
+
+use anyhow::{Error, Result, ensure};
 
 use super::systemd::{self, AGENT, Units, property, rule, systemctl};
 use crate::{
@@ -8,7 +10,11 @@ use crate::{
         assert_competes, assert_explained, assert_yields, is_idle, start_job, throughout,
         wait_until_idle, workload,
     },
-    fixture::{Undo, agent::STATE_DIR, colo, wait_until},
+    fixture::{
+        Undo,
+        agent::{STATE_DIR, write_config},
+        colo, wait_until,
+    },
     harness::{Flavour, Kernel},
     test,
 };
@@ -47,6 +53,8 @@ fn priority_holds_whatever_systemd_does_to_the_unit() -> Result<()> {
     systemctl(&format!("set-property {BATCH} CPUWeight=400"))?;
     wait_until("systemd holds the rank again", || Ok(property(BATCH, "CPUWeight")? != "400"))?;
     wait_until_idle(&batch)?;
+    // That left a drop-in under /etc, which masks the one that systemd writes for Colo.
+    while_agent_is_paused(|| throughout("batch is still idle", || is_idle(&batch), daemon_reload))?;
     systemctl(&format!("restart {BATCH}"))?;
     wait_until_idle(&batch)?;
     assert_yields(&batch, &online)?;
@@ -54,6 +62,8 @@ fn priority_holds_whatever_systemd_does_to_the_unit() -> Result<()> {
     // The operator's latest word on the weight is what comes back.
     systemctl(&format!("stop {AGENT}"))?;
     let weights = (property(BATCH, "CPUWeight")?, batch.read("cpu.weight")?);
+    let settings = systemd::settings(BATCH)?;
+    ensure!(!settings.contains("CPUWeight=idle"), "a drop-in is left:\n{settings}");
     ensure!(weights.0 == "400" && weights.1 == "400", "systemd and the kernel have {weights:?}");
     assert_competes(&batch, &online)?;
     systemd::assert_no_failed_write()
@@ -106,6 +116,16 @@ fn rank_holds_in_the_slice_and_is_degraded_outside_it() -> Result<()> {
     assert_yields(&job, &online)?;
     drop(process);
     wait_until("the scope is removed", || Ok(!job.path().exists()))?;
+
+    // With the feature disabled the slice is still idle, and the operator is told.
+    let slice_is_idle = || Ok::<_, Error>(fs::read(inside.path().join("../cpu.idle"))? == b"1\n");
+    write_config("[cpu]\nenabled = false\n")?;
+    colo("reload")?.exits(0, &["still yields", "colo off cpu"])?;
+    ensure!(slice_is_idle()?, "the warning is untrue");
+    colo("off cpu")?.success()?;
+    let status = colo("status")?.success()?;
+    ensure!(!slice_is_idle()? && !status.contains("still yields"), "{status}");
+    colo("on cpu")?.success()?;
     systemd::assert_no_failed_write()
 }
 test!(
