@@ -67,7 +67,14 @@ fn check_prints_the_settings_as_understood() {
                 "eth1": {"capacity": 1_000_000_000, "batch_min": "50Mbit", "batch_max": "50Mbit"},
             },
         },
-        "cpu": {"enabled": true},
+        "cpu": {"enabled": true, "burst": "0%", "turbo": 1.0, "safe_load": "60%"},
+        "interference": {"enabled": true, "tolerance": "2%", "floor": "10%", "learn": "10m"},
+        "cache": {
+            "enabled": true, "memory_capacity": null,
+            "l3": ["20%", "30%", "40%", "50%", "60%"], "l3_floor": "10%",
+            "bandwidth": ["60%", "70%", "80%", "90%", "100%"], "bandwidth_floor": "10%",
+        },
+        "eviction": {"enabled": true, "grace": "10s", "cool_down": "30s", "max_per_hour": 10},
         "workloads": [
             {"cgroup": "jobs/keep", "class": "online"},
             {"cgroup": "jobs/*", "class": "batch", "level": 3},

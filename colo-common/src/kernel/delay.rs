@@ -16,6 +16,10 @@ pub const BLAME_NS: u64 = 100_000;
 /// The most nudges in a row for one wait, and how often they may start over. Each takes two turns.
 const NUDGES: u16 = 6;
 const ROUNDS: u16 = 3;
+/// A nudge is charged to batch, and can use up all its share of a CPU that online never leaves. It
+/// might hold a lock, so after this long without a turn of [`MEAL_NS`] it is let run.
+const STARVED_NS: u64 = 1_000_000_000;
+const MEAL_NS: u64 = 1_000_000;
 /// How many cgroups' throttling each CPU keeps track of.
 pub const THROTTLES_PER_CPU: u32 = 64;
 
@@ -173,6 +177,8 @@ pub struct History {
     /// How many more workloads may be, after that one.
     rounds: u16,
     nudged: Who,
+    /// When batch last ended a turn that was long enough to get something done.
+    fed_at: u64,
     turns: [Turn; TURNS as usize],
     /// Keeps the next CPU's off these cache lines.
     _gap: [u64; 8],
@@ -186,7 +192,11 @@ impl History {
 
     #[inline(always)]
     pub fn hand_to(&mut self, holder: Who, now: u64) {
-        if holder != self.holder() {
+        let last = self.turns[(self.newest % TURNS) as usize];
+        if holder != last.holder {
+            if last.holder.is_batch() && now >= last.start + MEAL_NS {
+                self.fed_at = now;
+            }
             self.newest = self.newest.wrapping_add(1);
             self.turns[(self.newest % TURNS) as usize] = Turn { start: now, holder };
         }
@@ -201,7 +211,10 @@ impl History {
     /// Whether to nudge a batch workload that has just been chosen. One that is still chosen after
     /// all its nudges is owed the CPU, but that is no reason to let the next have a whole tick.
     #[inline(always)]
-    pub fn take_nudge(&mut self, who: Who) -> bool {
+    pub fn take_nudge(&mut self, who: Who, now: u64) -> bool {
+        if now > self.fed_at + STARVED_NS {
+            return false;
+        }
         if self.nudges == 0 && self.rounds > 0 && who != self.nudged {
             (self.nudges, self.rounds) = (NUDGES, self.rounds - 1);
         }
@@ -251,12 +264,27 @@ mod tests {
     }
 
     #[test]
+    fn starved_batch_is_not_nudged_until_it_has_had_a_real_turn() {
+        let (mut history, job, mut now) = (History::default(), Who::batch(1), 2 * STARVED_NS);
+        history.set_waiting(true);
+        let nudged_after = [0, MEAL_NS - 1, MEAL_NS].map(|turn| {
+            history.hand_to(job, now);
+            now += turn;
+            history.hand_to(Who::protected(2), now);
+            history.take_nudge(job, now)
+        });
+        assert_eq!(nudged_after, [false, false, true]);
+    }
+
+    #[test]
     fn nudges_run_out_for_each_workload_and_in_all() {
         let mut history = History::default();
-        let mut count = |cgroup| (0..99).filter(|_| history.take_nudge(Who::batch(cgroup))).count();
+        let mut count =
+            |cgroup| (0..99).filter(|_| history.take_nudge(Who::batch(cgroup), 0)).count();
         assert_eq!(count(1), 0);
         history.set_waiting(true);
-        let mut count = |cgroup| (0..99).filter(|_| history.take_nudge(Who::batch(cgroup))).count();
+        let mut count =
+            |cgroup| (0..99).filter(|_| history.take_nudge(Who::batch(cgroup), 0)).count();
         assert_eq!([1, 1, 2, 1, 2, 3].map(&mut count), [6, 0, 6, 6, 6, 0]);
     }
 

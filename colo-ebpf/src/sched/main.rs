@@ -47,7 +47,7 @@ fn colo_sched_switch(ctx: BtfTracePointContext) -> i32 {
             history.set_waiting(true);
         }
     }
-    if who.is_batch() && history.take_nudge(who) {
+    if who.is_batch() && history.take_nudge(who, now) {
         nudge(cpu);
     }
 
