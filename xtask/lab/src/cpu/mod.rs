@@ -149,7 +149,16 @@ pub(crate) fn start_measuring(config: &str, args: &[&str], cgroup: &Cgroup) -> R
 
 /// The share that a hog in `batch` wins against a hog in `online`, on one CPU. Good on either clock.
 pub fn contested_share(batch: &Cgroup, online: &Cgroup) -> Result<f64> {
-    let _hogs = (start_hog(batch, Some(0))?, start_hog(online, Some(0))?);
+    // A rein may have taken CPU 0 from batch, or take it meanwhile. The contest follows batch.
+    let first_cpu =
+        || usize::from(batch.read("cpuset.cpus.effective").is_ok_and(|it| it.starts_with('1')));
+    let cpu = first_cpu();
+    let share = contest_on(cpu, batch, online)?;
+    if first_cpu() == cpu { Ok(share) } else { contest_on(first_cpu(), batch, online) }
+}
+
+fn contest_on(cpu: usize, batch: &Cgroup, online: &Cgroup) -> Result<f64> {
+    let _hogs = (start_hog(batch, Some(cpu))?, start_hog(online, Some(cpu))?);
     let before = (cpu_time(batch)?, cpu_time(online)?);
     thread::sleep(Duration::from_secs(1));
     let (batch, online) = (cpu_time(batch)? - before.0, cpu_time(online)? - before.1);

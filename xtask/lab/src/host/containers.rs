@@ -62,7 +62,7 @@ fn rules_find_containers_by_name_and_by_label() -> Result<()> {
     assert_competes(&early, &web)?;
 
     let rules = [("container", "ci-*"), ("label", "tier=batch"), ("container", "misspelt")];
-    systemd::start_agent(&rules.map(|(key, value)| rule(key, value)).concat())?;
+    systemd::start_ranking(&rules.map(|(key, value)| rule(key, value)).concat())?;
     wait_until_idle(&early)?;
     while_agent_is_paused(|| {
         throughout("the container is idle", || is_idle(&early), daemon_reload)

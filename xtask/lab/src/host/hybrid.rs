@@ -47,7 +47,7 @@ fn a_unit_keeps_its_rank_across_daemon_reload() -> Result<()> {
     let settings = systemd::settings(unit)?;
     assert_competes(&batch, &online)?;
 
-    systemd::start_agent(&(rule("unit", unit) + &rule("unit", weighted)))?;
+    systemd::start_ranking(&(rule("unit", unit) + &rule("unit", weighted)))?;
     while_agent_is_paused(|| {
         daemon_reload()?;
         assert_yields(&batch, &online)?;

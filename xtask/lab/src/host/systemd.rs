@@ -38,6 +38,12 @@ pub fn start_agent(config: &str) -> Result<()> {
     systemctl(&format!("start {AGENT}")).map(drop)
 }
 
+/// For tests of rank. Under emulation even a prompt preemption is slow enough for the daemons here
+/// to count as harmed, and a rein would move batch away from the contest that is being measured.
+pub fn start_ranking(rules: &str) -> Result<()> {
+    start_agent(&format!("{rules}[interference]\nenabled = false\n"))
+}
+
 /// What systemd holds of a unit's rank: its properties, and every run-time drop-in on the machine.
 pub fn settings(unit: &str) -> Result<String> {
     let drop_ins = sh("find /run/systemd -path '*.d/*.conf' -exec grep -H . {} + | sort")?;

@@ -45,7 +45,7 @@ fn priority_holds_whatever_systemd_does_to_the_unit() -> Result<()> {
     daemon_reload()?;
     assert_competes(&batch, &online)?;
 
-    systemd::start_agent(&rule("unit", BATCH))?;
+    systemd::start_ranking(&rule("unit", BATCH))?;
     assert_yields(&batch, &online)?;
     while_agent_is_paused(|| throughout("batch is idle", || is_idle(&batch), daemon_reload))?;
     assert_yields(&batch, &online)?;
@@ -84,7 +84,7 @@ fn rank_holds_in_the_slice_and_is_degraded_outside_it() -> Result<()> {
         (online, "Slice=shop.slice"),
     ];
     let _units = Units::install(&services)?;
-    systemd::start_agent(&rule("unit", outside))?;
+    systemd::start_ranking(&rule("unit", outside))?;
     let [outside, inside, online] = [outside, inside, online].map(systemd::cgroup);
     let (outside, inside, online) = (outside?, inside?, online?);
 
