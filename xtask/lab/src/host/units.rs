@@ -55,7 +55,10 @@ fn priority_holds_whatever_systemd_does_to_the_unit() -> Result<()> {
     wait_until_idle(&batch)?;
     // That left a drop-in under /etc, which masks the one that systemd writes for Colo.
     while_agent_is_paused(|| throughout("batch is still idle", || is_idle(&batch), daemon_reload))?;
-    systemctl(&format!("restart {BATCH}"))?;
+    // A stopped unit gets its own weight back. Waiting for that keeps the old rank from passing for the new.
+    systemctl(&format!("stop {BATCH}"))?;
+    wait_until("its weight is back", || Ok(property(BATCH, "CPUWeight")? == "400"))?;
+    systemctl(&format!("start {BATCH}"))?;
     wait_until_idle(&batch)?;
     assert_yields(&batch, &online)?;
 
