@@ -207,7 +207,7 @@ fn unit_weight(rank: Rank, snapshot: &Snapshot) -> (Rank, Rank) {
 }
 
 /// Whether the cgroup is named after a container's id.
-fn is_container(path: &str) -> bool {
+pub(crate) fn is_container(path: &str) -> bool {
     cgroup::name(path).split(|c: char| !c.is_ascii_hexdigit()).any(|digits| digits.len() == 64)
 }
 
