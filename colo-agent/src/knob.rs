@@ -26,6 +26,10 @@ impl Knob {
         }
     }
 
+    pub(crate) fn controller(self) -> &'static str {
+        self.file().split('.').next().unwrap_or_default()
+    }
+
     /// `None` if the cgroup is gone, or lacks the controller.
     pub(crate) fn read(self, cgroup: &Cgroup) -> Option<String> {
         cgroup.read(self.file()).filter(|_| cgroup.exists())

@@ -109,6 +109,16 @@ fn relies_on(cgroup: &Cgroup, parent: &Cgroup, controller: &str) -> bool {
                 };
                 is_set("cpuset.mems") || own.is_some_and(narrows)
             }
+            "memory" => {
+                let limits = ["memory.high", "memory.max", "memory.swap.max", "memory.zswap.max"];
+                let floors = ["memory.min", "memory.low", "memory.oom.group"];
+                limits.into_iter().any(|file| differs(file, "max"))
+                    || floors.into_iter().any(|file| differs(file, "0"))
+            }
+            "io" => {
+                let weighs = cgroup.read("io.weight").is_some_and(|it| it != "default 100");
+                weighs || is_set("io.max") || is_set("io.latency")
+            }
             _ => {
                 cgroup.rank().is_some_and(|rank| rank != cgroup.default_rank())
                     || differs("cpu.max", "max")

@@ -55,8 +55,40 @@ impl Enforcer {
             }
             delegated.extend(above);
         }
+        self.set_knobs(plan, &|_| true, &mut failed);
+        self.release_controller(CPUSET, &delegated);
+        failed
+    }
 
-        let mut changes = self.changes(plan, &mut failed);
+    /// Enables a controller in the `delegate` cgroups and nowhere else of Colo's doing, and makes
+    /// `plan` the only files of it that this enforcer holds. Returns, by workload, what failed.
+    pub(crate) fn apply_controller(
+        &mut self,
+        controller: &str,
+        delegate: &BTreeSet<Cgroup>,
+        plan: &Knobs,
+    ) -> BTreeMap<String, Health> {
+        let mut failed = BTreeMap::new();
+        for above in delegate {
+            let Err(error) = self.delegate(above, controller) else { continue };
+            let below = plan.iter().filter(|((it, _), _)| it.dir.starts_with(&above.dir));
+            for (_, setting) in below.filter(|((it, _), _)| it != above && it.exists()) {
+                failed.entry(setting.workload.clone()).or_insert_with(|| Health::failed(&error));
+            }
+        }
+        self.set_knobs(plan, &|knob| knob.controller() == controller, &mut failed);
+        self.release_controller(controller, delegate);
+        failed
+    }
+
+    /// Gives back the knobs in `scope` that are held but not in `plan`.
+    fn set_knobs(
+        &mut self,
+        plan: &Knobs,
+        scope: &dyn Fn(Knob) -> bool,
+        failed: &mut BTreeMap<String, Health>,
+    ) {
+        let mut changes = self.changes(plan, scope, failed);
         changes.sort_by_cached_key(|change| (change.turn(), change.saved.cgroup.dir.clone()));
         let recorded = self.journal.record(|originals| {
             for Change { saved, .. } in changes.iter().filter(|it| it.setting.is_some()) {
@@ -89,16 +121,15 @@ impl Enforcer {
             }
         }
         self.tell(events);
-        self.release_controller(CPUSET, &delegated);
-        failed
     }
 
     fn changes<'a>(
         &self,
         plan: &'a Knobs,
+        scope: &dyn Fn(Knob) -> bool,
         failed: &mut BTreeMap<String, Health>,
     ) -> Vec<Change<'a>> {
-        let held = self.journal.originals().knobs.values();
+        let held = self.journal.originals().knobs.values().filter(|saved| scope(saved.knob));
         let unwanted = held.filter(|saved| !plan.contains_key(&(saved.cgroup.clone(), saved.knob)));
         let releases = unwanted.map(|saved| {
             let before = saved.knob.read(&saved.cgroup).unwrap_or_default();

@@ -118,6 +118,9 @@ impl Enforcer {
         self.release_cache(Mount::find().ok().as_ref().map(|mount| mount as _));
         self.reap_jobs(false);
         self.apply_cpu(&<_>::default());
+        for controller in ["io", "memory"] {
+            self.apply_controller(controller, &BTreeSet::new(), &<_>::default());
+        }
         self.finish_pass()
     }
 

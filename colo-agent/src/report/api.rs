@@ -58,6 +58,8 @@ pub(crate) enum FeatureName {
     Interference,
     Cache,
     Eviction,
+    Memory,
+    Io,
 }
 
 impl std::fmt::Display for FeatureName {

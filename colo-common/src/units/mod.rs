@@ -20,6 +20,7 @@ macro_rules! as_text {
 }
 
 mod bandwidth;
+mod bytes;
 mod class;
 mod decimal;
 mod rate;
@@ -27,6 +28,7 @@ mod share;
 mod span;
 
 pub use bandwidth::Bandwidth;
+pub use bytes::{Bytes, Room, format_bytes};
 pub use class::{Class, Level};
 pub use rate::{Rate, format_bps};
 pub use share::Share;
