@@ -97,6 +97,17 @@ fn sync_parent(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), |parent| File::open(parent)?.sync_all())
 }
 
+/// Whether `now` says all that `then` did. A later format may only add to an earlier one.
+#[cfg(test)]
+pub(crate) fn keeps_all_of(now: &serde_json::Value, then: &serde_json::Value) -> bool {
+    match (now.as_object(), then.as_object()) {
+        (Some(now), Some(then)) => {
+            then.iter().all(|(key, then)| now.get(key).is_some_and(|now| keeps_all_of(now, then)))
+        }
+        _ => now == then,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
