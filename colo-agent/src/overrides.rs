@@ -16,7 +16,8 @@ use crate::{
     store::{self, LoadError},
 };
 
-const FORMAT: u32 = 1;
+/// Format 2 only adds features and limits, which a Colo of format 1 would refuse or drop.
+const FORMAT: u32 = 2;
 pub(crate) const MAX_CLASSES: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -124,6 +125,16 @@ fn path(state_dir: &Path) -> PathBuf {
 mod tests {
     use super::*;
     use crate::config::Config;
+
+    #[test]
+    fn overrides_of_format_1_open_whole() {
+        let stored = include_str!("../tests/stored/overrides-1.json");
+        let dir = tempfile::tempdir().unwrap();
+        std::fs::write(path(dir.path()), stored).unwrap();
+        let now = serde_json::to_value(Overrides::load(dir.path()).unwrap()).unwrap();
+        let then: serde_json::Value = serde_json::from_str(stored).unwrap();
+        assert!(store::keeps_all_of(&now, &then["data"]), "{now}");
+    }
 
     #[test]
     fn run_time_outranks_config_key_by_key() {
