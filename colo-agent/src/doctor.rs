@@ -65,6 +65,11 @@ pub(crate) fn examine() -> Diagnosis {
         check(&format!("network: {}", link.name), health);
     }
     check("cache", cache(&config.cache));
+    let (of_disks, disks) = daemon::survey_disks(&config.io, &hierarchies);
+    check("io", of_disks);
+    for (name, health) in disks {
+        check(&format!("io: {name}"), health);
+    }
     Diagnosis { checks }
 }
 

@@ -1,10 +1,13 @@
 //! The cgroup files that Colo sets for a while and then gives back to their owners.
 
+mod io;
+
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 
-use crate::cgroup::Cgroup;
+pub(crate) use self::io::{IoLimit, NO_MODEL, NO_QOS};
+use crate::{cgroup::Cgroup, sense::disks::Device};
 
 /// Values are text, exactly as the kernel shows them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -14,6 +17,11 @@ pub(crate) enum Knob {
     Cpus,
     Quota,
     Burst,
+    IoWeight,
+    IoMax(Device, IoLimit),
+    /// These two are the root's. The model sorts first, and so is set before it is used.
+    CostModel(Device),
+    CostQos(Device),
 }
 
 impl Knob {
@@ -23,6 +31,10 @@ impl Knob {
             Self::Cpus => "cpuset.cpus",
             Self::Quota => "cpu.max",
             Self::Burst => "cpu.max.burst",
+            Self::IoWeight => "io.weight",
+            Self::IoMax(..) => "io.max",
+            Self::CostModel(_) => "io.cost.model",
+            Self::CostQos(_) => "io.cost.qos",
         }
     }
 
@@ -32,7 +44,7 @@ impl Knob {
 
     /// `None` if the cgroup is gone, or lacks the controller.
     pub(crate) fn read(self, cgroup: &Cgroup) -> Option<String> {
-        cgroup.read(self.file()).filter(|_| cgroup.exists())
+        cgroup.read(self.file()).filter(|_| cgroup.exists()).map(|text| self.value_in(text))
     }
 }
 

@@ -74,6 +74,7 @@ fn check_prints_the_settings_as_understood() {
             "l3": ["20%", "30%", "40%", "50%", "60%"], "l3_floor": "10%",
             "bandwidth": ["60%", "70%", "80%", "90%", "100%"], "bandwidth_floor": "10%",
         },
+        "io": {"enabled": true, "tolerance": "10%", "batch_min": 8_000_000, "models": {}},
         "eviction": {"enabled": true, "grace": "10s", "cool_down": "30s", "max_per_hour": 10},
         "workloads": [
             {"cgroup": "jobs/keep", "class": "online"},

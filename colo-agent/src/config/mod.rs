@@ -8,6 +8,7 @@ mod cpu;
 mod error;
 mod eviction;
 mod interference;
+mod io;
 mod network;
 mod pattern;
 mod reader;
@@ -26,6 +27,7 @@ pub use cpu::Cpu;
 pub use error::ConfigError;
 pub use eviction::Eviction;
 pub use interference::Interference;
+pub use io::{CostModel, Io};
 pub use network::{Limits, Network, check_interface_name};
 pub use pattern::{Pattern, cgroup_path};
 use reader::Section;
@@ -42,6 +44,7 @@ pub struct Config {
     pub cpu: Cpu,
     pub interference: Interference,
     pub cache: Cache,
+    pub io: Io,
     pub eviction: Eviction,
     /// In the file's order: the first rule that matches a cgroup wins.
     pub workloads: Vec<Rule>,
@@ -63,10 +66,11 @@ impl Config {
         let cpu = root.section("cpu", Cpu::read)?;
         let interference = root.section("interference", Interference::read)?;
         let cache = root.section("cache", Cache::read)?;
+        let io = root.section("io", Io::read)?;
         let eviction = root.section("eviction", Eviction::read)?;
         let (workloads, warnings) = rule::read_all(root.sections("workload")?)?;
         root.finish()?;
-        Ok(Self { network, cpu, interference, cache, eviction, workloads, warnings })
+        Ok(Self { network, cpu, interference, cache, io, eviction, workloads, warnings })
     }
 }
 

@@ -71,6 +71,7 @@ pub(super) struct Engine {
     pub cpu: super::cpu::Cpu,
     pub network: Network,
     pub cache: super::cache::Cache,
+    pub io: super::io::Io,
     pub control: Control,
     /// The control loop's, as of the last pass.
     pub report: Report,
@@ -100,6 +101,7 @@ impl Engine {
             control: Control::start(options.dry_run, &log)?,
             report: Report::default(),
             cache: <_>::default(),
+            io: <_>::default(),
             options,
             config,
             overrides,
@@ -205,6 +207,7 @@ impl Engine {
         self.report = self.control.report();
         self.reconcile_cpu();
         self.reconcile_cache(&self.report.culprits.clone());
+        self.reconcile_io();
         self.finish_pass(false);
         if let Some(change) = stale.network {
             self.reconcile_network(change);
@@ -274,6 +277,7 @@ impl Engine {
             ("network", self.network.health()),
             ("cpu", self.cpu.health.clone()),
             ("cache", self.cache.health()),
+            ("io", self.io.health()),
         ];
         let own = own.map(|(name, health)| Feature { name: name.into(), health });
         let all = own.into_iter().chain(self.report.features.clone());
@@ -301,6 +305,7 @@ impl Engine {
             .chain(&self.config.warnings)
             .chain(refused)
             .chain(&self.inventory.warnings)
+            .chain(&self.io.plan.warnings)
             .chain(&self.network.warnings);
         all.cloned().chain(self.slice_warning()).chain(self.not_undone()).collect()
     }
@@ -340,6 +345,7 @@ impl Engine {
                 .intentions()
                 .chain(self.network.intentions())
                 .chain(self.cache.intentions())
+                .chain(self.io.intentions())
             {
                 if is_news(&intention.summary()) {
                     self.log.record(intention);

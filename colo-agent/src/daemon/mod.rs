@@ -5,6 +5,7 @@ mod commands;
 mod control;
 mod cpu;
 mod engine;
+mod io;
 mod network;
 mod scene;
 mod wake;
@@ -15,7 +16,7 @@ use anyhow::{Context, Result};
 use clap::Parser;
 
 use self::engine::Engine;
-pub(crate) use self::network::survey;
+pub(crate) use self::{io::survey_disks, network::survey};
 use crate::{
     config::{self, Config, ConfigError},
     enforce::{self, GUARD_FLAG, TornJournal},

@@ -14,6 +14,7 @@ impl Engine {
         let switches = [
             (FeatureName::Cpu, self.config.cpu.enabled),
             (FeatureName::Interference, self.config.interference.enabled),
+            (FeatureName::Io, self.config.io.enabled),
             (FeatureName::Eviction, self.config.eviction.enabled),
         ];
         let off = switches
@@ -26,6 +27,7 @@ impl Engine {
                 Some(holders.last()?.path.clone())
             }),
             members,
+            io: self.io.watched.clone(),
             off: off.collect(),
             boost_off: self.why_switched_off(FeatureName::Cpu, self.config.cpu.enabled),
             root: root.and_then(|root| Cgroup::at(root.into())),

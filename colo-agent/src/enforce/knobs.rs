@@ -168,6 +168,7 @@ impl Enforcer {
             }
             let message = match saved.knob {
                 Knob::Freeze if saved.applied == "0" => "let it run again".into(),
+                Knob::IoMax(..) if saved.applied == "max" => "lifted its IO limit".into(),
                 knob => format!("put its {} back to {:?}", knob.file(), saved.applied),
             };
             events.push(Event::action(message).about(&saved.workload));
@@ -178,7 +179,7 @@ impl Enforcer {
 
     fn write(&self, SavedKnob { cgroup, knob, applied, .. }: &SavedKnob) -> Result<()> {
         if *knob != Knob::Cpus || !applied.is_empty() {
-            return cgroup.write(knob.file(), applied);
+            return cgroup.write(knob.file(), &knob.command(applied));
         }
         // The kernel refuses to empty the list of a cgroup that has tasks, so it gets the CPUs that
         // an empty one would. Any more could take in a sibling's partition, and so dissolve it.
@@ -192,7 +193,9 @@ impl Enforcer {
     }
 
     /// A trial pauses all its suspects twice a second, so many at once are told as one.
-    fn tell(&self, events: Vec<Event>) {
+    fn tell(&self, mut events: Vec<Event>) {
+        // One measure can take several knobs.
+        events.dedup();
         for alike in events.chunk_by(|a, b| (&a.message, &a.evidence) == (&b.message, &b.evidence))
         {
             match alike {

@@ -10,6 +10,7 @@ mod cpu;
 mod datapath;
 mod evict;
 mod hook;
+mod io;
 mod jobs;
 mod journal;
 mod knobs;
@@ -58,6 +59,7 @@ pub(crate) struct Enforcer {
     pins: BTreeMap<crate::cgroup::Cgroup, controllers::Pins>,
     /// By workload path: the threads that had `SCHED_IDLE` in the last pass.
     idled: BTreeMap<String, BTreeSet<i32>>,
+    ready_for_io_max: BTreeSet<crate::sense::disks::Device>,
     /// What could not be put back since [`Self::finish_pass`].
     problems: Vec<String>,
 }
@@ -87,6 +89,7 @@ impl Enforcer {
             fq_refused: <_>::default(),
             idled: BTreeMap::new(),
             pins: BTreeMap::new(),
+            ready_for_io_max: BTreeSet::new(),
             problems: Vec::new(),
         }
     }

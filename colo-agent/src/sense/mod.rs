@@ -3,7 +3,9 @@
 pub(crate) mod cores;
 pub(crate) mod cpu;
 pub(crate) mod delay;
+pub(crate) mod disks;
 mod ethtool;
+pub(crate) mod io;
 pub(crate) mod links;
 pub(crate) mod perf;
 pub(crate) mod pressure;

@@ -9,4 +9,5 @@ pub mod fixture;
 pub mod harness;
 mod host;
 pub mod incident;
+pub mod io;
 pub mod net;

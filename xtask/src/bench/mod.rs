@@ -5,6 +5,7 @@ pub mod cache;
 mod cpi;
 mod cpu;
 mod delay;
+mod io;
 mod links;
 pub mod net;
 mod packet;
@@ -39,6 +40,7 @@ const SUITES: &[Suite] = &[
     ("links", links::run),
     ("packet", packet::run),
     ("cache", cache::run),
+    ("io", io::run),
 ];
 
 #[derive(clap::Args)]

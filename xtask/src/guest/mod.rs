@@ -17,7 +17,7 @@ use self::{image::Image, qemu::Guest};
 use crate::host;
 
 /// The guests' root is the host's, so the tools that scenarios call are among these.
-pub const PACKAGES: [&str; 9] = [
+pub const PACKAGES: [&str; 11] = [
     "qemu-system-x86",
     "busybox-static",
     "kmod",
@@ -27,6 +27,8 @@ pub const PACKAGES: [&str; 9] = [
     "ethtool",
     "bpftool",
     "wireguard-tools",
+    "fio",
+    "dmsetup",
 ];
 const PRODUCT: [&str; 2] = ["colo", "colo-agent"];
 const LAB: &str = "colo-lab";

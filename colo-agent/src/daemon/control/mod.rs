@@ -7,6 +7,7 @@ mod boost;
 mod delay;
 mod eviction;
 mod incidents;
+mod io;
 mod probe;
 
 use std::{
@@ -21,6 +22,7 @@ use std::{
 
 use anyhow::Result;
 
+pub(super) use self::io::Watched;
 use crate::{
     cgroup::Cgroup,
     config::Config,
@@ -56,6 +58,7 @@ pub(super) struct Scene {
     pub hybrid: bool,
     /// The workload that holds the agent. Harm to it is nobody's concern.
     pub own: Option<String>,
+    pub io: Watched,
 }
 
 /// What the loop tells the engine.
@@ -162,6 +165,7 @@ struct Parts {
     incidents: incidents::Incidents,
     eviction: eviction::Evictions,
     boost: boost::Boosts,
+    io: io::Limits,
 }
 
 struct Loop {
@@ -214,6 +218,7 @@ impl Loop {
         parts.eviction.tick(&mut tick, &mut measures);
         let mut knobs = measures.knobs(&scene.members, |cgroup, knob| tick.owners(cgroup, knob));
         knobs.extend(parts.boost.tick(&mut tick));
+        knobs.extend(parts.io.tick(&tick));
         let next = tick.next;
 
         if is_new_scene || knobs != self.plan.0 || now >= self.plan.1 + RECHECK {
@@ -230,6 +235,7 @@ impl Loop {
         for setting in knobs.into_values().filter(|it| !failed.contains_key(&it.workload)) {
             report.measures.entry(setting.workload).or_default().push(setting.action);
         }
+        report.measures.values_mut().for_each(Vec::dedup);
         // Batch is restrained, and online is boosted.
         let with_failures = |health: Health, of_batch: bool| {
             let is_batch =

@@ -7,8 +7,8 @@ use super::{
     units::{daemon_reload, while_agent_is_paused},
 };
 use crate::{
-    agent::{assert_competes, assert_yields, start_job, workload},
-    fixture::{Agent, Cgroup, Machine, colo},
+    agent::{assert_competes, assert_explained, assert_yields, find, start_job, workload},
+    fixture::{Agent, Cgroup, Machine, agent::colo_json, colo},
     harness::{Flavour, Kernel},
     test,
 };
@@ -48,6 +48,7 @@ fn a_unit_keeps_its_rank_across_daemon_reload() -> Result<()> {
     assert_competes(&batch, &online)?;
 
     systemd::start_ranking(&(rule("unit", unit) + &rule("unit", weighted)))?;
+    assert_explained(&find(&colo_json("status")?["features"], "name", "io")?, "cgroup v1")?;
     while_agent_is_paused(|| {
         daemon_reload()?;
         assert_yields(&batch, &online)?;

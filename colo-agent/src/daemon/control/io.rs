@@ -1,0 +1,199 @@
+//! Samples the disks, and holds batch's `io.max` on those where it harms online work.
+//!
+//! A cgroup's files are read only after some disk has completed IO.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use super::Tick;
+use crate::{
+    cgroup::Cgroup,
+    config,
+    knob::{IoLimit, Knob, Knobs, Setting},
+    policy::io::limit::{Limiter, MIN_REQUEST, Sample, weight},
+    report::api::FeatureName,
+    sense::{
+        disks::{Device, Disk},
+        io::{Counters, Flows, merge},
+    },
+    workload::Member,
+};
+
+/// The least time between two samples that each cgroup and device adds.
+const PER_CGROUP: Duration = Duration::from_millis(8);
+const PER_DEVICE: Duration = Duration::from_millis(2);
+/// How long a batch workload keeps its part of a disk's rate after its last IO there.
+const KEEP_PART: Duration = Duration::from_secs(35);
+/// The least bytes and requests a second that any workload is left. The kernel refuses 1.
+const LEAST: (u64, u64) = (2 * MIN_REQUEST, 2);
+
+/// What the engine has found to watch.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(in crate::daemon) struct Watched {
+    pub disks: Vec<Disk>,
+    /// The batch workloads that are inside no other.
+    pub batch: Vec<Member>,
+    /// The fewest cgroups that hold everything else.
+    pub online: Vec<Cgroup>,
+}
+
+#[derive(Default)]
+struct Contest {
+    limiter: Limiter,
+    /// By batch cgroup id and device: when it last sent IO to this disk that way.
+    users: BTreeMap<(u64, Device), Duration>,
+}
+
+impl Contest {
+    /// The batch workloads that use the disk, and the sum of their levels.
+    fn sharers<'a>(&self, batch: &'a [Member]) -> (Vec<&'a Member>, u64) {
+        let sharers: Vec<_> = batch.iter().filter(|it| self.devices(it).next().is_some()).collect();
+        let levels = sharers.iter().map(|it| level(it)).sum();
+        (sharers, levels)
+    }
+
+    fn devices(&self, member: &Member) -> impl Iterator<Item = Device> {
+        let id = member.cgroup.id;
+        let all = (id, Device(0, 0))..=(id, Device(u32::MAX, u32::MAX));
+        self.users.range(all).map(|((_, device), _)| *device)
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Limits {
+    sampled: Option<(Duration, Counters)>,
+    /// By cgroup id.
+    cgroups: BTreeMap<u64, Counters>,
+    contests: BTreeMap<Device, Contest>,
+    knobs: Knobs,
+}
+
+impl Limits {
+    pub(super) fn tick(&mut self, tick: &Tick) -> Knobs {
+        let Watched { disks, batch, online } = &tick.scene.io;
+        if disks.is_empty() || batch.is_empty() || tick.scene.off.contains_key(&FeatureName::Io) {
+            *self = Self::default();
+            return Knobs::new();
+        }
+        let count = |items: usize| u32::try_from(items).unwrap_or(u32::MAX);
+        let is_due = self.sampled.as_ref().is_none_or(|(at, all)| {
+            let rest =
+                PER_CGROUP * count(batch.len() + online.len()) + PER_DEVICE * count(all.0.len());
+            tick.now >= *at + rest.max(super::TICK / 2)
+        });
+        if is_due {
+            self.sample(tick.now, &tick.scene.io, &tick.scene.config.io);
+        }
+        if is_due || tick.is_new_scene {
+            self.knobs = self.plan(tick);
+        }
+        self.knobs.clone()
+    }
+
+    fn sample(&mut self, now: Duration, watched: &Watched, config: &config::Io) {
+        let Some(all) = Counters::of_disks() else { return };
+        let (length, completed) = match &self.sampled {
+            Some((at, earlier)) => (now.saturating_sub(*at), all.since(earlier)),
+            None => <_>::default(),
+        };
+        let is_busy = watched.disks.iter().any(|disk| completed.0.contains_key(&disk.device));
+        let sent =
+            if is_busy || self.sampled.is_none() { self.sent(watched) } else { <_>::default() };
+        self.sampled = Some((now, all));
+
+        self.contests.retain(|device, _| watched.disks.iter().any(|it| it.device == *device));
+        for disk in watched.disks.iter().filter(|disk| disk.is_timed) {
+            let contest = self.contests.entry(disk.device).or_default();
+            // Not every stacked device passes on who sent a request, so the busiest layer counts.
+            let of = |cgroup: &Cgroup| {
+                let layers = sent.get(&cgroup.id).into_iter();
+                let layers = layers.flat_map(|sent| disk.stack().map(|it| sent.get(it)));
+                layers.fold(Flows::default(), |most, it| merge(most, it, u64::max))
+            };
+            for (member, sent) in
+                watched.batch.iter().filter_map(|it| Some((it, sent.get(&it.cgroup.id)?)))
+            {
+                let used = disk.stack().filter(|device| sent.0.contains_key(device));
+                contest.users.extend(used.map(|device| ((member.cgroup.id, device), now)));
+            }
+            contest.users.retain(|_, at| now < *at + KEEP_PART);
+
+            let (sharers, levels) = contest.sharers(&watched.batch);
+            let sum = |sum, cgroup| merge(sum, of(cgroup), u64::saturating_add);
+            let demands =
+                sharers.iter().map(|it| weight(of(&it.cgroup)).saturating_mul(levels) / level(it));
+            let sample = Sample {
+                length,
+                disk: completed.get(disk.device),
+                online: watched.online.iter().fold(Flows::default(), sum),
+                batch: sharers.iter().map(|it| &it.cgroup).fold(Flows::default(), sum),
+                demand: demands.max().unwrap_or_default(),
+            };
+            contest.limiter.observe(now, &sample, config);
+        }
+    }
+
+    /// By cgroup id: what each has sent since it was last read.
+    fn sent(&mut self, watched: &Watched) -> BTreeMap<u64, Counters> {
+        let cgroups = watched.batch.iter().map(|it| &it.cgroup).chain(&watched.online);
+        let read = cgroups.filter_map(|it| Some((it.id, Counters::of_cgroup(it)?))).collect();
+        let earlier = std::mem::replace(&mut self.cgroups, read);
+        let sent =
+            self.cgroups.iter().filter_map(|(id, now)| Some((*id, now.since(earlier.get(id)?))));
+        sent.filter(|(_, sent)| !sent.0.is_empty()).collect()
+    }
+
+    fn plan(&self, tick: &Tick) -> Knobs {
+        let Watched { disks, batch, .. } = &tick.scene.io;
+        // A device that spans several disks gets the least of their rates.
+        let mut rates = BTreeMap::new();
+        for disk in disks {
+            let Some(contest) = self.contests.get(&disk.device) else { continue };
+            let Some((rate, why)) = contest.limiter.limit(&tick.scene.config.io) else { continue };
+            let (sharers, levels) = contest.sharers(batch);
+            // What is watched can be a pass behind a change of class.
+            let is_batch = |it: &&Member| {
+                tick.scene.members.get(&it.path).is_some_and(|it| it.level.is_some())
+            };
+            for member in sharers.into_iter().filter(is_batch) {
+                let part = (rate / levels * level(member)).max(LEAST.0);
+                for device in contest.devices(member) {
+                    let wish = (part, member, disk, why);
+                    let held = rates.entry((&member.path, device)).or_insert(wish);
+                    if part < held.0 {
+                        *held = wish;
+                    }
+                }
+            }
+        }
+        let mut knobs = Knobs::new();
+        for ((_, device), (bytes, member, disk, why)) in rates {
+            // The kernel takes `u32::MAX` requests to mean no limit.
+            let requests = (bytes / MIN_REQUEST).clamp(LEAST.1, u64::from(u32::MAX - 1));
+            let action =
+                format!("limited its IO on {} to {:.1} MB/s", disk.name, bytes as f64 / 1e6);
+            for (limit, most) in [
+                (IoLimit::Rbps, bytes),
+                (IoLimit::Wbps, bytes),
+                (IoLimit::Riops, requests),
+                (IoLimit::Wiops, requests),
+            ] {
+                let knob = Knob::IoMax(device, limit);
+                let own = tick.owners(&member.cgroup, knob);
+                if own.is_some_and(|own| own.parse::<u64>().ok().is_none_or(|own| most < own)) {
+                    let setting = Setting {
+                        workload: member.path.clone(),
+                        value: most.to_string(),
+                        action: action.clone(),
+                        evidence: why.into(),
+                    };
+                    knobs.insert((member.cgroup.clone(), knob), setting);
+                }
+            }
+        }
+        knobs
+    }
+}
+
+fn level(member: &Member) -> u64 {
+    member.level.map_or(1, |level| level.get().into())
+}

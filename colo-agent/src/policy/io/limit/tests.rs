@@ -1,0 +1,121 @@
+use proptest::prelude::*;
+
+use super::*;
+
+const TICK: Duration = Duration::from_millis(100);
+const MB: u64 = 1_000_000;
+
+/// A disk whose reads slow down tenfold when batch writes more than `knee` bytes a second.
+struct Model {
+    limiter: Limiter,
+    now: Duration,
+    knee: u64,
+    /// In a tick.
+    reads: u64,
+    micros: u64,
+    wants: u64,
+}
+
+impl Model {
+    fn new(knee: u64) -> Self {
+        let (limiter, now) = <_>::default();
+        Self { limiter, now, knee, reads: 100, micros: 500, wants: 4 * knee }
+    }
+
+    fn limit(&self) -> Option<u64> {
+        self.limiter.limit(&<_>::default()).map(|(rate, _)| rate)
+    }
+
+    /// Returns batch's mean rate, and the share of the ticks in which it did harm.
+    fn run(&mut self, seconds: u64) -> (u64, f64) {
+        let (mut sent, mut harmed) = (0, 0.0);
+        for _ in 0..seconds * 10 {
+            let rate = self.wants.min(self.limit().unwrap_or(u64::MAX));
+            let micros = if rate > self.knee { self.micros * 10 } else { self.micros };
+            let (ios, none) = (self.reads, Flow::default());
+            let reads = Flow { ios, bytes: ios * 4096, millis: ios * micros / 1000 };
+            let writes = Flow { ios: (rate / 10).div_ceil(MB), bytes: rate / 10, millis: 0 };
+            let sample = Sample {
+                length: TICK,
+                disk: [reads, writes],
+                online: [reads, none],
+                batch: [none, writes],
+                demand: writes.bytes,
+            };
+            self.now += TICK;
+            self.limiter.observe(self.now, &sample, &<_>::default());
+            sent += writes.bytes;
+            harmed += f64::from(rate > self.knee);
+        }
+        (sent / seconds, harmed / (seconds * 10) as f64)
+    }
+}
+
+#[test]
+fn a_disk_that_online_is_not_using_is_all_batchs() {
+    let mut disk = Model { reads: 0, ..Model::new(50 * MB) };
+    assert_eq!(disk.run(10).0, disk.wants);
+    disk.reads = 100;
+    disk.run(1);
+    assert_eq!(disk.limit(), Some(MB));
+    disk.reads = 0;
+    disk.run(3);
+    assert_eq!(disk.limit(), None);
+}
+
+#[test]
+fn batch_that_does_no_harm_is_left_alone_and_harm_is_answered_with_figures() {
+    let mut disk = Model { wants: 0, ..Model::new(50 * MB) };
+    disk.run(3);
+    disk.wants = 40 * MB;
+    assert_eq!(disk.run(60).0, 40 * MB);
+    disk.wants = 60 * MB;
+    assert!(disk.run(1).1 <= 0.1);
+    let (_, evidence) = disk.limiter.limit(&<_>::default()).unwrap();
+    assert!(evidence.contains("reads took 5.00 ms, against 0.50"), "{evidence}");
+}
+
+#[test]
+fn latency_that_is_not_batchs_doing_becomes_the_new_normal() {
+    let mut disk = Model::new(50 * MB);
+    disk.run(20);
+    disk.micros *= 3;
+    disk.run(30);
+    assert!(disk.run(20).0 > 20 * MB);
+}
+
+#[test]
+fn a_rate_that_batch_does_not_use_is_not_raised() {
+    let mut disk = Model::new(50 * MB);
+    disk.run(1);
+    disk.wants = 3 * MB;
+    disk.run(100);
+    assert!(disk.limit().is_some_and(|rate| (3 * MB..10 * MB).contains(&rate)));
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn batch_settles_below_the_knee(knee in 5 * MB..2000 * MB, micros in 100..5000_u64) {
+        let mut disk = Model { micros, ..Model::new(knee) };
+        disk.run(20);
+        let (rate, harmed) = disk.run(200);
+        prop_assert!(rate > knee / 2 && harmed < 0.02, "{rate} {harmed}");
+    }
+
+    #[test]
+    fn no_counters_take_batch_below_its_floor(
+        samples in proptest::collection::vec((any::<[u64; 4]>(), 0..64_u32, 0..3000_u64), 0..100),
+    ) {
+        let (mut limiter, mut now) = (Limiter::default(), Duration::ZERO);
+        for (figures, shift, length) in samples {
+            let [ios, bytes, millis, demand] = figures.map(|it| it >> shift);
+            let (disk, length) = ([Flow { ios, bytes, millis }; 2], Duration::from_millis(length));
+            now += length;
+            let sample = Sample { length, disk, online: disk, batch: disk, demand };
+            limiter.observe(now, &sample, &<_>::default());
+            prop_assert!(limiter.limit(&<_>::default()).is_none_or(|(rate, _)| rate >= MB));
+        }
+    }
+}

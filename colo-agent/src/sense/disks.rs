@@ -1,0 +1,154 @@
+//! The machine's whole disks, and the device-mapper and RAID devices that rest on each.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt, fs,
+    path::Path,
+    str::FromStr,
+};
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) const SYS_BLOCK: &str = "/sys/block";
+
+/// A block device's number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Device(pub u32, pub u32);
+
+impl FromStr for Device {
+    type Err = std::num::ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (major, minor) = text.split_once(':').unwrap_or((text, ""));
+        Ok(Self(major.parse()?, minor.parse()?))
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.0, self.1)
+    }
+}
+
+/// A device that rests on no other, and so is where workloads meet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Disk {
+    pub name: String,
+    pub device: Device,
+    /// By number: the names of the devices that rest on it or its partitions, at any height.
+    pub above: BTreeMap<Device, String>,
+    /// Whether it has a request queue, without which `io.cost` sees nothing.
+    pub has_queue: bool,
+    /// Whether the kernel times its requests.
+    pub is_timed: bool,
+}
+
+impl Disk {
+    /// Every device through which IO can reach it. The kernel counts a partition's under its disk.
+    pub(crate) fn stack(&self) -> impl Iterator<Item = Device> {
+        [self.device].into_iter().chain(self.above.keys().copied())
+    }
+}
+
+/// By name. A device can vanish between any two reads, and is then left out.
+pub(crate) fn find(sys_block: &Path) -> Vec<Disk> {
+    let read = |name: &str, file: &str| {
+        fs::read_to_string(sys_block.join(name).join(file)).unwrap_or_default().trim().to_owned()
+    };
+    let below: BTreeMap<_, _> = entries(sys_block)
+        .map(|name| {
+            let slaves = sys_block.join(&name).join("slaves");
+            let wholes = entries(&slaves).filter_map(|slave| whole(&slaves.join(slave)));
+            (name, wholes.collect::<BTreeSet<_>>())
+        })
+        .collect();
+    let is_storage = |name: &str| {
+        let is_image = || name.starts_with("loop") && read(name, "ro") == "1";
+        !["ram", "zram"].iter().any(|memory| name.starts_with(memory))
+            && read(name, "size") != "0"
+            && read(name, "hidden") != "1"
+            && !is_image()
+    };
+    let lowest = below.iter().filter(|(name, slaves)| slaves.is_empty() && is_storage(name));
+    let mut disks: BTreeMap<_, _> = lowest
+        .filter_map(|(name, _)| {
+            let disk = Disk {
+                name: name.clone(),
+                device: read(name, "dev").parse().ok()?,
+                above: BTreeMap::new(),
+                has_queue: sys_block.join(name).join("mq").exists(),
+                is_timed: read(name, "queue/iostats") != "0",
+            };
+            Some((name, disk))
+        })
+        .collect();
+    for (name, slaves) in below.iter().filter(|(_, slaves)| !slaves.is_empty()) {
+        let Ok(device) = read(name, "dev").parse() else { continue };
+        let (mut unseen, mut seen) = (Vec::from_iter(slaves), BTreeSet::new());
+        while let Some(slave) = unseen.pop() {
+            if let Some(disk) = disks.get_mut(slave) {
+                disk.above.insert(device, name.clone());
+            } else if seen.insert(slave) {
+                unseen.extend(below.get(slave).into_iter().flatten());
+            }
+        }
+    }
+    disks.into_values().collect()
+}
+
+fn entries(dir: &Path) -> impl Iterator<Item = String> + use<> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().into_string().ok())
+}
+
+/// The name of the device that `link` points to or, if that is a partition, of its disk.
+fn whole(link: &Path) -> Option<String> {
+    let dir = link.canonicalize().ok()?;
+    let dir = if dir.join("partition").exists() { dir.parent()? } else { &dir };
+    Some(dir.file_name()?.to_str()?.to_owned())
+}
+
+#[cfg(test)]
+impl Disk {
+    pub(crate) fn sample(name: &str, minor: u32) -> Self {
+        let (name, device) = (name.into(), Device(8, minor));
+        Self { name, device, above: BTreeMap::new(), has_queue: true, is_timed: true }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn disks_are_found_behind_partitions_raid_and_lvm() {
+        let root = tempfile::tempdir().unwrap();
+        let write = |file: &str, text: &str| {
+            let path = root.path().join(file);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        };
+        let names = ["sda", "sdb", "sdc", "md0", "dm-0", "dm-1", "zram0", "loop0", "loop1"];
+        for (minor, name) in names.iter().enumerate() {
+            write(&format!("{name}/dev"), &format!("8:{minor}\n"));
+        }
+        write("sda/sda2/partition", "2\n");
+        write("sdc/queue/iostats", "0\n");
+        write("loop0/size", "0\n");
+        write("loop1/ro", "1\n");
+        for (upper, lower) in
+            [("md0", "sda/sda2"), ("md0", "sdb"), ("dm-0", "md0"), ("dm-1", "sdb")]
+        {
+            let (slaves, lower) = (root.path().join(upper).join("slaves"), root.path().join(lower));
+            fs::create_dir_all(&slaves).unwrap();
+            std::os::unix::fs::symlink(&lower, slaves.join(lower.file_name().unwrap())).unwrap();
+        }
+        let found = find(root.path()).into_iter().map(|disk| {
+            format!("{} {} {:?}", disk.name, disk.is_timed, Vec::from_iter(disk.above.values()))
+        });
+        assert_eq!(
+            found.collect::<Vec<_>>(),
+            [r#"sda true ["md0", "dm-0"]"#, r#"sdb true ["md0", "dm-0", "dm-1"]"#, "sdc false []"]
+        );
+    }
+}

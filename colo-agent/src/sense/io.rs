@@ -1,0 +1,151 @@
+//! The io controller, and the counters of disks and cgroups.
+
+use std::collections::BTreeMap;
+
+use super::disks::Device;
+use crate::cgroup::{Cgroup, Hierarchies};
+
+const SECTOR: u64 = 512;
+
+/// What the kernel offers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Controller {
+    Missing,
+    /// It is `blkio`, on cgroup v1.
+    V1,
+    V2 {
+        has_memory: bool,
+    },
+}
+
+impl Controller {
+    pub(crate) fn find(hierarchies: &Hierarchies) -> Self {
+        let root = hierarchies.unified.clone().and_then(Cgroup::at);
+        let has = |root: &Cgroup, controller| root.lists("cgroup.controllers", controller);
+        match root.filter(|root| has(root, "io")) {
+            Some(root) => Self::V2 { has_memory: has(&root, "memory") },
+            None if hierarchies.cpu_v1.is_some() => Self::V1,
+            None => Self::Missing,
+        }
+    }
+}
+
+/// IO in one direction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Flow {
+    pub ios: u64,
+    pub bytes: u64,
+    /// The sum of their latencies. Only a disk has it.
+    pub millis: u64,
+}
+
+impl Flow {
+    pub(crate) fn merge(self, other: Self, how: fn(u64, u64) -> u64) -> Self {
+        Self {
+            ios: how(self.ios, other.ios),
+            bytes: how(self.bytes, other.bytes),
+            millis: how(self.millis, other.millis),
+        }
+    }
+}
+
+/// Reads, then writes.
+pub(crate) type Flows = [Flow; 2];
+
+pub(crate) fn merge(one: Flows, other: Flows, how: fn(u64, u64) -> u64) -> Flows {
+    [0, 1].map(|direction| one[direction].merge(other[direction], how))
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Counters(pub BTreeMap<Device, Flows>);
+
+impl Counters {
+    /// What every device has completed.
+    pub(crate) fn of_disks() -> Option<Self> {
+        std::fs::read_to_string("/proc/diskstats").ok().map(|text| Self::parse_diskstats(&text))
+    }
+
+    /// What a cgroup and those below it have sent. `None` if it lacks the controller.
+    pub(crate) fn of_cgroup(cgroup: &Cgroup) -> Option<Self> {
+        cgroup.read("io.stat").map(|text| Self::parse_io_stat(&text))
+    }
+
+    fn parse_diskstats(text: &str) -> Self {
+        let line = |line: &str| {
+            let mut words = line.split_whitespace();
+            let device = Device(words.next()?.parse().ok()?, words.next()?.parse().ok()?);
+            let mut numbers = words.skip(1).map(|word| word.parse::<u64>().ok());
+            let mut flow = || {
+                let (ios, sectors, millis) = (numbers.next()??, numbers.nth(1)??, numbers.next()??);
+                Some(Flow { ios, bytes: sectors.saturating_mul(SECTOR), millis })
+            };
+            Some((device, [flow()?, flow()?]))
+        };
+        Self(text.lines().filter_map(line).collect())
+    }
+
+    fn parse_io_stat(text: &str) -> Self {
+        let line = |line: &str| {
+            // A device with no IO has no figures, and some kernels then leave out its newline too.
+            let device = line.split(' ').map_while(|word| word.parse().ok()).last()?;
+            let figure = |key| field(line, key)?.parse().ok();
+            let flow =
+                |ios, bytes| Some(Flow { ios: figure(ios)?, bytes: figure(bytes)?, millis: 0 });
+            Some((device, [flow("rios", "rbytes")?, flow("wios", "wbytes")?]))
+        };
+        Self(text.lines().filter_map(line).collect())
+    }
+
+    /// Only the devices that had any IO. A counter that has wrapped or been reset gives none.
+    pub(crate) fn since(&self, earlier: &Self) -> Self {
+        let changes = self
+            .0
+            .iter()
+            .map(|(device, now)| (*device, merge(*now, earlier.get(*device), u64::saturating_sub)));
+        Self(changes.filter(|(_, flows)| *flows != Flows::default()).collect())
+    }
+
+    pub(crate) fn get(&self, device: Device) -> Flows {
+        self.0.get(&device).copied().unwrap_or_default()
+    }
+}
+
+/// The value of one of a line's `key=value` words.
+pub(crate) fn field<'a>(line: &'a str, key: &str) -> Option<&'a str> {
+    line.split(' ').find_map(|word| word.strip_prefix(key)?.strip_prefix('='))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn counters_are_found_among_other_fields(figures: [u32; 6], new in "( [a-q.]{1,6}=[0-9])*") {
+            let [rios, rsectors, rms, wios, wsectors, wms] = figures.map(u64::from);
+            let (rbytes, wbytes) = (rsectors * SECTOR, wsectors * SECTOR);
+            let expected = |rms, wms| {
+                let reads = Flow { ios: rios, bytes: rbytes, millis: rms };
+                let writes = Flow { ios: wios, bytes: wbytes, millis: wms };
+                Counters([(Device(8, 16), [reads, writes])].into())
+            };
+            let text = format!("   8  16 sdb {rios} 7 {rsectors} {rms} {wios} 7 {wsectors} {wms} 0 1\n");
+            prop_assert_eq!(Counters::parse_diskstats(&text), expected(rms, wms));
+            let text = format!(
+                "8:0 \n7:1 8:16 rbytes={rbytes} wbytes={wbytes} rios={rios} wios={wios} dios=0{new}"
+            );
+            prop_assert_eq!(Counters::parse_io_stat(&text), expected(0, 0));
+        }
+
+        #[test]
+        fn other_text_gives_no_change(text in "[0-9a-z:= \n]{0,80}") {
+            for counters in [Counters::parse_diskstats(&text), Counters::parse_io_stat(&text)] {
+                prop_assert_eq!(counters.since(&counters), Counters::default());
+            }
+        }
+    }
+}

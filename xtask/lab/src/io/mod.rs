@@ -1,0 +1,189 @@
+//! Online reads beside batch writes, by fio, on a virtual disk that has a limit.
+
+mod tests;
+
+use std::{
+    fs,
+    process::{Command, Stdio},
+    thread,
+    time::Duration,
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::fixture::{Agent, Cgroup, Output, Place, Process, Undo, now, wait_until};
+
+const NAME: &str = "nullb0";
+const PATH: &str = "/dev/nullb0";
+pub const DISK_BYTES_A_SECOND: f64 = 100.0 * 1024.0 * 1024.0;
+/// The rate-limited disk, as a measurement of it would give.
+const MODEL: &str = "[io.models]\nnullb0 = \"rbps=104857600 rseqiops=25600 rrandiops=25600 \
+                     wbps=104857600 wseqiops=25600 wrandiops=25600\"\n";
+/// How long Colo is given to notice, where a figure leaves that out.
+pub const ONSET: Duration = Duration::from_secs(2);
+
+/// What holds a disk back. Each request takes half a millisecond.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Limit {
+    /// 100 MiB/s, as a cloud volume has a rate.
+    Rate,
+    /// It serves two requests of up to 32 KiB at a time.
+    Queue,
+}
+
+/// The kernel's null_blk, which keeps no data.
+struct Disk {
+    _removal: Undo,
+}
+
+impl Disk {
+    fn new(limit: Limit) -> Result<Self> {
+        let dir = format!("/sys/kernel/config/nullb/{NAME}");
+        let limit = match limit {
+            Limit::Rate => "echo 100 > mbps",
+            Limit::Queue => "echo 2 > hw_queue_depth; echo 64 > max_sectors",
+        };
+        let removal = Undo::after(
+            format!(
+                "modprobe null_blk nr_devices=0; mount -t configfs none /sys/kernel/config
+                 mkdir {dir}; cd {dir}; {limit}
+                 echo 4096 > size; echo 2 > irqmode; echo 500000 > completion_nsec; echo 1 > power
+                 echo none > /sys/block/{NAME}/queue/scheduler"
+            ),
+            format!("echo 0 > {dir}/power; rmdir {dir}; umount /sys/kernel/config"),
+        )?;
+        Ok(Self { _removal: removal })
+    }
+
+    fn read(&self, file: &str) -> Result<String> {
+        Ok(fs::read_to_string(format!("/sys/block/{NAME}/{file}"))?.trim().to_owned())
+    }
+
+    fn written(&self) -> Result<f64> {
+        let stat = self.read("stat")?;
+        let sectors: f64 = stat.split_whitespace().nth(6).context("no sectors written")?.parse()?;
+        Ok(sectors * 512.0)
+    }
+
+    /// The bytes a second that are written during `action`, and its outcome.
+    fn writes_during<T>(&self, action: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {
+        let (start, before) = (now(), self.written()?);
+        let outcome = action()?;
+        Ok(((self.written()? - before) / (now() - start).as_secs_f64(), outcome))
+    }
+
+    fn write_rate(&self, seconds: u64) -> Result<f64> {
+        let wait = || {
+            thread::sleep(Duration::from_secs(seconds));
+            Ok(())
+        };
+        Ok(self.writes_during(wait)?.0)
+    }
+
+    /// Returns once the writes reach the disk. They go to the second GiB of `device`.
+    fn start_writer(&self, cgroup: &Cgroup, device: &str, buffered: bool) -> Result<Process> {
+        let how = if buffered { "--ioengine=psync" } else { "--ioengine=libaio --direct=1" };
+        let job = format!("--rw=write --bs=1M --iodepth=16 --offset=1G --runtime=1h {how}");
+        let before = self.written()?;
+        let writer = Process::spawn(&mut fio(cgroup, device, &job)?)?;
+        wait_until("batch is writing", || Ok(self.written()? > before + 2e7))?;
+        Ok(writer)
+    }
+}
+
+fn fio(cgroup: &Cgroup, device: &str, job: &str) -> Result<Command> {
+    let mut command = Command::new("fio");
+    command.args(["--name=job", "--thread", "--time_based", "--size=1G", "--invalidate=0"]);
+    command.args(["--clocksource=clock_gettime", &format!("--filename={device}")]);
+    command.args(job.split(' ')).stdout(Stdio::null());
+    Place::from(cgroup).apply(&mut command)?;
+    Ok(command)
+}
+
+/// A thousand reads a second, at random times and places.
+fn reader(cgroup: &Cgroup, device: &str, seconds: u64) -> Result<Command> {
+    let job = format!(
+        "--rw=randread --bs=4k --direct=1 --ioengine=libaio --iodepth=32 --rate_iops=1000 \
+         --rate_process=poisson --norandommap --runtime={seconds} --write_lat_log=/tmp/reads"
+    );
+    fio(cgroup, device, &job)
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Reads {
+    pub p99: Duration,
+    /// Of those after the [`ONSET`].
+    pub settled_p99: Duration,
+    pub per_second: f64,
+}
+
+fn read(cgroup: &Cgroup, device: &str, seconds: u64) -> Result<Reads> {
+    Output::of(&mut reader(cgroup, device, seconds)?)?.success()?;
+    let mut reads = Vec::new();
+    for line in fs::read_to_string("/tmp/reads_lat.1.log")?.lines() {
+        let mut fields = line.split(", ");
+        let mut next = || anyhow::Ok(fields.next().context("a short line in fio's log")?.parse()?);
+        reads.push((Duration::from_millis(next()?), Duration::from_nanos(next()?)));
+    }
+    reads.sort_by_key(|(_, latency)| *latency);
+    let p99 = |from: Duration| {
+        let later: Vec<_> = reads.iter().filter(|(at, _)| *at >= from).collect();
+        ensure!(!later.is_empty(), "fio completed no read");
+        Ok(later[later.len() * 99 / 100].1)
+    };
+    let per_second = reads.len() as f64 / seconds as f64;
+    Ok(Reads { p99: p99(Duration::ZERO)?, settled_p99: p99(ONSET)?, per_second })
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Case {
+    Alone,
+    Nothing,
+    /// `io.cost` on the kernel's own model, and weights, with no agent left to limit batch.
+    BuiltinCost,
+    Colo,
+    /// With the disk's cost model in the config.
+    ColoWithModel,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Params {
+    pub case: Case,
+    pub limit: Limit,
+    pub buffered: bool,
+    pub seconds: u64,
+}
+
+/// Rates are batch's, in bytes a second.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub reads: Reads,
+    pub before: f64,
+    pub beside: f64,
+    /// From three seconds after the last read.
+    pub after: f64,
+}
+
+/// Batch has filled the disk by the time that online starts. Needs the virtual clock.
+pub fn measure(Params { case, limit, buffered, seconds }: Params) -> Result<Run> {
+    let disk = Disk::new(limit)?;
+    let (batch, online) = (Cgroup::new("batch")?, Cgroup::new("online")?);
+    let start = |io: &str| Agent::start(&format!("{io}{}", batch.batch_rule()));
+    let _agent = match case {
+        Case::Alone | Case::Nothing => None,
+        Case::BuiltinCost => {
+            start("[io.models]\nnullb0 = \"builtin\"\n")?.kill()?;
+            None
+        }
+        Case::Colo => Some(start("")?),
+        Case::ColoWithModel => Some(start(MODEL)?),
+    };
+    let writer = (case != Case::Alone).then(|| disk.start_writer(&batch, PATH, buffered));
+    let _writer = writer.transpose()?;
+    let before = disk.write_rate(3)?;
+    let (beside, reads) = disk.writes_during(|| read(&online, PATH, seconds))?;
+    thread::sleep(Duration::from_secs(3));
+    Ok(Run { reads, before, beside, after: disk.write_rate(3)? })
+}
+crate::scenario!(measure);

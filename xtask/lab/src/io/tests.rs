@@ -1,0 +1,93 @@
+//! Batch yields a disk that online is using, has all of any other, and gets its own settings back.
+
+use std::{fs, thread, time::Duration};
+
+use anyhow::{Result, ensure};
+
+use super::{DISK_BYTES_A_SECOND, Disk, Limit, MODEL, PATH, fio, read, reader};
+use crate::{
+    agent::{feature, find, workload},
+    fixture::{Agent, Cgroup, Machine, Process, Undo, agent::colo_json, colo, wait_until},
+    test,
+};
+
+fn assert_mentions(text: &str, phrases: &[&str]) -> Result<()> {
+    phrases.iter().try_for_each(|phrase| {
+        ensure!(text.contains(phrase), "no `{phrase}` in:\n{text}");
+        Ok(())
+    })
+}
+
+fn writeback_through_a_volume_yields_and_no_limit_outlasts_the_agent() -> Result<()> {
+    let disk = Disk::new(Limit::Rate)?;
+    let _volume = Undo::after(
+        format!(
+            "modprobe dm_mod; dmsetup create lab --noudevsync --table '0 8388608 linear {PATH} 0'"
+        ),
+        "dmsetup remove --noudevsync --retry lab",
+    )?;
+    let (batch, online) = (Cgroup::new("jobs/batch")?, Cgroup::new("online")?);
+    let before = Machine::snapshot()?;
+    let alone = read(&online, PATH, 3)?.settled_p99;
+    let agent = Agent::start(&batch.batch_rule())?;
+    let _writer = disk.start_writer(&batch, "/dev/dm-0", true)?;
+    let rate = disk.write_rate(1)?;
+    ensure!(rate > DISK_BYTES_A_SECOND * 0.8, "batch alone wrote {rate} bytes a second");
+    let check = find(&colo_json("doctor")?["checks"], "name", "io: nullb0")?;
+    assert_mentions(&check.to_string(), &["enforced", "behind dm-0"])?;
+
+    let protected = read(&online, PATH, 5)?.settled_p99;
+    ensure!(protected < alone * 2, "a p99 of {protected:?}, against {alone:?} alone");
+    assert_mentions(&agent.cli("events")?, &["limited its IO on nullb0", "online is using"])?;
+    wait_until("batch has the disk back", || Ok(batch.read("io.max")?.is_empty()))?;
+    agent.cli("off io")?;
+    let control = read(&online, PATH, 3)?.settled_p99;
+    ensure!(control > alone * 5, "the control shows no harm: {control:?} against {alone:?}");
+    agent.cli("on io")?;
+
+    let _reader = Process::spawn(&mut reader(&online, PATH, 3600)?)?;
+    let device = disk.read("dev")?;
+    wait_until("batch is limited on the disk", || Ok(batch.read("io.max")?.contains(&device)))?;
+    wait_until("status shows it", || Ok(workload(&batch)?.to_string().contains("limited its IO")))?;
+    batch.write("io.max", format!("{device} rbps=200000 wbps=900000000"))?;
+    thread::sleep(Duration::from_secs(1));
+    let held = batch.read("io.max")?;
+    ensure!(held.contains("rbps=200000 ") && !held.contains("wbps=900000000"), "{held}");
+    agent.kill()?;
+    let owners = format!("{device} rbps=200000 wbps=900000000 riops=max wiops=max");
+    wait_until("only the owner's limit is left", || Ok(batch.read("io.max")? == owners))?;
+    batch.write("io.max", format!("{device} rbps=max wbps=max"))?;
+    colo("restore")?.success()?;
+    before.assert_unchanged()
+}
+test!(writeback_through_a_volume_yields_and_no_limit_outlasts_the_agent, virtual_clock());
+
+fn weights_outlast_the_agent_and_the_cost_settings_come_back() -> Result<()> {
+    let disk = Disk::new(Limit::Rate)?;
+    let (batch, online) = (Cgroup::new("batch")?, Cgroup::new("online")?);
+    // The kernel keeps a line for a disk from its first such write, whatever is written later.
+    fs::write("/sys/fs/cgroup/io.cost.qos", format!("{} enable=0", disk.read("dev")?))?;
+    let (before, wbt) = (Machine::snapshot()?, disk.read("queue/wbt_lat_usec")?);
+    let dry_run =
+        Agent::start_with(&format!("{MODEL}{}", batch.batch_rule()), &["--dry-run"], &online)?;
+    assert_mentions(&dry_run.cli("events")?, &["would have turned io.cost on"])?;
+    before.assert_unchanged()?;
+    dry_run.stop()?;
+
+    let agent = Agent::start(&format!("{MODEL}{}", batch.batch_rule()))?;
+    assert_mentions(&feature(&agent, "io")?.to_string(), &["enforced", "io.cost and io.max"])?;
+    agent.kill()?;
+    let _writer = disk.start_writer(&batch, PATH, false)?;
+    let alone = disk.write_rate(1)? / DISK_BYTES_A_SECOND;
+    ensure!(alone > 0.7, "batch alone had {alone:.2} of the disk");
+    let job = "--rw=read --bs=1M --direct=1 --ioengine=libaio --iodepth=8 --runtime=1h";
+    let _reader = Process::spawn(&mut fio(&online, PATH, job)?)?;
+    wait_until("batch yields", || Ok(disk.write_rate(1)? < DISK_BYTES_A_SECOND * 0.1))?;
+
+    colo("restore")?.success()?;
+    let control = disk.write_rate(2)? / DISK_BYTES_A_SECOND;
+    ensure!(control > 0.25, "the control shows no contest: batch had {control:.2} of the disk");
+    ensure!(disk.read("queue/wbt_lat_usec")? == wbt, "writeback throttling did not come back");
+    before.assert_unchanged()
+}
+test!(weights_outlast_the_agent_and_the_cost_settings_come_back, virtual_clock());
