@@ -23,7 +23,10 @@ const MODEL: &str = "[io.models]\nnullb0 = \"rbps=104857600 rseqiops=25600 rrand
 /// How long Colo is given to notice, where a figure leaves that out.
 pub const ONSET: Duration = Duration::from_secs(2);
 
-/// What holds a disk back. Each request takes half a millisecond.
+/// How long the disk takes over a request that does not have to wait.
+const LATENCY: Duration = Duration::from_micros(500);
+
+/// What holds a disk back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Limit {
     /// 100 MiB/s, as a cloud volume has a rate.
@@ -40,6 +43,7 @@ struct Disk {
 impl Disk {
     fn new(limit: Limit) -> Result<Self> {
         let dir = format!("/sys/kernel/config/nullb/{NAME}");
+        let nanos = LATENCY.as_nanos();
         let limit = match limit {
             Limit::Rate => "echo 100 > mbps",
             Limit::Queue => "echo 2 > hw_queue_depth; echo 64 > max_sectors",
@@ -48,7 +52,7 @@ impl Disk {
             format!(
                 "modprobe null_blk nr_devices=0; mount -t configfs none /sys/kernel/config
                  mkdir {dir}; cd {dir}; {limit}
-                 echo 4096 > size; echo 2 > irqmode; echo 500000 > completion_nsec; echo 1 > power
+                 echo 4096 > size; echo 2 > irqmode; echo {nanos} > completion_nsec; echo 1 > power
                  echo none > /sys/block/{NAME}/queue/scheduler"
             ),
             format!("echo 0 > {dir}/power; rmdir {dir}; umount /sys/kernel/config"),
@@ -90,6 +94,11 @@ impl Disk {
         wait_until("batch is writing", || Ok(self.written()? > before + 2e7))?;
         Ok(writer)
     }
+}
+
+/// Reins on batch's CPU would slow its writes too, and hide what `[io]` does.
+fn config(io: &str, batch: &Cgroup) -> String {
+    format!("[interference]\nenabled = false\n{io}{}", batch.batch_rule())
 }
 
 fn fio(cgroup: &Cgroup, device: &str, job: &str) -> Result<Command> {
@@ -169,7 +178,7 @@ pub struct Run {
 pub fn measure(Params { case, limit, buffered, seconds }: Params) -> Result<Run> {
     let disk = Disk::new(limit)?;
     let (batch, online) = (Cgroup::new("batch")?, Cgroup::new("online")?);
-    let start = |io: &str| Agent::start(&format!("{io}{}", batch.batch_rule()));
+    let start = |io: &str| Agent::start(&config(io, &batch));
     let _agent = match case {
         Case::Alone | Case::Nothing => None,
         Case::BuiltinCost => {

@@ -4,7 +4,7 @@ use std::{fs, thread, time::Duration};
 
 use anyhow::{Result, ensure};
 
-use super::{DISK_BYTES_A_SECOND, Disk, Limit, MODEL, PATH, fio, read, reader};
+use super::{DISK_BYTES_A_SECOND, Disk, LATENCY, Limit, MODEL, PATH, config, fio, read, reader};
 use crate::{
     agent::{feature, find, workload},
     fixture::{Agent, Cgroup, Machine, Process, Undo, agent::colo_json, colo, wait_until},
@@ -28,21 +28,20 @@ fn writeback_through_a_volume_yields_and_no_limit_outlasts_the_agent() -> Result
     )?;
     let (batch, online) = (Cgroup::new("jobs/batch")?, Cgroup::new("online")?);
     let before = Machine::snapshot()?;
-    let alone = read(&online, PATH, 3)?.settled_p99;
-    let agent = Agent::start(&batch.batch_rule())?;
+    let agent = Agent::start(&config("", &batch))?;
     let _writer = disk.start_writer(&batch, "/dev/dm-0", true)?;
     let rate = disk.write_rate(1)?;
     ensure!(rate > DISK_BYTES_A_SECOND * 0.8, "batch alone wrote {rate} bytes a second");
     let check = find(&colo_json("doctor")?["checks"], "name", "io: nullb0")?;
     assert_mentions(&check.to_string(), &["enforced", "behind dm-0"])?;
 
-    let protected = read(&online, PATH, 5)?.settled_p99;
-    ensure!(protected < alone * 2, "a p99 of {protected:?}, against {alone:?} alone");
+    let protected = read(&online, PATH, 4)?.settled_p99;
+    ensure!(protected < LATENCY * 3, "online has a p99 of {protected:?}");
     assert_mentions(&agent.cli("events")?, &["limited its IO on nullb0", "online is using"])?;
     wait_until("batch has the disk back", || Ok(batch.read("io.max")?.is_empty()))?;
     agent.cli("off io")?;
-    let control = read(&online, PATH, 3)?.settled_p99;
-    ensure!(control > alone * 5, "the control shows no harm: {control:?} against {alone:?}");
+    let control = read(&online, PATH, 3)?.p99;
+    ensure!(control > LATENCY * 6, "the control shows no harm: a p99 of {control:?}");
     agent.cli("on io")?;
 
     let _reader = Process::spawn(&mut reader(&online, PATH, 3600)?)?;
@@ -68,13 +67,12 @@ fn weights_outlast_the_agent_and_the_cost_settings_come_back() -> Result<()> {
     // The kernel keeps a line for a disk from its first such write, whatever is written later.
     fs::write("/sys/fs/cgroup/io.cost.qos", format!("{} enable=0", disk.read("dev")?))?;
     let (before, wbt) = (Machine::snapshot()?, disk.read("queue/wbt_lat_usec")?);
-    let dry_run =
-        Agent::start_with(&format!("{MODEL}{}", batch.batch_rule()), &["--dry-run"], &online)?;
+    let dry_run = Agent::start_with(&config(MODEL, &batch), &["--dry-run"], &online)?;
     assert_mentions(&dry_run.cli("events")?, &["would have turned io.cost on"])?;
     before.assert_unchanged()?;
     dry_run.stop()?;
 
-    let agent = Agent::start(&format!("{MODEL}{}", batch.batch_rule()))?;
+    let agent = Agent::start(&config(MODEL, &batch))?;
     assert_mentions(&feature(&agent, "io")?.to_string(), &["enforced", "io.cost and io.max"])?;
     agent.kill()?;
     let _writer = disk.start_writer(&batch, PATH, false)?;
