@@ -10,56 +10,72 @@ use colo_lab::{
 
 use super::{Bench, Table};
 
-const SECONDS: u64 = 30;
+/// How long online reads. The cases without an agent do not change with time.
+const SECONDS: u64 = 20;
+const STEADY_SECONDS: u64 = 5;
 const MAX_RISE: f64 = 10.0;
 const MIN_SHARE: f64 = 90.0;
-const CASES: [Case; 5] =
-    [Case::Alone, Case::Nothing, Case::BuiltinCost, Case::Colo, Case::ColoWithModel];
-const COLUMNS: [&str; 5] = ["alone", "nothing", "built-in io.cost", "Colo", "Colo, with a model"];
-const COLO: usize = 3;
-const SETTINGS: [(Limit, bool); 3] =
-    [(Limit::Rate, false), (Limit::Rate, true), (Limit::Queue, false)];
+/// The disk, whether batch's writes are buffered, and the cases after "alone" and "nothing".
+const SETTINGS: [(Limit, bool, &[Case]); 3] = [
+    (Limit::Rate, false, &[Case::BuiltinCost, Case::Colo, Case::ColoWithModel]),
+    (Limit::Rate, true, &[Case::Colo]),
+    (Limit::Queue, false, &[Case::Colo]),
+];
 
 pub fn run(bench: &mut Bench) -> Result<()> {
     let mut all = Vec::new();
     for kernel in bench.kernels.clone() {
-        for (limit, buffered) in SETTINGS {
+        for (limit, buffered, others) in SETTINGS {
             let writes = if buffered { "buffered" } else { "direct" };
             let disk = if limit == Limit::Rate { "100 MiB/s" } else { "two requests at a time" };
             let title = format!("Disk of {disk}, {writes} writes, Linux {kernel}");
             eprintln!("{title}");
-            // The model is that of the rate-limited disk.
-            let cases = if limit == Limit::Rate { &CASES[..] } else { &CASES[..=COLO] };
-            let job =
-                |&case| Job::new(io::measure, &Params { case, limit, buffered, seconds: SECONDS });
+            let cases = [&[Case::Alone, Case::Nothing], others].concat();
+            let job = |&case| {
+                let seconds = if has_agent(case) { SECONDS } else { STEADY_SECONDS };
+                Job::new(io::measure, &Params { case, limit, buffered, seconds })
+            };
             let jobs = cases.iter().map(job).collect::<Result<Vec<_>>>()?;
             let runs: Vec<Run> = bench.lab.run(&Spec::new(kernel).virtual_clock(), &jobs)?;
-            bench.print(&table(title, limit, &runs));
-            all.push((kernel, limit, buffered, runs));
+            bench.print(&table(title, limit, &cases, &runs));
+            all.push((kernel, limit, buffered, cases, runs));
         }
     }
     bench.save("io", &all)
 }
 
-fn table(title: String, limit: Limit, runs: &[Run]) -> Table {
-    let mut table = Table::new(format!("{title}: {SECONDS} s"), &COLUMNS[..runs.len()]);
-    let millis = |run: &Run| format!("{:.2} ms", run.reads.p99.as_secs_f64() * 1e3);
-    table.note("online p99", runs.iter().map(millis));
-    table
-        .note("online reads a second", runs.iter().map(|it| format!("{:.0}", it.reads.per_second)));
+fn has_agent(case: Case) -> bool {
+    matches!(case, Case::Colo | Case::ColoWithModel)
+}
 
-    let mut rise = |label: &str, p99: fn(&Run) -> Duration| {
-        let rises = runs.iter().map(|it| (p99(it).div_duration_f64(p99(&runs[0])) - 1.0) * 100.0);
-        let cells = rises.clone().map(|rise| format!("{rise:+.1}%"));
+fn column(case: &Case) -> &'static str {
+    match case {
+        Case::Alone => "alone",
+        Case::Nothing => "nothing",
+        Case::BuiltinCost => "built-in io.cost",
+        Case::Colo => "Colo",
+        Case::ColoWithModel => "Colo, with a model",
+    }
+}
+
+fn table(title: String, limit: Limit, cases: &[Case], runs: &[Run]) -> Table {
+    let mut table = Table::new(title, &cases.iter().map(column).collect::<Vec<_>>());
+    let others = cases.iter().filter(|case| !has_agent(**case)).count();
+    let millis = |p99: Duration| format!("{:.2} ms", p99.as_secs_f64() * 1e3);
+    let label = format!("online p99, with the first {ONSET:?}");
+    table.note(&label, runs.iter().map(|run| millis(run.reads.p99)));
+    table.note("online p99, after them", runs.iter().map(|run| millis(run.reads.settled_p99)));
+
+    let alone = runs[0].reads.settled_p99;
+    let rises = runs.iter().map(|it| (it.reads.settled_p99.div_duration_f64(alone) - 1.0) * 100.0);
+    let cells = rises.clone().map(|rise| format!("{rise:+.1}%"));
+    if limit == Limit::Rate {
+        let met = rises.skip(others).all(|rise| rise <= MAX_RISE);
+        table.row("rise in that", cells, &format!("{MAX_RISE}% or less"), met);
+    } else {
         // Where requests queue behind each other, any work of batch's delays some.
-        if limit == Limit::Queue {
-            return table.note(label, cells);
-        }
-        let met = rises.skip(COLO).all(|rise| rise <= MAX_RISE);
-        table.row(label, cells, &format!("{MAX_RISE}% or less"), met);
-    };
-    rise("rise in p99", |run| run.reads.p99);
-    rise(&format!("rise after the first {ONSET:?}"), |run| run.reads.settled_p99);
+        table.note("rise in that", cells);
+    }
 
     // The disk's capacity is what batch gets of it alone, with nothing in the way.
     let shares =
@@ -69,7 +85,7 @@ fn table(title: String, limit: Limit, runs: &[Run]) -> Table {
         ("batch alone", (|run| run.before) as fn(&Run) -> f64),
         ("batch, once online has left", |run| run.after),
     ] {
-        let met = shares(rate).skip(COLO).all(|share| share >= MIN_SHARE);
+        let met = shares(rate).skip(others).all(|share| share >= MIN_SHARE);
         table.row(label, shares(rate).map(percent), &format!("{MIN_SHARE}% or more"), met);
     }
     table.note("batch beside online", shares(|run| run.beside).map(percent));

@@ -27,6 +27,9 @@ const DRAIN: Duration = Duration::from_secs(3);
 /// Online is using a disk after IO in this many samples, and until a gap of this length.
 const SAMPLES_OF_USE: u32 = 3;
 const GAP: Duration = Duration::from_secs(2);
+/// So many reads in one sample are use at once. Writes in a burst are mostly writeback, for which
+/// nobody waits.
+const READS_OF_USE: u64 = 16;
 /// Latency is averaged until there is this much to go on. The kernel counts whole milliseconds.
 const ENOUGH: Flow = Flow { ios: 16, bytes: 0, millis: 10 };
 const LONGEST_WINDOW: Duration = Duration::from_secs(1);
@@ -86,9 +89,9 @@ impl Lane {
         self.used.0 >= SAMPLES_OF_USE
     }
 
-    fn note_use(&mut self, now: Duration, online: Flow) {
-        if online.ios > 0 {
-            self.used = (self.used.0.saturating_add(1), now);
+    fn note_use(&mut self, now: Duration, samples: u32) {
+        if samples > 0 {
+            self.used = (self.used.0.saturating_add(samples), now);
         } else if now > self.used.1 + GAP {
             (self.used.0, self.window, self.length, self.load) = <_>::default();
         }
@@ -168,7 +171,9 @@ impl Limiter {
             self.hold.as_ref().is_some_and(|hold| hold.rung == 0 && now > hold.since + DRAIN);
         let mut verdicts = [None; 2];
         for (direction, lane) in self.lanes.iter_mut().enumerate() {
-            lane.note_use(now, sample.online[direction]);
+            let ios = sample.online[direction].ios;
+            let is_plain = direction == 0 && ios >= READS_OF_USE;
+            lane.note_use(now, if is_plain { SAMPLES_OF_USE } else { u32::from(ios > 0) });
             if lane.is_used() {
                 lane.window = lane.window.merge(sample.disk[direction], u64::saturating_add);
                 lane.length += sample.length;

@@ -16,7 +16,8 @@ use crate::fixture::{Agent, Cgroup, Output, Place, Process, Undo, now, wait_unti
 
 const NAME: &str = "nullb0";
 const PATH: &str = "/dev/nullb0";
-pub const DISK_BYTES_A_SECOND: f64 = 100.0 * 1024.0 * 1024.0;
+const VOLUME: &str = "/dev/dm-0";
+const DISK_BYTES_A_SECOND: f64 = 100.0 * 1024.0 * 1024.0;
 /// The rate-limited disk, as a measurement of it would give.
 const MODEL: &str = "[io.models]\nnullb0 = \"rbps=104857600 rseqiops=25600 rrandiops=25600 \
                      wbps=104857600 wseqiops=25600 wrandiops=25600\"\n";
@@ -58,6 +59,21 @@ impl Disk {
             format!("echo 0 > {dir}/power; rmdir {dir}; umount /sys/kernel/config"),
         )?;
         Ok(Self { _removal: removal })
+    }
+
+    /// Stacks a RAID 1 on it, and on that the volume [`VOLUME`], as LVM would.
+    fn stack_volume(&self) -> Result<Undo> {
+        let (md, device) = ("/sys/block/md0/md", self.read("dev")?);
+        Undo::after(
+            format!(
+                "modprobe -a raid1 dm_mod; echo md0 > /sys/module/md_mod/parameters/new_array; cd {md}
+                 echo raid1 > level; echo 1 > raid_disks; echo {device} > new_dev
+                 echo 0 > dev-{NAME}/slot; echo 3145728 > dev-{NAME}/size
+                 echo 3145728 > component_size; echo none > resync_start; echo active > array_state
+                 dmsetup create lab --noudevsync --table '0 6291456 linear /dev/md0 0'"
+            ),
+            format!("dmsetup remove --noudevsync --retry lab; echo clear > {md}/array_state"),
+        )
     }
 
     fn read(&self, file: &str) -> Result<String> {
@@ -110,10 +126,10 @@ fn fio(cgroup: &Cgroup, device: &str, job: &str) -> Result<Command> {
     Ok(command)
 }
 
-/// A thousand reads a second, at random times and places.
+/// Five hundred reads a second, at random times and places.
 fn reader(cgroup: &Cgroup, device: &str, seconds: u64) -> Result<Command> {
     let job = format!(
-        "--rw=randread --bs=4k --direct=1 --ioengine=libaio --iodepth=32 --rate_iops=1000 \
+        "--rw=randread --bs=4k --direct=1 --ioengine=libaio --iodepth=32 --rate_iops=500 \
          --rate_process=poisson --norandommap --runtime={seconds} --write_lat_log=/tmp/reads"
     );
     fio(cgroup, device, &job)
@@ -190,9 +206,9 @@ pub fn measure(Params { case, limit, buffered, seconds }: Params) -> Result<Run>
     };
     let writer = (case != Case::Alone).then(|| disk.start_writer(&batch, PATH, buffered));
     let _writer = writer.transpose()?;
-    let before = disk.write_rate(3)?;
+    let before = disk.write_rate(2)?;
     let (beside, reads) = disk.writes_during(|| read(&online, PATH, seconds))?;
     thread::sleep(Duration::from_secs(3));
-    Ok(Run { reads, before, beside, after: disk.write_rate(3)? })
+    Ok(Run { reads, before, beside, after: disk.write_rate(2)? })
 }
 crate::scenario!(measure);

@@ -4,10 +4,12 @@ use std::{fs, thread, time::Duration};
 
 use anyhow::{Result, ensure};
 
-use super::{DISK_BYTES_A_SECOND, Disk, LATENCY, Limit, MODEL, PATH, config, fio, read, reader};
+use super::{
+    DISK_BYTES_A_SECOND, Disk, LATENCY, Limit, MODEL, PATH, VOLUME, config, fio, read, reader,
+};
 use crate::{
     agent::{feature, find, workload},
-    fixture::{Agent, Cgroup, Machine, Process, Undo, agent::colo_json, colo, wait_until},
+    fixture::{Agent, Cgroup, Machine, Process, agent::colo_json, colo, wait_until},
     test,
 };
 
@@ -18,22 +20,17 @@ fn assert_mentions(text: &str, phrases: &[&str]) -> Result<()> {
     })
 }
 
-fn writeback_through_a_volume_yields_and_no_limit_outlasts_the_agent() -> Result<()> {
+fn writeback_through_lvm_and_raid_yields_and_no_limit_outlasts_the_agent() -> Result<()> {
     let disk = Disk::new(Limit::Rate)?;
-    let _volume = Undo::after(
-        format!(
-            "modprobe dm_mod; dmsetup create lab --noudevsync --table '0 8388608 linear {PATH} 0'"
-        ),
-        "dmsetup remove --noudevsync --retry lab",
-    )?;
+    let _volume = disk.stack_volume()?;
     let (batch, online) = (Cgroup::new("jobs/batch")?, Cgroup::new("online")?);
     let before = Machine::snapshot()?;
     let agent = Agent::start(&config("", &batch))?;
-    let _writer = disk.start_writer(&batch, "/dev/dm-0", true)?;
+    let _writer = disk.start_writer(&batch, VOLUME, true)?;
     let rate = disk.write_rate(1)?;
     ensure!(rate > DISK_BYTES_A_SECOND * 0.8, "batch alone wrote {rate} bytes a second");
     let check = find(&colo_json("doctor")?["checks"], "name", "io: nullb0")?;
-    assert_mentions(&check.to_string(), &["enforced", "behind dm-0"])?;
+    assert_mentions(&check.to_string(), &["enforced", "behind", "md0", "dm-0"])?;
 
     let protected = read(&online, PATH, 4)?.settled_p99;
     ensure!(protected < LATENCY * 3, "online has a p99 of {protected:?}");
@@ -59,7 +56,7 @@ fn writeback_through_a_volume_yields_and_no_limit_outlasts_the_agent() -> Result
     colo("restore")?.success()?;
     before.assert_unchanged()
 }
-test!(writeback_through_a_volume_yields_and_no_limit_outlasts_the_agent, virtual_clock());
+test!(writeback_through_lvm_and_raid_yields_and_no_limit_outlasts_the_agent, virtual_clock());
 
 fn weights_outlast_the_agent_and_the_cost_settings_come_back() -> Result<()> {
     let disk = Disk::new(Limit::Rate)?;
