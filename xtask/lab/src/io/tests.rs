@@ -10,6 +10,7 @@ use super::{
 use crate::{
     agent::{feature, find, workload},
     fixture::{Agent, Cgroup, Machine, Process, agent::colo_json, colo, wait_until},
+    harness::Kernel,
     test,
 };
 
@@ -56,7 +57,11 @@ fn writeback_through_lvm_and_raid_yields_and_no_limit_outlasts_the_agent() -> Re
     colo("restore")?.success()?;
     before.assert_unchanged()
 }
-test!(writeback_through_lvm_and_raid_yields_and_no_limit_outlasts_the_agent, virtual_clock());
+test!(
+    writeback_through_lvm_and_raid_yields_and_no_limit_outlasts_the_agent,
+    virtual_clock(),
+    kernels(&[Kernel::V6_1])
+);
 
 fn weights_outlast_the_agent_and_the_cost_settings_come_back() -> Result<()> {
     let disk = Disk::new(Limit::Rate)?;
@@ -85,4 +90,8 @@ fn weights_outlast_the_agent_and_the_cost_settings_come_back() -> Result<()> {
     ensure!(disk.read("queue/wbt_lat_usec")? == wbt, "writeback throttling did not come back");
     before.assert_unchanged()
 }
-test!(weights_outlast_the_agent_and_the_cost_settings_come_back, virtual_clock());
+test!(
+    weights_outlast_the_agent_and_the_cost_settings_come_back,
+    virtual_clock(),
+    kernels(&[Kernel::V6_12])
+);
