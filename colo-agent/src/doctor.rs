@@ -32,14 +32,15 @@ pub(crate) fn examine() -> Diagnosis {
         check("pressure", pressure::support(root));
     }
 
-    let (probe, (programs, fq)) = if nix::unistd::geteuid().is_root() {
+    let (probe, [programs, ingress, fq]) = if nix::unistd::geteuid().is_root() {
         (Probe::load().map_or_else(|health| health, |_| Health::ENFORCED), enforce::probe_network())
     } else {
-        (untried(), (untried(), untried()))
+        (untried(), [untried(), untried(), untried()])
     };
     let reins = hierarchies.cpu_v1.as_ref().map(|_| policy::rein::on_cgroup_v1());
     check("interference", reins.into_iter().fold(probe, Health::or_worse));
-    let programs = if hierarchies.unified.is_some() { programs } else { no_cgroup_v2() };
+    let [programs, ingress] = [programs, ingress]
+        .map(|it| if hierarchies.unified.is_some() { it } else { no_cgroup_v2() });
     let config = Config::load(config::DEFAULT_PATH.as_ref()).unwrap_or_else(|error| {
         if !error.is_missing() {
             check(
@@ -50,13 +51,15 @@ pub(crate) fn examine() -> Diagnosis {
         Config::default()
     });
     let overrides = Overrides::load(paths::STATE_DIR.as_ref()).unwrap_or_default();
-    let (of_links, links) = daemon::survey(&config.network, &overrides).unwrap_or_else(|error| {
-        (Health::unsupported(format!("{error:#}"), "allow netlink sockets"), Vec::new())
-    });
+    let ([of_links, of_arrivals], links) =
+        daemon::survey(&config, &overrides).unwrap_or_else(|error| {
+            let health = Health::unsupported(format!("{error:#}"), "allow netlink sockets");
+            ([health.clone(), health], Vec::new())
+        });
 
     check("network", of_links.or_worse(programs.clone()).or_worse(fq.clone()));
     check("network: bpf", programs);
-    check("network: fq", fq);
+    check("network: fq", fq.clone());
     for link in links {
         let health = match link.capacity_bps.filter(|_| link.health.state == State::Enforced) {
             Some(capacity) => Health::enforced(colo_common::units::format_bps(capacity)),
@@ -64,6 +67,7 @@ pub(crate) fn examine() -> Diagnosis {
         };
         check(&format!("network: {}", link.name), health);
     }
+    check("ingress", of_arrivals.or_worse(ingress).or_worse(fq));
     check("cache", cache(&config.cache));
     let (of_disks, disks) = daemon::survey_disks(&config.io, &hierarchies);
     check("io", of_disks);

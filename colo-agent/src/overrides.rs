@@ -1,4 +1,6 @@
-//! What `colo off`, `colo class set` and `colo net set` have changed. It outranks the config, and is stored.
+//! What `colo off`, `colo class` and `colo net` have changed. It outranks the config, and is stored.
+
+mod caps;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,6 +12,7 @@ use clap::ValueEnum;
 use colo_common::units::Level;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::caps::{Cap, Caps};
 use crate::{
     config::{Limits, Network},
     report::api::FeatureName,
@@ -19,6 +22,7 @@ use crate::{
 /// Format 2 only adds features and limits, which a Colo of format 1 would refuse or drop.
 const FORMAT: u32 = 2;
 pub(crate) const MAX_CLASSES: usize = 1024;
+pub(crate) const MAX_CAPS: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -27,6 +31,8 @@ pub(crate) struct Overrides {
     pub classes: BTreeMap<String, Option<Level>>,
     pub all_links: Limits,
     pub links: BTreeMap<String, Limits>,
+    /// By cgroup path.
+    pub caps: BTreeMap<String, Caps>,
     /// Covers features that a later version adds, too.
     all_off: bool,
     off: BTreeSet<FeatureName>,
@@ -84,7 +90,9 @@ impl Overrides {
         let links = links.filter(|(_, limits)| **limits != Limits::default());
         let off = self.off.iter().map(|feature| format!("colo off {feature}"));
         let off = self.all_off.then(|| "colo off".into()).into_iter().chain(off);
-        off.chain(classes).chain(links.map(|(name, limits)| net_command(name, limits))).collect()
+        let links = links.map(|(name, limits)| net_command(name, limits));
+        let caps = self.caps.iter().map(|(cgroup, caps)| limit_command(cgroup, *caps));
+        off.chain(classes).chain(links).chain(caps).collect()
     }
 }
 
@@ -105,6 +113,13 @@ pub(crate) fn net_command(interface: Option<&str>, limits: &Limits) -> String {
         limits.batch_max.map(|rate| format!("--batch-max {}", shell_word(&rate.to_string()))),
     ];
     words.into_iter().flatten().collect::<Vec<_>>().join(" ")
+}
+
+pub(crate) fn limit_command(cgroup: &str, caps: Caps) -> String {
+    let flag =
+        |name, cap: Option<Cap>| cap.map(|cap| format!(" --{name} {cap}")).unwrap_or_default();
+    let (egress, ingress) = (flag("egress", caps.egress), flag("ingress", caps.ingress));
+    format!("colo net limit {}{egress}{ingress}", shell_word(cgroup))
 }
 
 /// Quotes a name, so that a command that holds it is safe to paste.

@@ -52,6 +52,7 @@ fn check_prints_the_settings_as_understood() {
         [[workload]]
         cgroup = "/jobs/keep/"
         class = "Online"
+        ingress = "1 MB/s"
         [[workload]]
         cgroup = "jobs/*"
         class = "batch"
@@ -67,6 +68,9 @@ fn check_prints_the_settings_as_understood() {
                 "eth1": {"capacity": 1_000_000_000, "batch_min": "50Mbit", "batch_max": "50Mbit"},
             },
         },
+        "ingress": {
+            "enabled": true, "capacity": null, "batch_min": "10%", "batch_max": "100%", "links": {},
+        },
         "cpu": {"enabled": true, "burst": "0%", "turbo": 1.0, "safe_load": "60%"},
         "interference": {"enabled": true, "tolerance": "2%", "floor": "10%", "learn": "10m"},
         "cache": {
@@ -77,7 +81,7 @@ fn check_prints_the_settings_as_understood() {
         "io": {"enabled": true, "tolerance": "10%", "batch_min": 8_000_000, "models": {}},
         "eviction": {"enabled": true, "grace": "10s", "cool_down": "30s", "max_per_hour": 10},
         "workloads": [
-            {"cgroup": "jobs/keep", "class": "online"},
+            {"cgroup": "jobs/keep", "class": "online", "ingress": 8_000_000},
             {"cgroup": "jobs/*", "class": "batch", "level": 3},
         ],
     });

@@ -94,12 +94,12 @@ pub fn of_packet(skb: *mut __sk_buff) -> Tag {
 }
 
 #[inline(always)]
-fn of_cgroup(skb: *mut __sk_buff, cgroup: u64) -> Tag {
+pub fn of_cgroup(skb: *mut __sk_buff, cgroup: u64) -> Tag {
     let index = spread(cgroup, CACHE_ENTRIES);
     let (Some(generation), Some(cached)) = (GENERATION.get_ptr(0), CACHE.get_ptr_mut(index)) else {
         return Tag::NONE;
     };
-    // SAFETY: both point into maps, and tc programs do not interrupt each other on one CPU.
+    // SAFETY: both point into maps, and the programs run with softirqs off, so one at a time.
     let (generation, cached) = unsafe { (generation.read_volatile(), &mut *cached) };
     if cached.cgroup != cgroup || cached.generation != generation {
         *cached = Cached { cgroup, generation, tag: innermost_workload(skb) };

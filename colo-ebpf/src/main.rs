@@ -10,6 +10,9 @@
 #![expect(internal_features)]
 
 mod classify;
+mod headers;
+mod ingress;
+mod limit;
 mod object;
 mod pace;
 

@@ -1,9 +1,9 @@
-//! Applies the link clock to each packet that leaves by a paced device.
+//! Applies the link clock and workloads' own limits, and stamps what leaves by a paced device.
 
 use core::intrinsics::{AtomicOrdering, atomic_xadd};
 
 use aya_ebpf::{
-    bindings::{BPF_F_NO_PREALLOC, TC_ACT_SHOT},
+    bindings::{__sk_buff, BPF_F_NO_PREALLOC, TC_ACT_SHOT},
     btf_maps::{Array, HashMap, PerCpuArray},
     helpers::generated::{
         bpf_ktime_get_ns, bpf_skb_ecn_set_ce, bpf_skb_set_tstamp, bpf_spin_lock, bpf_spin_unlock,
@@ -13,12 +13,14 @@ use aya_ebpf::{
 };
 use aya_log_ebpf::warn;
 use colo_common::kernel::{
-    Counters, LinkConfig, LinkLocal, LinkState, MAX_LINKS, MAX_WORKLOADS, Packet, Tag, Verdict,
+    Counters, Direction, LinkConfig, LinkLocal, LinkState, MAX_LINKS, MAX_WORKLOADS, Packet, Tag,
 };
 
 use crate::{
     NEXT,
     classify::{self, GENERATION},
+    ingress,
+    limit::Limiter,
 };
 
 /// A CPU adds its online wire time to the shared total once it has this much. However fast the
@@ -26,11 +28,12 @@ use crate::{
 const QUANTUM_NS: u64 = 16_000;
 /// `BPF_SKB_TSTAMP_DELIVERY_MONO`, which newer kernels call `BPF_SKB_CLOCK_MONOTONIC`.
 const MONOTONIC: u8 = 1;
-const LINK_CACHE_ENTRIES: u32 = 64;
+const LINK_CACHE_ENTRIES: u32 = 128;
+/// One for each direction of each device.
+const CLOCKS: usize = 2 * MAX_LINKS as usize;
 
 #[btf_map]
-static LINKS: HashMap<u32, LinkConfig, { MAX_LINKS as usize }, { BPF_F_NO_PREALLOC as usize }> =
-    HashMap::new();
+static LINKS: HashMap<u32, LinkConfig, CLOCKS, { BPF_F_NO_PREALLOC as usize }> = HashMap::new();
 
 /// Each CPU's own copies of `LINKS`. Unlike a hash, an array is looked up without a call, and
 /// unlike a shared array's, these values cannot be read while the agent has half written them.
@@ -38,22 +41,22 @@ static LINKS: HashMap<u32, LinkConfig, { MAX_LINKS as usize }, { BPF_F_NO_PREALL
 static LINK_CACHE: PerCpuArray<CachedLink, { LINK_CACHE_ENTRIES as usize }> = PerCpuArray::new();
 
 #[btf_map]
-static LINK_STATE: Array<LinkState, { MAX_LINKS as usize }> = Array::new();
+static LINK_STATE: Array<LinkState, CLOCKS> = Array::new();
 
 #[btf_map]
-static LINK_LOCAL: PerCpuArray<LinkLocal, { MAX_LINKS as usize }> = PerCpuArray::new();
+static LINK_LOCAL: PerCpuArray<LinkLocal, CLOCKS> = PerCpuArray::new();
 
 /// Each workload's service on each link, guarded by that link's lock.
 #[btf_map]
-static SERVICE: Array<u64, { (MAX_LINKS * MAX_WORKLOADS) as usize }> = Array::new();
+static SERVICE: Array<u64, { CLOCKS * MAX_WORKLOADS as usize }> = Array::new();
 
 #[btf_map]
-static SENT: PerCpuArray<Counters, { MAX_WORKLOADS as usize }> = PerCpuArray::new();
+static TRAFFIC: PerCpuArray<Counters, { 2 * MAX_WORKLOADS as usize }> = PerCpuArray::new();
 
 #[repr(C)]
 struct CachedLink {
     /// No device has index 0, so an empty entry matches none.
-    ifindex: u32,
+    key: u32,
     generation: u32,
     config: LinkConfig,
 }
@@ -70,76 +73,123 @@ fn egress(ctx: &TcContext) -> Option<i32> {
     // SAFETY: `skb` is this program's context.
     let (ifindex, bytes, frames) = unsafe { ((*skb).ifindex, (*skb).wire_len, (*skb).gso_segs) };
     let packet = Packet { bytes: bytes.into(), frames: frames.max(1).into() };
-    let link = config_of(ifindex)?;
+    let link = config_of(ifindex, Direction::Egress)?;
     let tag = classify::of_packet(skb);
-    let state = LINK_STATE.get_ptr_mut(link.slot)?;
-    // SAFETY: these are this CPU's own values, and tc programs do not interrupt each other.
-    let (local, sent) =
-        unsafe { (&mut *LINK_LOCAL.get_ptr_mut(link.slot)?, &mut *SENT.get_ptr_mut(tag.slot())?) };
-
-    if !tag.is_batch() {
-        local.unfolded_ns += link.pacing.wire_time(packet);
-        if local.unfolded_ns >= QUANTUM_NS {
-            // SAFETY: `state` points into a map, and the field is aligned.
-            unsafe {
-                atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(
-                    &raw mut (*state).online_ns,
-                    local.unfolded_ns,
-                );
-            }
-            local.unfolded_ns = 0;
-        }
-        count(&mut local.online, packet, false);
-        count(sent, packet, false);
-        return Some(NEXT);
-    }
-
-    let (departure, marked) = match admit(link, state, packet, tag)? {
-        Verdict::Send(at) => (at, false),
-        // SAFETY: `skb` is this program's context. The helper leaves a packet without ECN alone.
-        Verdict::Mark(at) => (at, unsafe { bpf_skb_ecn_set_ce(skb) } == 1),
-        Verdict::Drop => {
-            local.batch.drops += packet.frames;
-            sent.drops += packet.frames;
-            return Some(TC_ACT_SHOT);
-        }
+    let departure = match decide(skb, link, Direction::Egress, packet, tag)? {
+        Fate::Go => 0,
+        Fate::Wait(departure) => departure,
+        Fate::Drop => return Some(TC_ACT_SHOT),
     };
-    count(&mut local.batch, packet, marked);
-    count(sent, packet, marked);
-    if link.stamps != 0 {
-        stamp(ctx, state, departure);
+    let departure = departure.max(ingress::ack_due(skb, packet, tag));
+    if departure != 0 && link.stamps != 0 {
+        stamp(ctx, LINK_STATE.get_ptr_mut(link.slot)?, departure);
     }
     Some(NEXT)
 }
 
+pub enum Fate {
+    Go,
+    /// Until this time, which may be now.
+    Wait(u64),
+    Drop,
+}
+
+/// Charges, marks and counts a packet.
 #[inline(always)]
-fn config_of<'program>(ifindex: u32) -> Option<&'program LinkConfig> {
+pub fn decide(
+    skb: *mut __sk_buff,
+    link: &LinkConfig,
+    direction: Direction,
+    packet: Packet,
+    tag: Tag,
+) -> Option<Fate> {
+    let state = LINK_STATE.get_ptr_mut(link.slot)?;
+    let own = TRAFFIC.get_ptr_mut(direction.workload_index(tag.slot()))?;
+    // SAFETY: these are this CPU's own values, and tc programs do not interrupt each other.
+    let (local, own) = unsafe { (&mut *LINK_LOCAL.get_ptr_mut(link.slot)?, &mut *own) };
+
+    let (mut fate, mut marked) = (Fate::Go, false);
+    if tag.is_held(direction) {
+        let Some((departure, late)) = admit(link, state, direction, packet, tag) else {
+            let class = if tag.is_batch() { &mut local.batch } else { &mut local.online };
+            class.drops += packet.frames;
+            own.drops += packet.frames;
+            return Some(Fate::Drop);
+        };
+        fate = Fate::Wait(departure);
+        // SAFETY: `skb` is the program's context. The helper leaves a packet without ECN alone.
+        marked = late && unsafe { bpf_skb_ecn_set_ce(skb) } == 1;
+    }
+    count(own, packet, marked);
+    if tag.is_batch() {
+        count(&mut local.batch, packet, marked);
+        return Some(fate);
+    }
+    count(&mut local.online, packet, marked);
+    local.unfolded_ns += link.pacing.online_time(packet);
+    if local.unfolded_ns >= QUANTUM_NS {
+        // SAFETY: `state` points into a map, and the field is aligned.
+        unsafe {
+            atomic_xadd::<u64, u64, { AtomicOrdering::Relaxed }>(
+                &raw mut (*state).online_ns,
+                local.unfolded_ns,
+            );
+        }
+        local.unfolded_ns = 0;
+    }
+    Some(fate)
+}
+
+#[inline(always)]
+pub fn config_of<'program>(ifindex: u32, direction: Direction) -> Option<&'program LinkConfig> {
+    let key = direction.link_key(ifindex);
     let generation = GENERATION.get_ptr(0)?;
-    let cached = LINK_CACHE.get_ptr_mut(ifindex % LINK_CACHE_ENTRIES)?;
+    let cached = LINK_CACHE.get_ptr_mut(key.rotate_left(1) % LINK_CACHE_ENTRIES)?;
     // SAFETY: both point into maps, and tc programs do not interrupt each other on one CPU.
     let (generation, cached) = unsafe { (generation.read_volatile(), &mut *cached) };
-    if cached.ifindex != ifindex || cached.generation != generation {
+    if cached.key != key || cached.generation != generation {
         // SAFETY: the agent replaces a value whole, and the old one outlives this program.
-        let config = unsafe { *LINKS.get(ifindex)? };
-        *cached = CachedLink { ifindex, generation, config };
+        let config = unsafe { *LINKS.get(key)? };
+        *cached = CachedLink { key, generation, config };
     }
     Some(&cached.config)
 }
 
+/// When both the workload's limit and the link's clock let a packet go, and whether either wants
+/// it marked. `None` if either drops it, and then neither is charged.
 #[inline(always)]
-fn admit(link: &LinkConfig, state: *mut LinkState, packet: Packet, tag: Tag) -> Option<Verdict> {
+fn admit(
+    link: &LinkConfig,
+    state: *mut LinkState,
+    direction: Direction,
+    packet: Packet,
+    tag: Tag,
+) -> Option<(u64, bool)> {
+    // SAFETY: the helper takes no argument.
+    let now = unsafe { bpf_ktime_get_ns() };
+    let (mut departure, mut late) = (now, false);
+    if let Some(limiter) = Limiter::of(tag, direction) {
+        (departure, late) = limiter.admit(now, packet).admitted()?;
+    }
+    if !tag.is_batch() {
+        return Some((departure, late));
+    }
     let service = SERVICE.get_ptr_mut(link.slot * MAX_WORKLOADS + tag.slot())?;
     // SAFETY: `state` and `service` point into maps, and the lock makes the references exclusive.
-    unsafe {
-        let now = bpf_ktime_get_ns();
+    let verdict = unsafe {
         let lock = (&raw mut (*state).lock).cast();
         bpf_spin_lock(lock);
         let online_ns = (&raw const (*state).online_ns).read_volatile();
         let verdict =
             (*state).clock.admit(&link.pacing, now, online_ns, packet, tag, &mut *service);
         bpf_spin_unlock(lock);
-        Some(verdict)
-    }
+        verdict
+    };
+    let Some((on_link, marked)) = verdict.admitted() else {
+        Limiter::of(tag, direction)?.refund(packet);
+        return None;
+    };
+    Some((departure.max(on_link), late | marked))
 }
 
 #[inline(always)]
@@ -175,7 +225,7 @@ fn stamp(ctx: &TcContext, state: *mut LinkState, departure: u64) {
             let (ifindex, protocol) = ((*skb).ifindex, u16::from_be((*skb).protocol as u16));
             warn!(
                 ctx,
-                "interface {}: batch sends frames that are not IP (EtherType 0x{:x}); they are \
+                "interface {}: a paced workload sends frames that are not IP (EtherType 0x{:x}); they are \
                  paced, but cannot be marked",
                 ifindex,
                 protocol

@@ -8,6 +8,7 @@ use colo_common::units::{Bandwidth, Class, Level, Rate};
 
 use super::events::Filter;
 use crate::config::{self, cgroup_path, check_interface_name};
+use crate::overrides::Cap;
 use crate::paths;
 use crate::report::api::FeatureName;
 
@@ -96,7 +97,7 @@ pub(super) enum Command {
     #[command(subcommand)]
     Class(ClassCommand),
 
-    /// Show or tune what batch may send
+    /// Show or tune what batch may send, and what each workload may send and receive
     #[command(subcommand)]
     Net(NetCommand),
 
@@ -159,11 +160,33 @@ pub(super) enum NetCommand {
         batch_max: Option<Bandwidth>,
     },
 
-    /// Drop what `net set` changed, so that the config applies again
+    /// Limit one workload, online or batch; it outlasts agent restarts, until `net reset`
+    ///
+    /// Write a rate like 100Mbit, 1.5Gbit/s or 12MB/s. `none` lifts a limit, even a rule's.
+    #[command(group = ArgGroup::new("limits").required(true).multiple(true))]
+    Limit {
+        /// An existing cgroup, or a workload's last component, such as backup.service
+        #[arg(value_parser = cgroup_path)]
+        workload: String,
+
+        /// The most that it may send
+        #[arg(long, value_name = "RATE|none", group = "limits", allow_hyphen_values = true)]
+        egress: Option<Cap>,
+
+        /// The most that it may receive
+        #[arg(long, value_name = "RATE|none", group = "limits", allow_hyphen_values = true)]
+        ingress: Option<Cap>,
+    },
+
+    /// Drop what `net set` and `net limit` changed, so that the config applies again
     Reset {
-        /// The interface to reset [default: all]
+        /// The interface to reset [default: all, and all workloads]
         #[arg(value_name = "IFACE", value_parser = interface)]
         interface: Option<String>,
+
+        /// Reset only what `net limit` gave this workload
+        #[arg(long, value_parser = cgroup_path, conflicts_with = "interface")]
+        workload: Option<String>,
     },
 }
 

@@ -3,6 +3,7 @@
 mod args;
 mod delays;
 mod events;
+mod net;
 mod output;
 mod page;
 mod settings;
@@ -19,6 +20,7 @@ use clap::Parser;
 use colo_common::units::{Class, Level};
 
 use crate::config::{Config, Limits};
+use crate::overrides::Caps;
 use crate::report::api::{Request, Response, State};
 use crate::report::client;
 use args::{Args, ClassCommand, Command, NetCommand};
@@ -93,14 +95,18 @@ fn net_request(command: NetCommand) -> Result<Request, Failure> {
             limits.validate().map_err(Failure::invalid)?;
             Request::NetSet { interface, limits }
         }
-        NetCommand::Reset { interface } => Request::NetReset { interface },
+        NetCommand::Limit { workload, egress, ingress } => {
+            Request::NetLimit { workload, caps: Caps { egress, ingress } }
+        }
+        NetCommand::Reset { workload: Some(workload), .. } => Request::NetLimitReset { workload },
+        NetCommand::Reset { interface, workload: None } => Request::NetReset { interface },
     })
 }
 
 fn present(response: Response, output: Output) -> Result<(), Failure> {
     match response {
         Response::Status(status) => output.report(&status, views::status),
-        Response::Net(report) => output.report(&report, views::net),
+        Response::Net(report) => output.report(&report, net::view),
         Response::Done { notes } => output.done(&notes),
         Response::Invalid { message } => Err(Failure::invalid(message)),
         Response::Failed { message } => Err(Failure::failed(message)),

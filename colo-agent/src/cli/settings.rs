@@ -1,6 +1,6 @@
 //! What `colo check` shows: a config file as the agent understands it.
 
-use std::path::Path;
+use std::{collections::BTreeMap, path::Path};
 
 use super::page::Column::{Left, Right};
 use super::page::{Page, or_dash};
@@ -8,14 +8,19 @@ use crate::config::{Config, Limits};
 
 /// Spells out what each link inherits and every default that does not depend on the machine.
 pub(super) fn with_defaults(mut config: Config) -> Config {
-    let shared = config.network.limits;
-    for limits in config.network.links.values_mut().chain([&mut config.network.limits]) {
+    spell_out(&mut config.network.limits, &mut config.network.links);
+    spell_out(&mut config.ingress.limits, &mut config.ingress.links);
+    config
+}
+
+fn spell_out(general: &mut Limits, links: &mut BTreeMap<String, Limits>) {
+    let shared = *general;
+    for limits in links.values_mut().chain([general]) {
         let merged = limits.or(shared);
         let (floor, ceiling) = (merged.floor(), merged.ceiling());
         let floor = if floor.exceeds(ceiling, merged.capacity) { ceiling } else { floor };
         *limits = Limits { batch_min: Some(floor), batch_max: Some(ceiling), ..merged };
     }
-    config
 }
 
 pub(super) fn view(file: &Path, config: &Config) -> Page {

@@ -117,11 +117,48 @@ eth0 (under bond0) is degraded:
   no fq
   fix: load it
 ";
-    assert_eq!(shown(views::net, report), expected);
+    assert_eq!(shown(net::view, report), expected);
 }
 
 #[test]
 fn net_show_without_links_says_why() {
     let report = json!({"state": "off", "reason": "disabled", "fix": "enable", "links": [], "workloads": []});
-    assert_eq!(shown(views::net, report), "Network pacing is off:\n  disabled\n  fix: enable\n");
+    assert_eq!(shown(net::view, report), "Network pacing is off:\n  disabled\n  fix: enable\n");
+}
+
+#[test]
+fn net_show_gives_ingress_and_own_limits_tables_of_their_own() {
+    let moved = |rate| json!({"bytes": 90, "packets": 6, "marks": 2, "drops": 1, "rate_bps": rate});
+    let report = json!({
+        "state": "enforced", "ingress": {"state": "degraded", "reason": "no fq", "fix": "load it"},
+        "links": [{
+            "name": "eth0", "uplink": "eth0", "state": "enforced",
+            "online": moved(0), "batch": moved(0),
+            "ingress": {"state": "degraded", "capacity_bps": 9000, "online": moved(7), "batch": moved(8)},
+        }],
+        "workloads": [{
+            "cgroup": "web", "class": "online", "egress": moved(0), "ingress": moved(7),
+            "ingress_limit_bps": 8000,
+        }],
+    });
+    let expected = "\
+INGRESS BY  STATE     CAPACITY  BATCH MIN  BATCH MAX
+eth0        degraded  9 kbit/s          -          -
+
+INGRESS BY  CLASS      RATE  BYTES  PACKETS  MARKS  DROPS
+eth0        online  7 bit/s     90        6      2      1
+eth0        batch   8 bit/s     90        6      2      1
+
+INGRESS TO  CLASS      RATE  BYTES  PACKETS  MARKS  DROPS
+web         online  7 bit/s     90        6      2      1
+
+LIMITED WORKLOAD  EGRESS   INGRESS
+web                    -  8 kbit/s
+
+Ingress pacing is degraded:
+  no fq
+  fix: load it
+";
+    let text = shown(net::view, report);
+    assert!(text.ends_with(expected), "{text}");
 }

@@ -1,14 +1,11 @@
 //! The agent's reports, laid out for people.
 
-use std::cmp::Reverse;
-
-use colo_common::units::{Class, format_bps};
+use colo_common::units::Class;
 
 use super::page::Column::{Left, Right};
 use super::page::{Page, or_dash};
 use crate::report::api::{
-    Diagnosis, Feature, Health, Hook, LinkReport, Mode, NetReport, Restored, State, Status,
-    Traffic, WorkloadStatus,
+    Diagnosis, Feature, Health, Mode, Restored, State, Status, WorkloadStatus,
 };
 
 pub(super) fn status(status: &Status) -> Page {
@@ -86,98 +83,12 @@ fn features(
 }
 
 /// Says why `subject` is not enforced and what to do, if it is not.
-fn explain(page: &mut Page, subject: &str, health: &Health) {
+pub(super) fn explain(page: &mut Page, subject: &str, health: &Health) {
     if health.state != State::Enforced {
         let fix = health.fix.iter().map(|fix| format!("fix: {fix}"));
         let lines: Vec<_> = health.reason.iter().cloned().chain(fix).collect();
         page.list(&format!("{subject} is {}:", health.state.as_str()), &lines);
     }
-}
-
-pub(super) fn net(report: &NetReport) -> Page {
-    let mut page = Page::default();
-    let limit = |bps: Option<u64>| or_dash(bps.map(format_bps));
-    page.table(
-        [
-            Left("LINK"),
-            Left("STATE"),
-            Left("HOOK"),
-            Right("CAPACITY"),
-            Right("BATCH MIN"),
-            Right("BATCH MAX"),
-        ],
-        report.links.iter().map(|link| {
-            [
-                link_name(link),
-                link.health.state.as_str().to_owned(),
-                or_dash(link.attach.map(|hook| match hook {
-                    Hook::Tcx => "tcx",
-                    Hook::Clsact => "clsact",
-                })),
-                limit(link.capacity_bps),
-                limit(link.batch_min_bps),
-                limit(link.batch_max_bps),
-            ]
-        }),
-    );
-
-    let by_link = report.links.iter().flat_map(|link| {
-        [(Class::Online, link.online), (Class::Batch, link.batch)]
-            .map(|(class, sent)| (link.name.clone(), class.to_string(), sent))
-    });
-    traffic(&mut page, "LINK", by_link);
-
-    let mut workloads: Vec<_> = report.workloads.iter().collect();
-    workloads.sort_by_key(|workload| (Reverse(workload.egress.rate_bps), &workload.cgroup));
-    let by_workload = workloads.into_iter().map(|workload| {
-        let level = workload.level.map(|level| format!(" {level}")).unwrap_or_default();
-        (workload.cgroup.clone(), format!("{}{level}", workload.class), workload.egress)
-    });
-    traffic(&mut page, "WORKLOAD", by_workload);
-
-    // The feature's state is usually that of its worst link, which need not be told twice.
-    if report.links.iter().all(|link| link.health != report.health) {
-        explain(&mut page, "Network pacing", &report.health);
-    }
-    for link in &report.links {
-        explain(&mut page, &link_name(link), &link.health);
-    }
-    if report.links.is_empty() && report.health.state == State::Enforced {
-        page.gap();
-        page.line(report.health.reason.as_deref().unwrap_or("No link is paced."));
-    }
-    page
-}
-
-fn link_name(link: &LinkReport) -> String {
-    if link.name == link.uplink {
-        link.name.clone()
-    } else {
-        format!("{} (under {})", link.name, link.uplink)
-    }
-}
-
-fn traffic(
-    page: &mut Page,
-    heading: &'static str,
-    rows: impl Iterator<Item = (String, String, Traffic)>,
-) {
-    page.table(
-        [
-            Left(heading),
-            Left("CLASS"),
-            Right("RATE"),
-            Right("BYTES"),
-            Right("PACKETS"),
-            Right("MARKS"),
-            Right("DROPS"),
-        ],
-        rows.map(|(name, class, sent)| {
-            let [bytes, packets, marks, drops] =
-                [sent.bytes, sent.packets, sent.marks, sent.drops].map(|count| count.to_string());
-            [name, class, format_bps(sent.rate_bps), bytes, packets, marks, drops]
-        }),
-    );
 }
 
 pub(super) fn restored(restored: &Restored) -> Page {

@@ -7,6 +7,7 @@ mod cache;
 mod cpu;
 mod error;
 mod eviction;
+mod ingress;
 mod interference;
 mod io;
 mod network;
@@ -26,6 +27,7 @@ pub use cache::{ByLevel, Cache};
 pub use cpu::Cpu;
 pub use error::ConfigError;
 pub use eviction::Eviction;
+pub use ingress::Ingress;
 pub use interference::Interference;
 pub use io::{CostModel, Io};
 pub use network::{Limits, Network, check_interface_name};
@@ -41,6 +43,7 @@ pub const DEFAULT_PATH: &str = "/etc/colo/colo.toml";
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Config {
     pub network: Network,
+    pub ingress: Ingress,
     pub cpu: Cpu,
     pub interference: Interference,
     pub cache: Cache,
@@ -63,6 +66,7 @@ impl Config {
         let document = syntax::parse(&source)?;
         let mut root = Section::root(&source, document.get_ref());
         let network = root.section("network", Network::read)?;
+        let ingress = root.section("ingress", |section| Ingress::read(section, &network))?;
         let cpu = root.section("cpu", Cpu::read)?;
         let interference = root.section("interference", Interference::read)?;
         let cache = root.section("cache", Cache::read)?;
@@ -70,7 +74,7 @@ impl Config {
         let eviction = root.section("eviction", Eviction::read)?;
         let (workloads, warnings) = rule::read_all(root.sections("workload")?)?;
         root.finish()?;
-        Ok(Self { network, cpu, interference, cache, io, eviction, workloads, warnings })
+        Ok(Self { network, ingress, cpu, interference, cache, io, eviction, workloads, warnings })
     }
 }
 

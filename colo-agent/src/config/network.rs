@@ -36,31 +36,48 @@ impl Network {
             limits: Limits::read(section, Limits::default())?,
             links: BTreeMap::new(),
         };
-        if let Some(links) = section.value("link")? {
-            for (name, value) in links.section()?.entries() {
-                let limits = network.read_link(name, &value)?;
-                network.links.insert(name.to_owned(), limits);
-            }
-        }
+        network.links = network.read_links(section, "network", network.limits)?;
         Ok(network)
     }
 
-    fn read_link(&self, name: &str, value: &Value) -> Result<Limits, ConfigError> {
-        check_interface_name(name).map_err(|problem| value.error(problem))?;
-        if self.links.len() == MAX_INTERFACES {
-            return Err(too_many(value));
+    /// The `link` subsections of the section `parent`, whose own limits are `shared`.
+    pub(super) fn read_links(
+        &self,
+        section: &mut Section,
+        parent: &str,
+        shared: Limits,
+    ) -> Result<BTreeMap<String, Limits>, ConfigError> {
+        let mut links = BTreeMap::new();
+        if let Some(sections) = section.value("link")? {
+            for (name, value) in sections.section()?.entries() {
+                check_interface_name(name).map_err(|problem| value.error(problem))?;
+                if links.len() == MAX_INTERFACES {
+                    return Err(too_many(&value));
+                }
+                links.insert(name.to_owned(), self.read_link(parent, name, &value, shared)?);
+            }
         }
-        let mut section = value
-            .section()
-            .map_err(|_| value.error("expected a section for an interface: [network.link.NAME]"))?;
+        Ok(links)
+    }
+
+    fn read_link(
+        &self,
+        parent: &str,
+        name: &str,
+        value: &Value,
+        shared: Limits,
+    ) -> Result<Limits, ConfigError> {
+        let mut section = value.section().map_err(|_| {
+            value.error(format!("expected a section for an interface: [{parent}.link.NAME]"))
+        })?;
         if let Some((vlan, value)) = section.entries().find(|(key, _)| key.parse::<u16>().is_ok()) {
-            let fix = format!("a name with a dot needs quotes: [network.link.\"{name}.{vlan}\"]");
+            let fix = format!("a name with a dot needs quotes: [{parent}.link.\"{name}.{vlan}\"]");
             return Err(value.error(fix));
         }
         if self.interfaces.as_ref().is_some_and(|names| !names.iter().any(|n| n == name)) {
             return Err(value.error("this would have no effect; add it to network.interfaces"));
         }
-        let limits = Limits::read(&mut section, self.limits)?;
+        let limits = Limits::read(&mut section, shared)?;
         section.finish()?;
         Ok(limits)
     }
@@ -159,7 +176,7 @@ impl Limits {
         Some(("batch_min", format!("batch_min ({floor}) is above {name} ({bound}); {fix}")))
     }
 
-    fn read(section: &mut Section, inherited: Self) -> Result<Self, ConfigError> {
+    pub(super) fn read(section: &mut Section, inherited: Self) -> Result<Self, ConfigError> {
         let limits = Self {
             capacity: section.get("capacity")?,
             batch_min: section.get("batch_min")?,

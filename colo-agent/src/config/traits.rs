@@ -2,7 +2,10 @@
 
 use std::{fmt, str::FromStr};
 
-use colo_common::units::Class;
+use colo_common::{
+    kernel::Direction,
+    units::{Class, Rate},
+};
 use serde::Serialize;
 
 use super::{ConfigError, Section};
@@ -46,6 +49,10 @@ pub struct Traits {
     pub pause: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub whole_cores: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub egress: Option<Rate>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ingress: Option<Rate>,
 }
 
 impl Traits {
@@ -63,6 +70,11 @@ impl Traits {
         self.whole_cores.unwrap_or(false)
     }
 
+    /// The most that this workload may send or receive.
+    pub fn limit(&self, direction: Direction) -> Option<Rate> {
+        [self.egress, self.ingress][direction as usize]
+    }
+
     /// Takes what these leave unsaid from the workload around this one.
     pub fn or(self, outer: Self) -> Self {
         Self { evict: self.evict.or(outer.evict), pause: self.pause.or(outer.pause), ..self }
@@ -73,6 +85,8 @@ impl Traits {
             evict: section.get("evict")?,
             pause: section.flag("pause")?,
             whole_cores: section.flag("whole_cores")?,
+            egress: section.get("egress")?,
+            ingress: section.get("ingress")?,
         })
     }
 

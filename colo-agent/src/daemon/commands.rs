@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// The answer to a change: its notes, or its refusal.
-type Outcome = Result<Vec<String>, Refusal>;
+pub(super) type Outcome = Result<Vec<String>, Refusal>;
 
 pub(super) enum Refusal {
     Invalid(String),
@@ -57,6 +57,8 @@ impl Engine {
                 self.set_limits(interface.as_deref(), limits, caller)
             }
             Request::NetReset { interface } => self.reset_limits(interface.as_deref(), caller),
+            Request::NetLimit { workload, caps } => self.set_caps(&workload, caps, caller),
+            Request::NetLimitReset { workload } => self.reset_caps(&workload, caller),
         };
         match outcome {
             Ok(notes) => Response::Done { notes },
@@ -225,7 +227,7 @@ impl Engine {
             }
             overrides.links.retain(|_, own| *own != Limits::default());
         }
-        let (_, links) = survey(&self.config.network, &overrides)?;
+        let (_, links) = survey(&self.config, &overrides)?;
         let mut uplinks: Vec<&str> = links.iter().map(|link| link.uplink.as_str()).collect();
         uplinks.dedup();
         if let Some(name) = interface.filter(|name| !uplinks.contains(name)) {
@@ -258,12 +260,18 @@ impl Engine {
         } else {
             overrides.all_links = Limits::default();
             overrides.links.clear();
+            overrides.caps.clear();
         }
         self.commit(overrides, Event::command(command), caller)?;
         Ok(Vec::new())
     }
 
-    fn commit(&mut self, overrides: Overrides, event: Event, caller: Caller) -> anyhow::Result<()> {
+    pub(super) fn commit(
+        &mut self,
+        overrides: Overrides,
+        event: Event,
+        caller: Caller,
+    ) -> anyhow::Result<()> {
         use anyhow::Context;
         overrides.save(&self.options.state_dir).context("nothing was changed")?;
         self.overrides = overrides;

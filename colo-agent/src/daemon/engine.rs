@@ -60,13 +60,13 @@ pub(super) struct Engine {
     pub enforcer: Option<Enforcer>,
 
     pub hierarchies: Hierarchies,
-    tree: Tree,
+    pub tree: Tree,
     containers: Containers,
     vitals: (Instant, Vitals),
     pub inventory: Inventory,
     last_job: Option<Instant>,
     /// Whether there is anything to protect online work from.
-    armed: bool,
+    pub armed: bool,
 
     pub cpu: super::cpu::Cpu,
     pub network: Network,
@@ -190,12 +190,12 @@ impl Engine {
 
     pub(super) fn reconcile(&mut self, mut stale: Stale) {
         let armed = self.armed;
-        let changed = stale.cgroups && self.discover();
+        let changed = stale.cgroups && (self.discover() | self.find_tenants());
         let untold = changed
             && self
                 .enforcer
                 .as_mut()
-                .is_some_and(|enforcer| enforcer.set_workloads(&self.inventory.workloads).is_err());
+                .is_some_and(|enforcer| enforcer.set_tenants(&self.network.tenants).is_err());
         if armed != self.armed || untold {
             stale.network = Some(Change::DefaultRoute);
         }
@@ -275,6 +275,7 @@ impl Engine {
     pub(super) fn features(&self) -> Vec<Feature> {
         let own = [
             ("network", self.network.health()),
+            ("ingress", self.network.ingress_health()),
             ("cpu", self.cpu.health.clone()),
             ("cache", self.cache.health()),
             ("io", self.io.health()),

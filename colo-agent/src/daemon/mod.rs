@@ -6,6 +6,7 @@ mod control;
 mod cpu;
 mod engine;
 mod io;
+mod limits;
 mod network;
 mod scene;
 mod wake;

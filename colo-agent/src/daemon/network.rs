@@ -1,17 +1,26 @@
 //! One pass over the network, and what it leaves to report.
 
-use std::{collections::BTreeSet, time::Instant};
+mod reports;
+
+use std::time::Instant;
 
 use anyhow::Result;
+use colo_common::{
+    kernel::Direction::{self, Egress, Ingress},
+    units::{Class, Rate},
+};
 
 use super::engine::Engine;
 use crate::{
-    config,
+    config::Config,
     enforce::Enforcer,
     overrides::Overrides,
-    policy::network::{self, Plan},
+    policy::{
+        limits::{self, Tenant},
+        network::{self, Needs, Plan},
+    },
     report::{
-        api::{FeatureName, Health, LinkReport, NetReport, State, Traffic, WorkloadTraffic},
+        api::{FeatureName, Health, IngressReport, LinkReport, NetReport, WorkloadTraffic},
         events::Event,
     },
     sense::{
@@ -24,10 +33,11 @@ use crate::{
 pub(super) struct Network {
     pub routes: DefaultRoutes,
     routes_are_fresh: bool,
-    /// A batch workload whose packets cannot be told from online ones.
-    unseen: Option<String>,
+    pub tenants: Vec<Tenant>,
     /// Why no link is looked at, if none is.
     inactive: Option<Health>,
+    /// Why what arrives is left alone, if it is.
+    ingress_off: Option<Health>,
     /// By interface index, where there is a device. Their traffic is filled in when asked for.
     links: Vec<(Option<u32>, LinkReport)>,
     pub warnings: Vec<String>,
@@ -37,24 +47,54 @@ pub(super) struct Network {
 
 impl Network {
     pub(super) fn health(&self) -> Health {
-        let of_links = || summarise(self.links.iter().map(|(_, link)| link));
-        let unseen = self.unseen.as_ref().map_or(Health::ENFORCED, |path| {
+        let of_links = || reports::egress_health(self.links.iter().map(|(_, link)| link));
+        self.inactive.clone().unwrap_or_else(of_links).or_worse(self.unseen(Egress))
+    }
+
+    pub(super) fn ingress_health(&self) -> Health {
+        let of_links = || reports::ingress_health(self.links.iter().map(|(_, link)| link));
+        let off = self.inactive.as_ref().or(self.ingress_off.as_ref());
+        off.cloned().unwrap_or_else(of_links).or_worse(self.unseen(Ingress))
+    }
+
+    /// Degraded if some workload's packets should be held, and cannot be told from online ones.
+    fn unseen(&self, direction: Direction) -> Health {
+        let held = |it: &&Tenant| it.level.is_some() || it.rate(direction).is_some();
+        let unseen = self.tenants.iter().filter(held).find(|tenant| tenant.id.is_none());
+        unseen.map_or(Health::ENFORCED, |Tenant { path, .. }| {
             Health::degraded(
                 format!("{path} exists only on cgroup v1, so its packets pass for online"),
                 "put its processes in a cgroup v2 of the same path too, or use `colo run`",
             )
-        });
-        self.inactive.clone().unwrap_or_else(of_links).or_worse(unseen)
+        })
     }
 
     pub(super) fn intentions(&self) -> impl Iterator<Item = Event> {
-        self.intentions.iter().cloned()
+        let of_limits = self.tenants.iter().flat_map(move |tenant| {
+            Direction::BOTH.into_iter().filter_map(move |direction| {
+                let is_on =
+                    self.inactive.is_none() && (direction == Egress || self.ingress_off.is_none());
+                let rate = tenant.own_rate(direction).filter(|_| is_on)?;
+                let message = format!("would set its {} limit to {rate}", limits::name(direction));
+                Some(Event::action(message).about(&tenant.path))
+            })
+        });
+        self.intentions.iter().cloned().chain(of_limits)
     }
 }
 
 impl Engine {
     pub(super) fn reconcile_network(&mut self, change: Change) {
-        let mut inactive = self.why_off(FeatureName::Network, self.config.network.enabled);
+        let limits = Direction::BOTH.map(|direction| self.has_limits(direction));
+        let why_off = |feature, enabled, limited| match limited {
+            true => self.why_switched_off(feature, enabled),
+            false => self.why_off(feature, enabled),
+        };
+        let ingress_off =
+            why_off(FeatureName::Ingress, self.config.ingress.enabled, limits[Ingress as usize]);
+        let needs = Needs { batch: self.armed, ingress: ingress_off.is_none(), limits };
+        let limited = limits[Egress as usize] || needs.ingress;
+        let mut inactive = why_off(FeatureName::Network, self.config.network.enabled, limited);
         if inactive.is_none() && self.hierarchies.unified.is_none() {
             inactive = Some(crate::doctor::no_cgroup_v2());
         }
@@ -65,7 +105,7 @@ impl Engine {
             Some(_) => links::read().map(|links| (links, Plan::default())),
             None => {
                 let Network { routes, routes_are_fresh, .. } = &mut self.network;
-                plan(&self.config.network, &self.overrides, routes, *routes_are_fresh)
+                plan(&self.config, &self.overrides, needs, routes, *routes_are_fresh)
                     .inspect(|_| *routes_are_fresh = true)
             }
         };
@@ -76,27 +116,24 @@ impl Engine {
                 return self.network.inactive = Some(Health::failed(&error));
             }
         };
-        self.network.inactive = inactive;
-        let unseen = self.inventory.batch().find(|(workload, _)| workload.id.is_none());
-        self.network.unseen = unseen.map(|(workload, _)| workload.path.clone());
-        self.network.links = reports(&plan, &links);
-        let named = self.config.network.links.keys().chain(self.overrides.links.keys());
+        (self.network.inactive, self.network.ingress_off) = (inactive, ingress_off);
+        self.network.links = reports::of_links(&plan, &links);
+        let named = [&self.config.network.links, &self.config.ingress.links, &self.overrides.links];
+        let named = named.into_iter().flat_map(|links| links.keys());
         let named = named.filter(|_| self.network.inactive.is_none());
         self.network.warnings =
-            named.filter_map(|name| unused(name, &self.network.links)).collect();
-        self.network.intentions = plan
-            .paced()
-            .map(|(index, _, rates)| {
-                Event::action(format!("would pace batch on {}: {rates}", links[&index].name))
-            })
-            .collect();
+            named.filter_map(|name| reports::unused(name, &self.network.links)).collect();
+        self.network.intentions = intentions(&plan, &links);
 
         let Some(enforcer) = &mut self.enforcer else { return };
-        let mut outcomes = enforcer.apply_network(&plan, &links, &self.inventory.workloads);
+        let mut outcomes = enforcer.apply_network(&plan, &links, &self.network.tenants);
         for (index, report) in &mut self.network.links {
             if let Some(outcome) = index.and_then(|index| outcomes.remove(&index)) {
                 report.attach = outcome.hook;
                 report.health = report.health.clone().or_worse(outcome.health);
+                if let Some(ingress) = &mut report.ingress {
+                    ingress.health = ingress.health.clone().or_worse(outcome.incoming);
+                }
             }
         }
     }
@@ -112,112 +149,82 @@ impl Engine {
         let of = |subject: Option<Subject>| {
             subject.and_then(|subject| totals.get(&subject).copied()).unwrap_or_default()
         };
-        let links = self.network.links.iter().map(|(index, report)| LinkReport {
-            health: self.in_this_mode(report.health.clone()),
-            online: of(index.map(Subject::LinkOnline)),
-            batch: of(index.map(Subject::LinkBatch)),
-            ..report.clone()
+        let links = self.network.links.iter().map(|(index, report)| {
+            let online = |direction| of(index.map(|index| Subject::LinkOnline(index, direction)));
+            let batch = |direction| of(index.map(|index| Subject::LinkBatch(index, direction)));
+            LinkReport {
+                health: self.in_this_mode(report.health.clone()),
+                online: online(Egress),
+                batch: batch(Egress),
+                ingress: report.ingress.clone().map(|ingress| IngressReport {
+                    health: self.in_this_mode(ingress.health),
+                    online: online(Ingress),
+                    batch: batch(Ingress),
+                    ..ingress
+                }),
+                ..report.clone()
+            }
         });
-        let workloads = self.inventory.workloads.iter().map(|workload| WorkloadTraffic {
-            cgroup: workload.path.clone(),
-            class: workload.class(),
-            level: workload.level,
-            egress: of(workload.id.map(Subject::Workload)),
+        let workloads = self.network.tenants.iter().filter_map(|tenant| {
+            let [egress, ingress] = Direction::BOTH
+                .map(|direction| of(tenant.id.map(|id| Subject::Workload(id, direction))));
+            (tenant.is_held() || egress.packets + ingress.packets > 0).then(|| WorkloadTraffic {
+                cgroup: tenant.path.clone(),
+                class: if tenant.level.is_some() { Class::Batch } else { Class::Online },
+                level: tenant.level,
+                egress,
+                ingress,
+                egress_limit_bps: tenant.rate(Egress).map(Rate::bps),
+                ingress_limit_bps: tenant.rate(Ingress).map(Rate::bps),
+            })
         });
         NetReport {
             health: self.in_this_mode(self.network.health()),
+            ingress: Some(self.in_this_mode(self.network.ingress_health())),
             links: links.collect(),
-            workloads: workloads
-                .filter(|row| row.level.is_some() || row.egress.packets > 0)
-                .collect(),
+            workloads: workloads.collect(),
         }
     }
 }
 
-/// What would be paced under `config`, and how well. Changes nothing.
+/// How well batch would be paced, by [`Direction`], and on which links. Changes nothing.
 pub(crate) fn survey(
-    config: &config::Network,
+    config: &Config,
     overrides: &Overrides,
-) -> Result<(Health, Vec<LinkReport>)> {
-    let (links, plan) = plan(config, overrides, &mut DefaultRoutes::default(), false)?;
-    let reports: Vec<_> = reports(&plan, &links).into_iter().map(|(_, report)| report).collect();
-    Ok((summarise(reports.iter()), reports))
+) -> Result<([Health; 2], Vec<LinkReport>)> {
+    let (links, plan) = plan(config, overrides, Needs::BATCH, &mut <_>::default(), false)?;
+    let all: Vec<_> = reports::of_links(&plan, &links).into_iter().map(|(_, it)| it).collect();
+    Ok(([reports::egress_health(all.iter()), reports::ingress_health(all.iter())], all))
 }
 
 fn plan(
-    config: &config::Network,
+    config: &Config,
     overrides: &Overrides,
+    needs: Needs,
     routes: &mut DefaultRoutes,
     routes_are_fresh: bool,
 ) -> Result<(Links, Plan)> {
     let links = links::read()?;
-    if !routes_are_fresh && config.interfaces.is_none() {
+    if !routes_are_fresh && config.network.interfaces.is_none() {
         routes.refresh(&links)?;
     }
-    let topology = network::topology(config, &links, routes);
+    let topology = network::topology(&config.network, &links, routes);
     let hardware = topology
         .ports
         .iter()
         .map(|port| (port.index, Hardware::read(&links[&port.index])))
         .collect();
-    let plan = network::plan(config, overrides, &links, topology, &hardware);
+    let plan = network::plan(config, overrides, needs, &links, topology, &hardware);
     Ok((links, plan))
 }
 
-fn reports(plan: &Plan, links: &Links) -> Vec<(Option<u32>, LinkReport)> {
-    let report = |name: &str, uplink: &str, health: &Health| LinkReport {
-        name: name.into(),
-        uplink: uplink.into(),
-        health: health.clone(),
-        attach: None,
-        capacity_bps: None,
-        batch_min_bps: None,
-        batch_max_bps: None,
-        online: Traffic::default(),
-        batch: Traffic::default(),
-    };
-    let ports = plan.ports.iter().map(|(index, port)| {
-        let report = LinkReport {
-            capacity_bps: port.rates.and_then(|rates| rates.capacity),
-            batch_min_bps: port.rates.map(|rates| rates.floor),
-            batch_max_bps: port.rates.map(|rates| rates.ceiling),
-            ..report(&links[index].name, &port.uplink, &port.health)
-        };
-        (Some(*index), report)
+fn intentions(plan: &Plan, links: &Links) -> Vec<Event> {
+    let each = plan.ports.iter().flat_map(|(index, port)| {
+        let ways = [("batch", port.rates), ("what batch receives", port.incoming)];
+        ways.into_iter().filter_map(|(what, rates)| {
+            let rates = rates?.bounded()?;
+            Some(Event::action(format!("would pace {what} on {}: {rates}", links[index].name)))
+        })
     });
-    let down = Health::off("it is down", "none is needed: it is paced as soon as it is up");
-    let down = plan
-        .down
-        .iter()
-        .map(|(index, uplink)| (Some(*index), report(&links[index].name, uplink, &down)));
-    let missing = plan.missing.iter().map(|(name, health)| (None, report(name, name, health)));
-    ports.chain(down).chain(missing).collect()
-}
-
-/// The warning for limits that are set for `name`, if no port takes its limits from that name.
-fn unused(name: &str, links: &[(Option<u32>, LinkReport)]) -> Option<String> {
-    let uplinks: BTreeSet<_> = links.iter().map(|(_, link)| link.uplink.as_str()).collect();
-    (!uplinks.contains(name)).then(|| {
-        format!(
-            "the limits for {name} are not in use: set them for an uplink ({}), or name {name} \
-             first in `interfaces` under [network]",
-            Vec::from_iter(uplinks).join(", ")
-        )
-    })
-}
-
-fn summarise<'a>(links: impl Iterator<Item = &'a LinkReport>) -> Health {
-    let (down, up): (Vec<_>, Vec<_>) = links.partition(|link| link.health.state == State::Off);
-    if !up.is_empty() {
-        let names: Vec<_> = up.iter().map(|link| link.name.as_str()).collect();
-        Health::of_parts(up.iter().map(|link| (link.name.as_str(), &link.health)))
-            .unwrap_or_else(|| Health::enforced(format!("on {}", names.join(", "))))
-    } else if down.is_empty() {
-        Health::unsupported(
-            "no interface carries a default route",
-            "name the uplink in `interfaces` under [network]",
-        )
-    } else {
-        Health::off("every uplink is down", "none is needed: each is paced as soon as it is up")
-    }
+    each.collect()
 }

@@ -3,15 +3,21 @@
 //! First matters: a program such as Cilium's ends the chain. Ours always passes the packet on.
 
 mod clsact;
+mod sockets;
 mod tcx;
 
 use std::sync::OnceLock;
 
 use anyhow::Result;
-use aya::programs::SchedClassifier;
 
-pub(super) use self::tcx::check_pin_version;
-use super::journal::Journal;
+pub(super) use self::{
+    sockets::{NO_DEVICE, attach_to_sockets},
+    tcx::check_pin_version,
+};
+use super::{
+    datapath::{Datapath, Program},
+    journal::Journal,
+};
 use crate::{
     report::api::Hook,
     sense::{
@@ -38,13 +44,14 @@ pub(super) fn available() -> Hook {
 /// An earlier agent's program there is replaced with no gap.
 pub(super) fn attach(
     journal: &mut Journal,
-    program: &mut SchedClassifier,
+    datapath: &mut Datapath,
+    which: Program,
     link: &Link,
-    side: Side,
 ) -> Result<Attached> {
+    let (program, side) = (datapath.program(which)?, which.side());
     let (changed, first) = match available() {
         Hook::Tcx => (tcx::attach(journal, program, link, side)?, true),
-        Hook::Clsact => clsact::attach(journal, program, link, side)?,
+        Hook::Clsact => clsact::attach(journal, program, which.name(), link, side)?,
     };
     Ok(Attached { changed, first })
 }

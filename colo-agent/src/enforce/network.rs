@@ -3,11 +3,19 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
+use colo_common::kernel::Direction;
 use netlink_packet_route::tc::TcHandle;
 
-use super::{Enforcer, datapath::Datapath, hook, qdisc};
+use super::{
+    Enforcer,
+    datapath::{Datapath, Program},
+    hook, qdisc,
+};
 use crate::{
-    policy::network::{Plan, PortPlan, Queue, Rates},
+    policy::{
+        limits::Tenant,
+        network::{Plan, PortPlan, Queue, Rates},
+    },
     report::{
         api::{Health, Hook, State},
         events::Event,
@@ -17,11 +25,11 @@ use crate::{
         tc::Side,
         traffic::Totals,
     },
-    workload::Workload,
 };
 
 const BPF_FIX: &str =
     "run as root, on Linux 6.1 or later with CONFIG_BPF_SYSCALL and CONFIG_NET_CLS_BPF";
+const SOCKETS_FIX: &str = "run as root, on Linux 6.1 or later with CONFIG_CGROUP_BPF";
 const FQ_FIX: &str = "install the kernel's sch_fq module, then run `colo reload`";
 
 /// How pacing a port went.
@@ -29,6 +37,8 @@ const FQ_FIX: &str = "install the kernel's sch_fq module, then run `colo reload`
 pub(crate) struct PortOutcome {
     pub hook: Option<Hook>,
     pub health: Health,
+    /// For what arrives.
+    pub incoming: Health,
 }
 
 impl Enforcer {
@@ -37,30 +47,29 @@ impl Enforcer {
         &mut self,
         plan: &Plan,
         links: &Links,
-        workloads: &[Workload],
+        tenants: &[Tenant],
     ) -> BTreeMap<u32, PortOutcome> {
-        let paces = |ifindex| {
-            plan.down.contains_key(&ifindex)
-                || plan.ports.get(&ifindex).is_some_and(|port| port.rates.is_some())
-        };
         if let Some(datapath) = &mut self.datapath {
-            datapath.retain_links(paces);
+            datapath.retain_links(|ifindex, direction| plan.paces(ifindex, direction));
         }
-        let outcomes = self.pace_all(plan, links, workloads);
+        let outcomes = self.pace_all(plan, links, tenants);
 
         let active = !outcomes.is_empty() || !plan.down.is_empty();
+        let receives = |ifindex: &u32| plan.paces(*ifindex, Direction::Ingress);
         let keep = |ifindex, side| match side {
-            Side::Ingress => active && plan.entries.contains(&ifindex),
-            Side::Egress => paces(ifindex),
+            Side::Ingress if ifindex == hook::NO_DEVICE => links.keys().any(receives),
+            Side::Ingress => receives(&ifindex) || (active && plan.entries.contains(&ifindex)),
+            Side::Egress => plan.paces(ifindex, Direction::Egress),
         };
         for detached in hook::detach_others(&mut self.journal, links, keep) {
-            if let Some((ifindex, Side::Egress)) = self.note(detached)
-                && let Some(link) = links.get(&ifindex)
-            {
-                self.log.record(Event::action(format!("stopped pacing {}", link.name)));
-            }
+            let what = match self.note(detached) {
+                Some((hook::NO_DEVICE, _)) => "what arrives",
+                Some((ifindex, Side::Egress)) if let Some(link) = links.get(&ifindex) => &link.name,
+                _ => continue,
+            };
+            self.log.record(Event::action(format!("stopped pacing {what}")));
         }
-        self.release_qdiscs(links, paces);
+        self.release_qdiscs(links, |ifindex| plan.paces(ifindex, Direction::Egress));
         if !active {
             self.datapath = None;
         }
@@ -71,7 +80,7 @@ impl Enforcer {
         &mut self,
         plan: &Plan,
         links: &Links,
-        workloads: &[Workload],
+        tenants: &[Tenant],
     ) -> BTreeMap<u32, PortOutcome> {
         if plan.paced().next().is_none() {
             return BTreeMap::new();
@@ -80,10 +89,14 @@ impl Enforcer {
         let mut datapath = match self.datapath.take().map_or_else(Datapath::load, Ok) {
             Ok(datapath) => datapath,
             Err(error) => {
-                let outcome = PortOutcome { hook: None, health: without_bpf(&error) };
+                let health = without_bpf(&error);
+                let outcome = PortOutcome { hook: None, incoming: health.clone(), health };
                 return plan.paced().map(|(index, ..)| (index, outcome.clone())).collect();
             }
         };
+        let receives = plan.paced().any(|(_, port, _)| port.incoming.is_some());
+        // Before any swap, since loading takes a while.
+        let loaded = if receives { datapath.load_ingress() } else { Ok(()) };
         let prepared = plan.paced().map(|(index, port, rates)| {
             (index, self.prepare(&mut datapath, &links[&index], port, rates))
         });
@@ -92,16 +105,31 @@ impl Enforcer {
         // only if it can follow, since an earlier agent's depends on that agent's entries.
         let mut classifying = Health::ENFORCED;
         let any_ready = prepared.iter().any(|(_, health)| health.is_ok());
-        if any_ready && let Err(error) = self.classify(&mut datapath, plan, links, workloads) {
+        if any_ready && let Err(error) = self.classify(&mut datapath, plan, links, tenants) {
             classifying = Health { state: State::Degraded, ..Health::failed(&error) };
         }
+        // The same goes for sockets, whose table the ingress programs read.
+        let noting = match loaded {
+            Ok(()) if receives && any_ready => datapath
+                .on_sockets()
+                .and_then(|program| hook::attach_to_sockets(&mut self.journal, program))
+                .map_err(|error| Health::failed(&error)),
+            loaded => loaded.map_err(|error| without_sockets(&error)),
+        };
         let outcomes = prepared.into_iter().map(|(index, health)| {
-            let attached = health.and_then(|health| {
-                Ok(health.or_worse(self.attach(&mut datapath, &links[&index])?))
-            });
+            let mut attach = |which| self.attach(&mut datapath, which, &links[&index]);
+            let attached = health.and_then(|health| Ok(health.or_worse(attach(Program::Egress)?)));
             let hook = attached.is_ok().then(hook::available);
             let health = attached.unwrap_or_else(|error| Health::failed(&error));
-            (index, PortOutcome { hook, health: health.or_worse(classifying.clone()) })
+            let health = health.or_worse(classifying.clone());
+            let incoming = match &noting {
+                Ok(()) if hook.is_some() && plan.paces(index, Direction::Ingress) => {
+                    attach(Program::Ingress).unwrap_or_else(|error| Health::failed(&error))
+                }
+                Ok(()) => Health::ENFORCED,
+                Err(health) => health.clone(),
+            };
+            (index, PortOutcome { hook, incoming: incoming.or_worse(health.clone()), health })
         });
         let outcomes = outcomes.collect();
         self.datapath = (in_use || any_ready).then_some(datapath);
@@ -132,9 +160,17 @@ impl Enforcer {
                 Err(error) => return Err(error),
             }
         }
-        if datapath.set_link(link.index, rates, stamps)? {
-            let how = if stamps { "pacing" } else { "policing" };
-            self.log.record(Event::action(format!("{how} batch on {}: {rates}", link.name)));
+        let how = if stamps { "pacing" } else { "policing" };
+        for (direction, what, rates) in [
+            (Direction::Egress, "batch", Some(rates)),
+            (Direction::Ingress, "what batch receives", port.incoming),
+        ] {
+            if let Some(rates) = rates
+                && datapath.set_link(link.index, direction, rates, stamps)?
+                && rates.bounded().is_some()
+            {
+                self.log.record(Event::action(format!("{how} {what} on {}: {rates}", link.name)));
+            }
         }
         Ok(health)
     }
@@ -145,13 +181,12 @@ impl Enforcer {
         datapath: &mut Datapath,
         plan: &Plan,
         links: &Links,
-        workloads: &[Workload],
+        tenants: &[Tenant],
     ) -> Result<()> {
-        let mut outcome = datapath.set_workloads(workloads);
+        let mut outcome = datapath.set_tenants(tenants, &self.log);
         for link in plan.entries.iter().map(|index| &links[index]) {
-            let program = datapath.program(Side::Ingress)?;
             // A container that has just ended is no problem.
-            if let Err(error) = hook::attach(&mut self.journal, program, link, Side::Ingress)
+            if let Err(error) = hook::attach(&mut self.journal, datapath, Program::Classify, link)
                 && nix::net::if_::if_nametoindex(link.name.as_str()).is_ok()
             {
                 outcome = outcome.and(Err(
@@ -162,11 +197,11 @@ impl Enforcer {
         outcome
     }
 
-    fn attach(&mut self, datapath: &mut Datapath, link: &Link) -> Result<Health> {
-        let attached =
-            hook::attach(&mut self.journal, datapath.program(Side::Egress)?, link, Side::Egress)?;
+    fn attach(&mut self, datapath: &mut Datapath, which: Program, link: &Link) -> Result<Health> {
+        let attached = hook::attach(&mut self.journal, datapath, which, link)?;
         if attached.changed {
-            self.log.record(Event::action(format!("attached the egress program to {}", link.name)));
+            let side = if which.side() == Side::Egress { "egress" } else { "ingress" };
+            self.log.record(Event::action(format!("attached the {side} program to {}", link.name)));
         }
         if attached.first {
             return Ok(Health::ENFORCED);
@@ -196,8 +231,8 @@ impl Enforcer {
     }
 
     /// Tells the packet path of new workloads without looking at the devices.
-    pub(crate) fn set_workloads(&mut self, workloads: &[Workload]) -> Result<()> {
-        self.datapath.as_mut().map_or(Ok(()), |datapath| datapath.set_workloads(workloads))
+    pub(crate) fn set_tenants(&mut self, tenants: &[Tenant]) -> Result<()> {
+        self.datapath.as_mut().map_or(Ok(()), |datapath| datapath.set_tenants(tenants, &self.log))
     }
 
     /// Lets the next pass try again what the kernel has refused.
@@ -221,12 +256,22 @@ fn without_fq(cause: &str) -> Health {
     Health::degraded(format!("{cause}, so batch is policed by drops"), FQ_FIX)
 }
 
-/// Whether the programs load, and whether fq exists. Tried for real, in a namespace of its own.
-pub(crate) fn probe_network() -> (Health, Health) {
-    let programs = match (Datapath::load(), hook::available()) {
+fn without_sockets(error: &anyhow::Error) -> Health {
+    Health::unsupported(format!("{error:#}"), SOCKETS_FIX)
+}
+
+/// Whether the programs for egress load, those for ingress, and whether fq exists. Tried for real,
+/// in a namespace of its own.
+pub(crate) fn probe_network() -> [Health; 3] {
+    let mut datapath = Datapath::load();
+    let programs = match (&datapath, hook::available()) {
         (Ok(_), Hook::Tcx) => Health::enforced("the programs load, and attach by tcx"),
         (Ok(_), Hook::Clsact) => Health::enforced("the programs load, and attach by clsact"),
-        (Err(error), _) => without_bpf(&error),
+        (Err(error), _) => without_bpf(error),
+    };
+    let ingress = match datapath.as_mut().map(Datapath::load_ingress) {
+        Ok(Err(error)) => without_sockets(&error),
+        _ => programs.clone(),
     };
     // A namespace belongs to a thread, and ends with it.
     let fq = std::thread::spawn(|| {
@@ -238,5 +283,5 @@ pub(crate) fn probe_network() -> (Health, Health) {
         qdisc::add_fq(LOOPBACK, TcHandle::ROOT, 0)
             .map_or_else(|error| without_fq(&qdisc::explain(&error)), |()| Health::ENFORCED)
     });
-    (programs, fq.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    [programs, ingress, fq.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))]
 }

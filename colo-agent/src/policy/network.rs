@@ -7,12 +7,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use colo_common::units::{Rate, format_bps};
+use colo_common::{
+    kernel::Direction,
+    units::{Rate, format_bps},
+};
 
 use crate::{
-    config::{Limits, Network},
+    config::{Config, Limits, Network},
     overrides::{Overrides, shell_word},
-    report::api::Health,
+    report::api::{Health, State},
     sense::{
         links::{DefaultRoutes, Hardware, Kind, Link, Links},
         tc::OUR_HANDLE,
@@ -62,6 +65,15 @@ pub(crate) struct Rates {
     pub ceiling: u64,
 }
 
+impl Rates {
+    /// For a port that is used for something else than holding batch back in this direction.
+    const UNBOUNDED: Self = Self { capacity: None, floor: 0, ceiling: Rate::MAX.bps() };
+
+    pub(crate) fn bounded(self) -> Option<Self> {
+        (self != Self::UNBOUNDED).then_some(self)
+    }
+}
+
 impl std::fmt::Display for Rates {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let (floor, ceiling) = (format_bps(self.floor), format_bps(self.ceiling));
@@ -70,6 +82,20 @@ impl std::fmt::Display for Rates {
             None => write!(f, "up to {ceiling}"),
         }
     }
+}
+
+/// What there is to hold back.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Needs {
+    pub batch: bool,
+    /// Whether what arrives is paced too.
+    pub ingress: bool,
+    /// By [`Direction`]: whether any workload has a limit of its own.
+    pub limits: [bool; 2],
+}
+
+impl Needs {
+    pub(crate) const BATCH: Self = Self { batch: true, ingress: true, limits: [false; 2] };
 }
 
 /// What holds batch packets until their time.
@@ -90,6 +116,9 @@ pub(crate) struct PortPlan {
     pub rates: Option<Rates>,
     pub queue: Queue,
     pub health: Health,
+    /// As `rates` and `health`, for what arrives. It needs `rates` too, to hold acknowledgements.
+    pub incoming: Option<Rates>,
+    pub incoming_health: Health,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -101,9 +130,22 @@ pub(crate) struct Plan {
     /// The veths by which containers' packets enter this namespace.
     pub entries: BTreeSet<u32>,
     pub missing: Vec<(String, Health)>,
+    /// Whether what arrives is paced, wherever it can be.
+    pub ingress: bool,
 }
 
 impl Plan {
+    /// Whether a device is to have, or being down to keep, a program for `direction`.
+    pub(crate) fn paces(&self, ifindex: u32, direction: Direction) -> bool {
+        let (port, down) = (self.ports.get(&ifindex), self.down.contains_key(&ifindex));
+        match direction {
+            Direction::Egress => down || port.is_some_and(|port| port.rates.is_some()),
+            Direction::Ingress => {
+                (down && self.ingress) || port.is_some_and(|port| port.incoming.is_some())
+            }
+        }
+    }
+
     pub(crate) fn paced(&self) -> impl Iterator<Item = (u32, &PortPlan, Rates)> {
         self.ports.iter().filter_map(|(index, port)| Some((*index, port, port.rates?)))
     }
@@ -179,35 +221,68 @@ fn ports_of<'a>(link: &'a Link, links: &'a Links, depth: u32) -> Vec<(&'a Link, 
 
 /// `hardware` has an entry for each port of `topology`.
 pub(crate) fn plan(
-    config: &Network,
+    config: &Config,
     overrides: &Overrides,
+    needs: Needs,
     links: &Links,
     topology: Topology,
     hardware: &BTreeMap<u32, Hardware>,
 ) -> Plan {
-    let mut plan = Plan { missing: topology.missing, ..Plan::default() };
+    let mut plan = Plan { missing: topology.missing, ingress: needs.ingress, ..Plan::default() };
     for port in topology.ports {
         let link = &links[&port.index];
         if !link.running {
             plan.down.insert(port.index, port.uplink);
             continue;
         }
-        let limits = overrides.limits(config, &port.uplink);
-        let (rates, of_rates) = rates(&limits, &port, &hardware[&port.index]);
-        let (queue, of_queue) = queue(link, rates.map_or(0, |rates| rates.ceiling));
-        let mut health = of_rates.or_worse(of_queue);
-        if config.interfaces.is_none() && link.kind == Kind::Other {
-            health = health.or_worse(Health::degraded(
+        let limits = overrides.limits(&config.network, &port.uplink);
+        let clock = |limits, direction: Direction| {
+            let for_batch = needs.batch.then(|| rates(&limits, &port, &hardware[&port.index]));
+            with_limits(for_batch, needs.limits[direction as usize])
+        };
+        let (rates, of_rates) = clock(limits, Direction::Egress);
+        let (incoming, of_incoming) =
+            clock(config.ingress.limits(&port.uplink, limits), Direction::Ingress);
+        let incoming = incoming.filter(|_| needs.ingress);
+        let rates = rates.or(incoming.map(|_| Rates::UNBOUNDED));
+        let (queue, of_queue) =
+            queue(link, rates.and_then(Rates::bounded).map_or(0, |r| r.ceiling));
+        let mut of_device = Health::ENFORCED;
+        if config.network.interfaces.is_none() && link.kind == Kind::Other {
+            of_device = Health::degraded(
                 "it carries the default route but is no NIC, so the NIC below it is not paced",
                 "name that NIC in `interfaces` under [network], or this device if it is the limit",
-            ));
+            );
         }
-        plan.ports.insert(port.index, PortPlan { uplink: port.uplink, rates, queue, health });
+        // Any fq has room for acknowledgements.
+        let of_acks = if queue == Queue::Police { of_queue.clone() } else { Health::ENFORCED };
+        let incoming_health = of_incoming.or_worse(of_acks).or_worse(of_device.clone());
+        let health = of_rates.or_worse(of_queue).or_worse(of_device);
+        let planned =
+            PortPlan { uplink: port.uplink, rates, queue, health, incoming, incoming_health };
+        plan.ports.insert(port.index, planned);
     }
     let is_port = |index: &u32| plan.ports.contains_key(index) || plan.down.contains_key(index);
     let veths = links.values().filter(|link| link.kind == Kind::Veth);
     plan.entries = veths.map(|link| link.index).filter(|index| !is_port(index)).collect();
     plan
+}
+
+/// A workload's own limit needs no capacity, so it holds where batch has no clock.
+fn with_limits(
+    for_batch: Option<(Option<Rates>, Health)>,
+    limits: bool,
+) -> (Option<Rates>, Health) {
+    match for_batch {
+        None => (limits.then_some(Rates::UNBOUNDED), Health::ENFORCED),
+        Some((None, health)) if limits => {
+            let reason = "its capacity is unknown, so workloads keep to their own limits but batch \
+                          does not yield";
+            let health = Health { state: State::Degraded, reason: Some(reason.into()), ..health };
+            (Some(Rates::UNBOUNDED), health)
+        }
+        Some(for_batch) => for_batch,
+    }
 }
 
 fn rates(limits: &Limits, port: &Port, hardware: &Hardware) -> (Option<Rates>, Health) {

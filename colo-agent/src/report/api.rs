@@ -10,7 +10,7 @@ use colo_common::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::config::Limits;
+use crate::{config::Limits, overrides::Caps};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "kebab-case")]
@@ -38,6 +38,13 @@ pub(crate) enum Request {
     NetReset {
         interface: Option<String>,
     },
+    NetLimit {
+        workload: String,
+        caps: Caps,
+    },
+    NetLimitReset {
+        workload: String,
+    },
     /// With no feature, applies to all of them.
     Off {
         feature: Option<FeatureName>,
@@ -54,6 +61,7 @@ pub(crate) enum Request {
 #[serde(rename_all = "lowercase")]
 pub(crate) enum FeatureName {
     Network,
+    Ingress,
     Cpu,
     Interference,
     Cache,
@@ -271,8 +279,11 @@ pub(crate) struct NetReport {
     /// The feature as a whole, which says why when there are no links.
     #[serde(flatten)]
     pub health: Health,
+    /// The same, for what arrives. An older agent leaves it out.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ingress: Option<Health>,
     pub links: Vec<LinkReport>,
-    /// Every batch workload, and each online one that has sent something.
+    /// Every workload that is batch or has a limit, and each other one that has had traffic.
     pub workloads: Vec<WorkloadTraffic>,
 }
 
@@ -286,6 +297,24 @@ pub(crate) struct LinkReport {
     pub health: Health,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub attach: Option<Hook>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub capacity_bps: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batch_min_bps: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batch_max_bps: Option<u64>,
+    pub online: Traffic,
+    pub batch: Traffic,
+    /// Left out while ingress is off.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ingress: Option<IngressReport>,
+}
+
+/// What arrives by a link.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct IngressReport {
+    #[serde(flatten)]
+    pub health: Health,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub capacity_bps: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -311,6 +340,13 @@ pub(crate) struct WorkloadTraffic {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub level: Option<Level>,
     pub egress: Traffic,
+    #[serde(default)]
+    pub ingress: Traffic,
+    /// Its own limits, or those that it shares with a cgroup above it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub egress_limit_bps: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ingress_limit_bps: Option<u64>,
 }
 
 /// Totals since this agent began to count, and the rate over the last second or two.

@@ -5,16 +5,18 @@ use std::{
     time::{Duration, Instant},
 };
 
+use colo_common::kernel::Direction;
+
 use crate::report::api::Traffic;
 
 /// What a total is of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Subject {
     /// By interface index.
-    LinkOnline(u32),
-    LinkBatch(u32),
+    LinkOnline(u32, Direction),
+    LinkBatch(u32, Direction),
     /// By cgroup id.
-    Workload(u64),
+    Workload(u64, Direction),
 }
 
 pub(crate) type Totals = BTreeMap<Subject, Traffic>;
@@ -55,7 +57,7 @@ mod tests {
 
     #[test]
     fn a_rate_skips_a_sample_that_is_too_recent() {
-        let subject = Subject::Workload(1);
+        let subject = Subject::Workload(1, Direction::Egress);
         let totals = |bytes| Totals::from([(subject, Traffic { bytes, ..Traffic::default() })]);
         let start = Instant::now();
         let at = |millis| start + Duration::from_millis(millis);

@@ -13,9 +13,14 @@
 
 use super::Tag;
 
-const MS: u64 = 1_000_000;
+pub(super) const MS: u64 = 1_000_000;
 /// Batch fills the link to this share, so that a queue downstream always drains.
 const FILL_PERCENT: u64 = 98;
+/// The same for what arrives. There the queue is upstream, and only what batch leaves drains it.
+const INGRESS_FILL_PERCENT: u64 = 95;
+/// What arrives is all that shows of what online wants. So it is charged at this share of its wire
+/// time, which leaves it room to grow.
+const INGRESS_ONLINE_PERCENT: u64 = 110;
 /// The preamble, checksum and gap that each Ethernet frame also takes on the wire.
 const FRAME_OVERHEAD: u64 = 24;
 /// How much of the link batch may book ahead, and so the longest that a take-back lasts.
@@ -23,7 +28,7 @@ const HORIZON: u64 = 4 * MS;
 /// How far ahead online traffic can push the clock, and so how long batch waits once it rests.
 const MAX_DEBT: u64 = 15 * MS;
 /// Packets up to this size, such as ACKs and DNS, may go a little past the horizon.
-const SMALL: u64 = 256;
+pub(super) const SMALL: u64 = 256;
 /// The lag in service, as a power of two, at which a horizon has doubled: 54 ms at level 3.
 const RAMP_BITS: u32 = 30;
 /// How much lag is remembered. Enough to make up for a TCP retransmission timeout.
@@ -32,19 +37,19 @@ const MAX_LAG: u64 = 6 << RAMP_BITS;
 /// The time that a byte takes at some rate: nanoseconds, with 20 fractional bits.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Cost(u64);
+pub struct Cost(pub(super) u64);
 
 impl Cost {
     const FREE: Self = Self(0);
     /// Rates below this count as this. It keeps `of` from overflowing on packets up to 2 MiB.
     const SLOWEST_BPS: u64 = 1000;
 
-    fn at(bits_per_second: u64) -> Self {
+    pub(super) fn at(bits_per_second: u64) -> Self {
         Self(((8 * 1000 * MS) << 20) / bits_per_second.max(Self::SLOWEST_BPS) + 1)
     }
 
     #[inline(always)]
-    fn of(self, bytes: u64) -> u64 {
+    pub(super) fn of(self, bytes: u64) -> u64 {
         (self.0.wrapping_mul(bytes).wrapping_add(1 << 19)) >> 20
     }
 }
@@ -64,12 +69,23 @@ pub struct Pacing {
     link: Pace,
     floor: Pace,
     ceiling: Pace,
+    online: Cost,
 }
 
 impl Pacing {
     /// Rates are bits a second. With no capacity, only the ceiling holds batch.
     pub fn new(capacity: Option<u64>, floor: u64, ceiling: u64) -> Self {
-        let link = capacity.map_or(Cost::FREE, |bps| Cost::at(bps / 100 * FILL_PERCENT));
+        Self::filling(FILL_PERCENT, capacity, floor, ceiling)
+    }
+
+    /// As [`Self::new`], for what arrives by the link.
+    pub fn ingress(capacity: Option<u64>, floor: u64, ceiling: u64) -> Self {
+        let pacing = Self::filling(INGRESS_FILL_PERCENT, capacity, floor, ceiling);
+        Self { online: Cost(pacing.online.0 * INGRESS_ONLINE_PERCENT / 100), ..pacing }
+    }
+
+    fn filling(percent: u64, capacity: Option<u64>, floor: u64, ceiling: u64) -> Self {
+        let link = capacity.map_or(Cost::FREE, |bps| Cost::at(bps / 100 * percent));
         let (floor, ceiling) = (Cost::at(floor.min(ceiling)), Cost::at(ceiling));
         // TCP needs a few packets in flight to recover without a timeout, so a slow rate gets a
         // longer horizon. What is booked at the floor must still be gone soon after online rests.
@@ -82,6 +98,7 @@ impl Pacing {
             link: Pace { cost: link, horizon },
             floor: slow(floor, MAX_DEBT),
             ceiling: slow(ceiling, 1000 * MS),
+            online: link,
         }
     }
 
@@ -92,8 +109,14 @@ impl Pacing {
 
     /// How long `packet` occupies the link.
     #[inline(always)]
-    pub fn wire_time(&self, packet: Packet) -> u64 {
+    fn wire_time(&self, packet: Packet) -> u64 {
         self.link.cost.of(packet.bytes + packet.frames * FRAME_OVERHEAD)
+    }
+
+    /// How far an online `packet` pushes the clock.
+    #[inline(always)]
+    pub fn online_time(&self, packet: Packet) -> u64 {
+        self.online.of(packet.bytes + packet.frames * FRAME_OVERHEAD)
     }
 }
 
@@ -104,7 +127,17 @@ pub struct Packet {
     pub frames: u64,
 }
 
-/// What to do with a batch packet.
+impl Packet {
+    /// What the wire carried for a packet of `length` that was merged on arrival from frames that
+    /// each had `headers`, and up to `segment` bytes of payload.
+    #[inline(always)]
+    pub fn merged(length: u64, headers: u64, segment: u64) -> Self {
+        let frames = length.saturating_sub(headers).div_ceil(segment.max(1)).max(1);
+        Self { bytes: length + (frames - 1) * headers, frames }
+    }
+}
+
+/// What to do with a packet that may be held back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     /// Send it at this time.
@@ -112,6 +145,18 @@ pub enum Verdict {
     /// Send it at this time, and tell its sender to slow down.
     Mark(u64),
     Drop,
+}
+
+impl Verdict {
+    /// When to send it and whether to mark it, unless it is dropped.
+    #[inline(always)]
+    pub fn admitted(self) -> Option<(u64, bool)> {
+        match self {
+            Self::Send(at) => Some((at, false)),
+            Self::Mark(at) => Some((at, true)),
+            Self::Drop => None,
+        }
+    }
 }
 
 /// One link's state. All zeroes is a fresh clock.

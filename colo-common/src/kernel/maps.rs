@@ -1,6 +1,6 @@
 //! The values of the BPF maps. Each is `repr(C)`, of integers only, with no implicit padding.
 
-use super::{Clock, Pacing};
+use super::{Bucket, Clock, Pacing};
 
 /// How many devices can be paced at once.
 pub const MAX_LINKS: u32 = 32;
@@ -12,6 +12,29 @@ pub const MAX_DEPTH: u32 = 32;
 /// The id of the root cgroup, which holds the kernel's own threads and sockets.
 pub const ROOT_CGROUP: u64 = 1;
 
+/// The way that a packet goes. Arrays with a value for each hold all of egress's, then ingress's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Direction {
+    Egress = 0,
+    Ingress = 1,
+}
+
+impl Direction {
+    pub const BOTH: [Self; 2] = [Self::Egress, Self::Ingress];
+
+    /// The key of a device's [`LinkConfig`]. An interface index has 31 bits.
+    #[inline(always)]
+    pub const fn link_key(self, ifindex: u32) -> u32 {
+        ifindex | (self as u32) << 31
+    }
+
+    /// Where a workload's slot is, in an array for both directions.
+    #[inline(always)]
+    pub const fn workload_index(self, slot: u32) -> u32 {
+        self as u32 * MAX_WORKLOADS + slot
+    }
+}
+
 /// An id's place in a table of `entries`, a power of two. Ids come in steps, so they are mixed.
 #[inline(always)]
 #[expect(clippy::cast_possible_truncation, reason = "only the top bits are left")]
@@ -19,7 +42,7 @@ pub const fn spread(id: u64, entries: u32) -> u32 {
     (id.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - entries.ilog2())) as u32
 }
 
-/// How one device is paced. Keyed by interface index; the packet path only reads it.
+/// How one direction of a device is paced. The packet path only reads it.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LinkConfig {
@@ -53,6 +76,15 @@ pub struct LinkState {
     _after: [u64; 8],
 }
 
+/// What the CPUs share about one [`Limit`](super::Limit).
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct LimitState {
+    pub lock: bpf_spin_lock,
+    _padding: u32,
+    pub bucket: Bucket,
+}
+
 /// Traffic as one CPU saw it. Dropped packets count in `drops` alone.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -84,5 +116,6 @@ mod pod {
         )*};
     }
     pod!(super::LinkConfig, super::LinkState, super::LinkLocal, super::Counters, super::super::Tag);
+    pod!(super::super::Limit);
     pod!(delay::Offsets, delay::Who, delay::Delay, delay::Blame);
 }

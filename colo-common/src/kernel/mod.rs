@@ -3,12 +3,16 @@
 //! A change under this folder changes the BPF object: run `cargo xtask bpf`. Every function here
 //! is inlined, because the verifier allows no call while a spin lock is held.
 
+mod arrivals;
 mod clock;
 pub mod delay;
+mod limit;
 mod maps;
 mod tag;
 
+pub use arrivals::{ARRIVAL_SETS, Arrival, ArrivalSet};
 pub use clock::{Clock, Cost, Pacing, Packet, Verdict};
+pub use limit::{Bucket, Limit};
 pub use maps::*;
 pub use tag::{FLOW_ENTRIES, FlowEntry, Tag};
 

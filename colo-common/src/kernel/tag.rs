@@ -5,16 +5,20 @@
 //! bridging, NAT, VXLAN and WireGuard. So the veth notes "this hash belongs to that workload" in a
 //! direct-mapped table, and the NIC looks it up microseconds later. The packet is not changed.
 
-use super::MAX_WORKLOADS;
+use super::{Direction, MAX_WORKLOADS};
 
-/// A workload as the packet path knows it: its slot, and for batch its stride.
+/// A workload as the packet path knows it: its slot, which ways it is limited, and for batch its
+/// stride. It has 22 bits.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Tag(u32);
+pub struct Tag(pub(super) u32);
 
 impl Tag {
     /// Traffic of no known workload, which is online.
     pub const NONE: Self = Self(0);
+
+    /// A flow that several workloads receive, which is online too.
+    pub(super) const SHARED: Self = Self(1 << 14);
 
     pub const fn online(slot: u16) -> Self {
         Self(slot as u32)
@@ -23,6 +27,22 @@ impl Tag {
     /// `level` is 1 to 5. Shares are in proportion to it.
     pub const fn batch(slot: u16, level: u8) -> Self {
         Self(((60 / level as u32) << 16) | slot as u32)
+    }
+
+    /// The same workload, with a limit of its own in `direction`.
+    pub const fn limited(self, direction: Direction) -> Self {
+        Self(self.0 | MAX_WORKLOADS << direction as u32)
+    }
+
+    #[inline(always)]
+    pub const fn is_limited(self, direction: Direction) -> bool {
+        self.0 & MAX_WORKLOADS << direction as u32 != 0
+    }
+
+    /// Whether anything may hold its packets back in `direction`.
+    #[inline(always)]
+    pub const fn is_held(self, direction: Direction) -> bool {
+        self.0 & (MAX_WORKLOADS << direction as u32 | 0xffff << 16) != 0
     }
 
     #[inline(always)]
@@ -47,7 +67,7 @@ pub const FLOW_ENTRIES: u32 = 1 << 14;
 const INDEX_MASK: u32 = FLOW_ENTRIES - 1;
 /// An epoch is 512 jiffies: 0.5 to 5 s, by the kernel's tick. Jiffies are the one clock that the
 /// verifier reads inline, and under return-address mitigations a call costs more than the lookup.
-const EPOCH_BITS: u32 = 9;
+pub(super) const EPOCH_BITS: u32 = 9;
 
 /// One word of the flow table, so that it is read and written whole.
 ///
@@ -108,6 +128,13 @@ mod tests {
             prop_assert_eq!((online.slot(), online.is_batch()), (u32::from(slot), false));
             prop_assert_eq!((batch.slot(), batch.is_batch()), (u32::from(slot), true));
             prop_assert_eq!(batch.stride() * u64::from(level), 60);
+            for [this, other] in [Direction::BOTH, [Direction::Ingress, Direction::Egress]] {
+                let limited = online.limited(this);
+                prop_assert_eq!((limited.slot(), limited.is_batch()), (u32::from(slot), false));
+                prop_assert!(limited.is_limited(this) && limited.is_held(this));
+                prop_assert!(!limited.is_held(other) && batch.is_held(this));
+                prop_assert!(!batch.is_limited(this));
+            }
         }
     }
 }

@@ -11,7 +11,7 @@ use netlink_packet_route::{
 };
 
 use crate::{
-    enforce::{datapath::program_name, journal::Journal},
+    enforce::journal::Journal,
     netlink,
     sense::{
         links::{Link, Links},
@@ -31,6 +31,7 @@ fn is_ours(filter: &Filter) -> bool {
 pub(super) fn attach(
     journal: &mut Journal,
     program: &SchedClassifier,
+    name: &str,
     link: &Link,
     side: Side,
 ) -> Result<(bool, bool)> {
@@ -64,7 +65,7 @@ pub(super) fn attach(
         let mut message = filter_message(link.index, side, priority, handle);
         let options = [
             TcFilterBpfOption::ProgFd(program.fd()?.as_fd().as_raw_fd().cast_unsigned()),
-            TcFilterBpfOption::ProgName(program_name(side).into()),
+            TcFilterBpfOption::ProgName(name.into()),
             TcFilterBpfOption::Flags(TcBpfFlags::DirectAction),
         ];
         message.attributes.push(TcAttribute::Options(options.map(TcOption::Bpf).into()));

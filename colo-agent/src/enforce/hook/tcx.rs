@@ -37,6 +37,10 @@ fn pin_dir() -> PathBuf {
     pin_root().join(format!("v{VERSION}"))
 }
 
+pub(super) fn pin(side: Side, ifindex: u32) -> PathBuf {
+    pin_dir().join(format!("{}-{ifindex}", describe(side).0))
+}
+
 fn describe(side: Side) -> (&'static str, TcAttachType) {
     match side {
         Side::Ingress => ("ingress", TcAttachType::Ingress),
@@ -76,8 +80,7 @@ pub(super) fn attach(
     link: &Link,
     side: Side,
 ) -> Result<bool> {
-    let (side_name, attach_type) = describe(side);
-    let pin = pin_dir().join(format!("{side_name}-{}", link.index));
+    let (pin, attach_type) = (pin(side, link.index), describe(side).1);
     let (ours, chain) = (program.info()?.id(), programs(&link.name, side)?);
     if chain.first() == Some(&ours) {
         return Ok(false);
@@ -102,7 +105,7 @@ pub(super) fn attach(
     Ok(true)
 }
 
-fn prepare_pin_dir(journal: &mut Journal) -> Result<()> {
+pub(super) fn prepare_pin_dir(journal: &mut Journal) -> Result<()> {
     if !statfs(BPFFS).is_ok_and(|fs| fs.filesystem_type() == BPF_FS_MAGIC) {
         journal.record(|originals| originals.mounted_bpffs = true)?;
         let flags = MsFlags::MS_NOSUID | MsFlags::MS_NODEV | MsFlags::MS_NOEXEC;
@@ -139,24 +142,26 @@ pub(super) fn detach_others(
 }
 
 /// Removing the pin alone would detach the program only some time later.
-fn unpin(pin: &Path) -> Result<()> {
-    const BPF_OBJ_GET: libc::c_int = 7;
+pub(super) fn unpin(pin: &Path) -> Result<()> {
     const BPF_LINK_DETACH: libc::c_int = 34;
     let detach = || -> io::Result<()> {
-        let path = CString::new(pin.as_os_str().as_bytes())?;
-        let link = bpf(BPF_OBJ_GET, &(path.as_ptr() as u64))?;
-        // SAFETY: BPF_OBJ_GET returned a new descriptor, which nothing else owns.
-        let link = unsafe { OwnedFd::from_raw_fd(link) };
-        bpf(BPF_LINK_DETACH, &link.as_raw_fd())?;
+        bpf(BPF_LINK_DETACH, &[open(pin)?.as_raw_fd()])?;
         fs::remove_file(pin)
     };
     detach().with_context(|| format!("cannot detach {}", pin.display()))
 }
 
+pub(super) fn open(pin: &Path) -> io::Result<OwnedFd> {
+    const BPF_OBJ_GET: libc::c_int = 7;
+    let path = CString::new(pin.as_os_str().as_bytes())?;
+    let link = bpf(BPF_OBJ_GET, &[path.as_ptr() as u64])?;
+    // SAFETY: BPF_OBJ_GET returned a new descriptor, which nothing else owns.
+    Ok(unsafe { OwnedFd::from_raw_fd(link) })
+}
+
 /// For the commands that aya does not offer. `attr` is the start of their `bpf_attr`.
-fn bpf<T>(command: libc::c_int, attr: &T) -> io::Result<i32> {
-    // SAFETY: the kernel reads only `size_of::<T>()` bytes, and these commands write none.
-    let code =
-        unsafe { libc::syscall(libc::SYS_bpf, command, std::ptr::from_ref(attr), size_of::<T>()) };
+pub(super) fn bpf<T>(command: libc::c_int, attr: &[T]) -> io::Result<i32> {
+    // SAFETY: the kernel reads only the size that it is given, and these commands write nothing.
+    let code = unsafe { libc::syscall(libc::SYS_bpf, command, attr.as_ptr(), size_of_val(attr)) };
     i32::try_from(code).ok().filter(|code| *code >= 0).ok_or_else(io::Error::last_os_error)
 }

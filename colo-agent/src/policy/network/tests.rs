@@ -1,9 +1,5 @@
 use super::*;
-use crate::{
-    config::Config,
-    report::api::State,
-    sense::tc::{Qdisc, Qdiscs},
-};
+use crate::sense::tc::{Qdisc, Qdiscs};
 
 const GBIT: u64 = 1_000_000_000;
 
@@ -17,15 +13,25 @@ fn member(index: u32, kind: Kind, master: u32) -> Link {
 
 /// Plans a host whose default route is by device 1, and whose ports all report `speed`.
 fn plan_for(network: &str, links: Vec<Link>, speed: Option<u64>, driver: &str) -> Plan {
-    let config = Config::parse(&format!("[network]\n{network}")).unwrap().network;
+    plan_with(Needs::BATCH, network, links, speed, driver)
+}
+
+fn plan_with(
+    needs: Needs,
+    network: &str,
+    links: Vec<Link>,
+    speed: Option<u64>,
+    driver: &str,
+) -> Plan {
+    let config = Config::parse(&format!("[network]\n{network}")).unwrap();
     let links: Links = links.into_iter().map(|link| (link.index, link)).collect();
     let routes = DefaultRoutes {
         main_table: [1].into(),
         other_tables: links.keys().copied().filter(|index| *index >= 90).collect(),
     };
     let hardware = links.keys().map(|index| (*index, Hardware { speed, driver: driver.into() }));
-    let topology = topology(&config, &links, &routes);
-    plan(&config, &Overrides::default(), &links, topology, &hardware.collect())
+    let topology = topology(&config.network, &links, &routes);
+    plan(&config, &Overrides::default(), needs, &links, topology, &hardware.collect())
 }
 
 fn one_nic(network: &str, speed: Option<u64>, driver: &str) -> (Option<Rates>, State) {
@@ -127,4 +133,36 @@ fn only_a_qdisc_that_nobody_chose_is_replaced() {
         let whole = |ceiling| queue(&link, ceiling).1 == Health::ENFORCED;
         assert_eq!((whole(GBIT / 10), whole(GBIT)), (want != Queue::Police, want == Queue::Ours));
     }
+}
+
+#[test]
+fn ingress_takes_the_links_capacity_but_not_its_floor_or_ceiling() {
+    let incoming = |ingress: &str| {
+        let config = format!("capacity = '1Gbit'\nbatch_max = '1%'\n[ingress]\n{ingress}");
+        plan_for(&config, vec![link(1, "eth0", Kind::Nic)], None, "ena").ports[&1].incoming
+    };
+    let of = |bps, ceiling| Some(Rates { capacity: Some(bps), floor: bps / 10, ceiling });
+    assert_eq!(incoming(""), of(GBIT, GBIT));
+    assert_eq!(incoming("capacity = '4Gbit'"), of(4 * GBIT, 4 * GBIT));
+    let own = "batch_max = '50%'\n[ingress.link.eth0]\ncapacity = '2Gbit'";
+    assert_eq!(incoming(own), of(2 * GBIT, GBIT));
+}
+
+#[test]
+fn a_workloads_limit_needs_neither_batch_nor_a_capacity() {
+    let used = |batch, ingress, limits| {
+        let needs = Needs { batch, ingress, limits };
+        let plan = plan_with(needs, "", vec![link(1, "eth0", Kind::Nic)], None, "ena");
+        let port = &plan.ports[&1];
+        (
+            Direction::BOTH.map(|it| plan.paces(1, it)),
+            [port.health.state, port.incoming_health.state],
+        )
+    };
+    let (whole, partly, not) = (State::Enforced, State::Degraded, State::Unsupported);
+    assert_eq!(used(false, false, [true, false]), ([true, false], [whole, whole]));
+    assert_eq!(used(false, true, [false, true]), ([true, true], [whole, whole]));
+    assert_eq!(used(true, true, [true, false]), ([true, false], [partly, not]));
+    assert_eq!(used(true, true, [false, true]), ([true, true], [not, partly]));
+    assert_eq!(used(true, false, [false, true]).0, [false, false]);
 }

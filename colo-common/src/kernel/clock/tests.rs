@@ -61,7 +61,7 @@ fn run(pacing: Pacing, senders: &[Sender], span: u64) -> Vec<u64> {
                 }
             }
         } else {
-            online_ns += pacing.wire_time(packet);
+            online_ns += pacing.online_time(packet);
         }
         bytes[who] += sender.bytes;
     }
@@ -84,6 +84,24 @@ proptest! {
         let usable = share(FILL_PERCENT) * 1500 / (1500 + FRAME_OVERHEAD);
         let want = usable.saturating_sub(share(load)).clamp(share(floor), share(ceiling));
         prop_assert!(near(got, want, share(1)), "got {got}, want {want}");
+    }
+
+    #[test]
+    fn on_ingress_batch_leaves_online_room_to_grow_and_keeps_its_floor(load in 1..100u64) {
+        let pacing = Pacing::ingress(Some(100 * MBIT), 10 * MBIT, 100 * MBIT);
+        let got = run(pacing, &[batch(3, 150 * MBIT), online(load * MBIT)], 2000 * MS)[0];
+        let usable = INGRESS_FILL_PERCENT * MBIT * 1500 / (1500 + FRAME_OVERHEAD);
+        let want = usable.saturating_sub(load * MBIT * INGRESS_ONLINE_PERCENT / 100).max(10 * MBIT);
+        prop_assert!(near(got, want, MBIT), "got {got}, want {want}");
+    }
+
+    #[test]
+    fn a_merged_packet_counts_as_the_frames_that_it_came_in(
+        full in 0..44u64, last in 1..=1448u64, headers in 42..120u64,
+    ) {
+        let packet = Packet::merged(headers + full * 1448 + last, headers, 1448);
+        prop_assert_eq!(packet.frames, full + 1);
+        prop_assert_eq!(packet.bytes, full * (headers + 1448) + headers + last);
     }
 
     #[test]

@@ -41,7 +41,7 @@ impl Programs {
             generation: take(&mut object, "GENERATION")?,
             states: take(&mut object, "LINK_STATE")?,
             flows: take(&mut object, "FLOWS")?,
-            sent: take(&mut object, "SENT")?,
+            sent: take(&mut object, "TRAFFIC")?,
             object,
         };
         for name in [ON_VETH, ON_UPLINK, EMPTY] {

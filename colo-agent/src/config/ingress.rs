@@ -1,0 +1,38 @@
+//! `[ingress]` and `[ingress.link.NAME]`.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::{ConfigError, Limits, Network, Section};
+
+/// What batch may receive by the uplinks of `[network]`.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Ingress {
+    pub enabled: bool,
+    /// With no capacity here, a link has the one that it sends at.
+    #[serde(flatten)]
+    pub limits: Limits,
+    /// As written: what a link leaves out comes from `limits`.
+    pub links: BTreeMap<String, Limits>,
+}
+
+impl Default for Ingress {
+    fn default() -> Self {
+        Self { enabled: true, limits: Limits::default(), links: BTreeMap::new() }
+    }
+}
+
+impl Ingress {
+    pub(super) fn read(section: &mut Section, network: &Network) -> Result<Self, ConfigError> {
+        let enabled = section.enabled()?;
+        let limits = Limits::read(section, Limits::default())?;
+        Ok(Self { enabled, limits, links: network.read_links(section, "ingress", limits)? })
+    }
+
+    /// The limits on an uplink that sends under `egress`.
+    pub fn limits(&self, uplink: &str, egress: Limits) -> Limits {
+        let own = self.links.get(uplink).copied().unwrap_or_default();
+        own.or(self.limits).or(Limits { capacity: egress.capacity, ..Limits::default() })
+    }
+}
