@@ -5,6 +5,7 @@ pub mod cache;
 mod cpi;
 mod cpu;
 mod delay;
+mod ingress;
 mod io;
 mod links;
 pub mod net;
@@ -38,6 +39,7 @@ const SUITES: &[Suite] = &[
     ("cpi", cpi::run),
     ("net", net::run),
     ("links", links::run),
+    ("ingress", ingress::run),
     ("packet", packet::run),
     ("cache", cache::run),
     ("io", io::run),
@@ -48,7 +50,7 @@ pub struct Args {
     /// The suites to run; all by default
     #[arg(value_parser = SUITES.iter().map(|(name, _)| *name).collect::<Vec<_>>())]
     suite: Vec<String>,
-    /// Measure on this kernel only [default: each; for `links`, the newest]
+    /// Measure on this kernel only [default: each; for `links` and `ingress`, the newest]
     #[arg(long)]
     kernel: Vec<Kernel>,
     /// Use the dev profile's binaries, which build sooner

@@ -34,9 +34,28 @@ impl<'a> Path<'a> {
     pub fn send(self, cgroup: &Cgroup, load: Load, window: Window) -> Result<Flow> {
         let ip = self.to.ip(self.family);
         let sink = self.to.enter(|| Sink::open(ip, load))?;
-        let place = Place { cgroup: Some(cgroup), netns: self.from.netns() };
-        let mut sender =
-            Actor::spawn(load::send, &Orders { load, to: sink.address, window }, place)?;
+        let to = sink.address;
+        self.start(Some(cgroup), sink, Orders { load, to, window })
+    }
+
+    /// As [`Self::send`], but it is the receiving socket that is in `cgroup`. Behind NAT, that is
+    /// reached by the address of `public`.
+    pub fn deliver(
+        self,
+        cgroup: &Cgroup,
+        public: Option<&Node>,
+        load: Load,
+        window: Window,
+    ) -> Result<Flow> {
+        let ip = self.to.ip(self.family);
+        let sink = cgroup.within(|| self.to.enter(|| Sink::open(ip, load)))?;
+        let to = (public.unwrap_or(self.to).ip(self.family), sink.address.port()).into();
+        self.start(None, sink, Orders { load, to, window })
+    }
+
+    fn start(self, cgroup: Option<&Cgroup>, sink: Sink, orders: Orders) -> Result<Flow> {
+        let (place, window) = (Place { cgroup, netns: self.from.netns() }, orders.window);
+        let mut sender = Actor::spawn(load::send, &orders, place)?;
         sender.wait_ready()?;
         let late = Time::now() - window.start;
         ensure!(late.is_zero(), "a sender was ready {late:?} late: start its window later");

@@ -6,6 +6,7 @@
 mod bed;
 mod contest;
 mod flow;
+pub mod inbound;
 mod load;
 mod sink;
 mod tests;

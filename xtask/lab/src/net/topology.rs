@@ -13,6 +13,7 @@
 use std::cell::Cell;
 use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
+use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 use nix::sched::{CloneFlags, setns};
@@ -38,6 +39,12 @@ pub struct Port {
     pub mbit: u64,
     /// What it lets through at once. A real wire has no such allowance.
     pub burst_kb: u32,
+}
+
+impl Port {
+    fn qdisc(self) -> String {
+        format!("tbf rate {}mbit burst {}k latency 50ms", self.mbit, self.burst_kb)
+    }
 }
 
 impl Default for Port {
@@ -185,7 +192,7 @@ impl Node {
 pub struct Network {
     pub host: Node,
     pub receiver: Node,
-    _switch: Netns,
+    switch: Netns,
     switched: bool,
     pods: Cell<u8>,
 }
@@ -200,7 +207,7 @@ impl Network {
         Self::build(port, true)
     }
 
-    fn build(Port { mbit, burst_kb }: Port, switched: bool) -> Result<Self> {
+    fn build(port: Port, switched: bool) -> Result<Self> {
         let (near, far) = (Subnet::LINK.host(), Subnet::LINK.address(254));
         let (switch, receiver) = (Netns::new("switch")?, Netns::new("receiver")?);
         receiver.sh(NO_DAD)?;
@@ -232,8 +239,7 @@ impl Network {
             "link set to-host master fabric up",
             "link set port master fabric up",
         ]);
-        let limit = format!("tbf rate {mbit}mbit burst {burst_kb}k latency 50ms");
-        switch.sh(format!("{bridge}\ntc qdisc add dev port root {limit}"))?;
+        switch.sh(format!("{bridge}\ntc qdisc add dev port root {}", port.qdisc()))?;
 
         let routed = Subnet::pods(false, 0).address(0);
         receiver.sh(ip(&[
@@ -245,7 +251,7 @@ impl Network {
         let network = Self {
             host: Node { address: near, _wiring: wiring, netns: None },
             receiver: Node { address: far, _wiring: Vec::new(), netns: Some(receiver) },
-            _switch: switch,
+            switch,
             switched,
             pods: Cell::new(0),
         };
@@ -284,6 +290,33 @@ impl Network {
         let pod = Node { address, _wiring: wiring, netns: Some(netns) };
         pod.reach(&self.receiver)?;
         Ok(pod)
+    }
+
+    /// Makes the switch's way to the host a port like that to the receiver.
+    pub(super) fn limit_downlink(&self, port: Port) -> Result<()> {
+        self.switch.sh(format!("tc qdisc add dev to-host root {}", port.qdisc())).map(drop)
+    }
+
+    /// Has what the host sends take `delay` to arrive, in place of the limit on its rate.
+    pub(super) fn delay_uplink(&self, delay: Duration) -> Result<()> {
+        let netem = format!("netem delay {}us limit 10000", delay.as_micros());
+        self.switch.sh(format!("tc qdisc replace dev port root {netem}")).map(drop)
+    }
+
+    /// An IPv4 address that the receiver can reach, and that the host translates to `pod`'s.
+    pub(super) fn publish(pod: &Node) -> Result<Node> {
+        let address = Subnet::pods(false, 250).address(1);
+        let translation = Undo::after(
+            format!(
+                "nft 'table ip public {{ chain in {{
+                    type nat hook prerouting priority dstnat
+                    ip daddr {} dnat to {}
+                }}; }}'",
+                address.v4, pod.address.v4
+            ),
+            "nft delete table ip public",
+        )?;
+        Ok(Node { address, _wiring: vec![translation], netns: None })
     }
 
     /// Applies an nftables `statement` to what `pod` sends over the uplink, before any NAT.

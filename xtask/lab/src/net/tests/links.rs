@@ -297,6 +297,11 @@ fn an_absolute_ceiling_needs_no_capacity() -> Result<()> {
     expect_state(&agent, "gre7", "unsupported", &["capacity"])?;
     bed.expect_free("no capacity and no ceiling")?;
 
+    agent.cli("net limit batch --egress 10Mbit")?;
+    bed.expect_paced("a workload's own limit")?;
+    agent.cli("net reset --workload batch")?;
+    expect_state(&agent, "gre7", "unsupported", &["capacity"])?;
+
     agent.cli("net set --batch-max 10Mbit")?;
     expect_state(&agent, "gre7", "degraded", &["capacity is unknown"])?;
     bed.expect_paced("a ceiling alone")?;

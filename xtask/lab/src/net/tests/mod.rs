@@ -1,7 +1,8 @@
-//! Kernel tests of egress pacing. Margins are wide: the benchmark holds the targets.
+//! Kernel tests of pacing. Margins are wide: the benchmark holds the targets.
 
 mod classify;
 mod control;
+mod ingress;
 mod lifecycle;
 mod links;
 mod neighbours;
