@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use aya::{
-    Ebpf,
+    Ebpf, EbpfLoader,
     maps::{Array, HashMap, MapData, PerCpuArray},
     programs::{CgroupSkb, SchedClassifier},
 };
@@ -71,7 +71,8 @@ pub(super) struct Datapath {
 
 impl Datapath {
     pub(super) fn load() -> Result<Self> {
-        let mut object = Ebpf::load(OBJECT).context("cannot create the BPF maps")?;
+        // `Ebpf::load` would parse the kernel's BTF twice, which is much of an agent's start.
+        let mut object = EbpfLoader::new().load(OBJECT).context("cannot create the BPF maps")?;
         let mut datapath = Self {
             logger: EbpfLogger::init(&mut object).context("cannot open the BPF log")?,
             generation: take(&mut object, "GENERATION")?,
