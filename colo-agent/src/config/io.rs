@@ -38,6 +38,11 @@ fn bytes_a_second(bytes: u64) -> Rate {
 }
 
 impl Io {
+    /// `batch_min`, in bytes a second.
+    pub fn floor(&self) -> u64 {
+        self.batch_min.bps() / 8
+    }
+
     pub(super) fn read(section: &mut Section) -> Result<Self, ConfigError> {
         let default = Self::default();
         let mut io = Self {

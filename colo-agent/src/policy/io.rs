@@ -5,6 +5,7 @@
 //! batch workload's weight is its level, against online's 100; inside batch it is in proportion to
 //! its level. On every disk, [`limit`] answers the harm that weights leave.
 
+mod lane;
 pub(crate) mod limit;
 
 use std::collections::BTreeMap;

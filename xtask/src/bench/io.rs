@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use colo_lab::{
     harness::{Job, Spec},
-    io::{self, Case, Limit, ONSET, Params, Run},
+    io::{self, Bulk, Case, Limit, ONSET, Params, Run},
 };
 
 use super::{Bench, Table};
@@ -15,30 +15,35 @@ const SECONDS: u64 = 20;
 const STEADY_SECONDS: u64 = 5;
 const MAX_RISE: f64 = 10.0;
 const MIN_SHARE: f64 = 90.0;
-/// The disk, whether batch's writes are buffered, and the cases after "alone" and "nothing".
-const SETTINGS: [(Limit, bool, &[Case]); 3] = [
-    (Limit::Rate, false, &[Case::BuiltinCost, Case::Colo, Case::ColoWithModel]),
-    (Limit::Rate, true, &[Case::Colo]),
-    (Limit::Queue, false, &[Case::Colo]),
+/// The disk, batch's work, and the cases after "alone" and "nothing".
+const SETTINGS: [(Limit, Bulk, &[Case]); 4] = [
+    (Limit::Rate, Bulk::DirectWrites, &[Case::BuiltinCost, Case::Colo, Case::ColoWithModel]),
+    (Limit::Rate, Bulk::BufferedWrites, &[Case::Colo]),
+    (Limit::Rate, Bulk::Reads, &[Case::Colo]),
+    (Limit::Queue, Bulk::DirectWrites, &[Case::Colo]),
 ];
 
 pub fn run(bench: &mut Bench) -> Result<()> {
     let mut all = Vec::new();
     for kernel in bench.kernels.clone() {
-        for (limit, buffered, others) in SETTINGS {
-            let writes = if buffered { "buffered" } else { "direct" };
+        for (limit, bulk, others) in SETTINGS {
+            let work = match bulk {
+                Bulk::DirectWrites => "direct writes",
+                Bulk::BufferedWrites => "buffered writes",
+                Bulk::Reads => "reads",
+            };
             let disk = if limit == Limit::Rate { "100 MiB/s" } else { "two requests at a time" };
-            let title = format!("Disk of {disk}, {writes} writes, Linux {kernel}");
+            let title = format!("Disk of {disk}, beside {work}, Linux {kernel}");
             eprintln!("{title}");
             let cases = [&[Case::Alone, Case::Nothing], others].concat();
             let job = |&case| {
                 let seconds = if has_agent(case) { SECONDS } else { STEADY_SECONDS };
-                Job::new(io::measure, &Params { case, limit, buffered, seconds })
+                Job::new(io::measure, &Params { case, limit, bulk, seconds })
             };
             let jobs = cases.iter().map(job).collect::<Result<Vec<_>>>()?;
             let runs: Vec<Run> = bench.lab.run(&Spec::new(kernel).virtual_clock(), &jobs)?;
             bench.print(&table(title, limit, &cases, &runs));
-            all.push((kernel, limit, buffered, cases, runs));
+            all.push((kernel, limit, bulk, cases, runs));
         }
     }
     bench.save("io", &all)

@@ -14,6 +14,7 @@ use crate::{
     sense::{
         disks::{Device, Disk},
         io::{Counters, Flows, merge},
+        pressure::{Pressure, Resource},
     },
     workload::Member,
 };
@@ -63,6 +64,8 @@ pub(super) struct Limits {
     sampled: Option<(Duration, Counters)>,
     /// By cgroup id.
     cgroups: BTreeMap<u64, Counters>,
+    /// By online cgroup id: the milliseconds for which it had been blocked on IO, at its last IO.
+    blocked: BTreeMap<u64, u64>,
     contests: BTreeMap<Device, Contest>,
     knobs: Knobs,
 }
@@ -99,6 +102,7 @@ impl Limits {
         let sent =
             if is_busy || self.sampled.is_none() { self.sent(watched) } else { <_>::default() };
         self.sampled = Some((now, all));
+        let blocked = self.blocked(watched.online.iter().filter(|it| sent.contains_key(&it.id)));
 
         self.contests.retain(|device, _| watched.disks.iter().any(|it| it.device == *device));
         for disk in watched.disks.iter().filter(|disk| disk.is_timed) {
@@ -121,11 +125,13 @@ impl Limits {
             let sum = |sum, cgroup| merge(sum, of(cgroup), u64::saturating_add);
             let demands =
                 sharers.iter().map(|it| weight(of(&it.cgroup)).saturating_mul(levels) / level(it));
+            let here = blocked.iter().filter(|(cgroup, _)| weight(of(cgroup)) > 0);
             let sample = Sample {
                 length,
                 disk: completed.get(disk.device),
                 online: watched.online.iter().fold(Flows::default(), sum),
                 batch: sharers.iter().map(|it| &it.cgroup).fold(Flows::default(), sum),
+                blocked: here.map(|(_, millis)| millis).sum(),
                 demand: demands.max().unwrap_or_default(),
             };
             contest.limiter.observe(now, &sample, config);
@@ -140,6 +146,17 @@ impl Limits {
         let sent =
             self.cgroups.iter().filter_map(|(id, now)| Some((*id, now.since(earlier.get(id)?))));
         sent.filter(|(_, sent)| !sent.0.is_empty()).collect()
+    }
+
+    /// For how many milliseconds each has been blocked on IO since it was last read. Nothing without PSI.
+    fn blocked<'a>(&mut self, cgroups: impl Iterator<Item = &'a Cgroup>) -> Vec<(&'a Cgroup, u64)> {
+        self.blocked.retain(|id, _| self.cgroups.contains_key(id));
+        let since = |cgroup: &'a Cgroup| {
+            let total =
+                u64::try_from(Pressure::read(cgroup, Resource::Io)?.some.as_millis()).ok()?;
+            Some((cgroup, total.saturating_sub(self.blocked.insert(cgroup.id, total)?)))
+        };
+        cgroups.filter_map(since).collect()
     }
 
     fn plan(&self, tick: &Tick) -> Knobs {

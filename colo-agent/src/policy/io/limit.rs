@@ -4,15 +4,16 @@
 //! calm; if it never is, batch is held at its floor for a moment to find out. Latency above normal
 //! halves batch's rate. The rate then climbs: quickly, and slowly near where it last did harm.
 //!
+//! The kernel times each disk's reads and writes, whoever sent them, and how long online's threads
+//! were blocked, which misses asynchronous IO. Each of the three can show harm.
+//!
 //! Rates are in bytes a second, and a request counts as [`MIN_REQUEST`] bytes at least, so that one
 //! figure limits both bandwidth and IOPS. They lie on a ladder, whose rung 0 is the floor.
 
-use std::{collections::VecDeque, time::Duration};
+use std::time::Duration;
 
-use crate::{
-    config,
-    sense::io::{Flow, Flows},
-};
+use super::lane::{Lane, SIGNS_OF_USE, Verdict, Window, per_second};
+use crate::{config, sense::io::Flows};
 
 pub(crate) const MIN_REQUEST: u64 = 32 << 10;
 const RUNGS_TO_DOUBLE: u32 = 6;
@@ -24,19 +25,11 @@ const BEFORE_RUNG: Duration = Duration::from_secs(4);
 /// The longest that what batch has queued is waited for.
 const DRAIN: Duration = Duration::from_secs(3);
 
-/// Online is using a disk after IO in this many samples, and until a gap of this length.
-const SAMPLES_OF_USE: u32 = 3;
-const GAP: Duration = Duration::from_secs(2);
-/// So many reads in one sample are use at once. Writes in a burst are mostly writeback, for which
-/// nobody waits.
-const READS_OF_USE: u64 = 16;
-/// Latency is averaged until there is this much to go on. The kernel counts whole milliseconds.
-const ENOUGH: Flow = Flow { ios: 16, bytes: 0, millis: 10 };
-const LONGEST_WINDOW: Duration = Duration::from_secs(1);
-/// How many calm windows tell what is normal, and for how long.
-const FEWEST_CALM: usize = 4;
-const MOST_CALM: usize = 16;
-const STALE: Duration = Duration::from_secs(120);
+/// So many reads in one sample are use at once.
+const MANY_READS: u64 = 16;
+/// Fewer writes in a sample than this are mostly logs. If a thread waits for them, that shows.
+const SOME_WRITES: u64 = 4;
+const LANES: [&str; 3] = ["reads", "writes", "waits for IO"];
 
 /// What happened on the disk since the last sample.
 #[derive(Clone, Copy, Debug, Default)]
@@ -47,6 +40,8 @@ pub(crate) struct Sample {
     /// Sent.
     pub online: Flows,
     pub batch: Flows,
+    /// For how many milliseconds the online cgroups that sent any were blocked on IO.
+    pub blocked: u64,
     /// The most that any one batch workload sent, scaled up from its part of the rate to the whole.
     pub demand: u64,
 }
@@ -57,76 +52,36 @@ pub(crate) fn weight(flows: Flows) -> u64 {
     reads.max(writes)
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Verdict {
-    /// Batch is busy, and nothing is known to compare with.
-    Unknown,
-    /// In milliseconds.
-    Harm {
-        latency: f64,
-        normal: f64,
-    },
-    Fine,
-}
-
-/// Reads or writes.
-#[derive(Debug, Default)]
-struct Lane {
-    /// In how many samples online has had IO since its last gap, and when it last had.
-    used: (u32, Duration),
-    window: Flow,
-    length: Duration,
-    /// The weight of the IO that batch had in this window, and whether it was busy in the last.
-    load: u64,
-    was_busy: bool,
-    /// The mean latencies of the latest calm windows, and when the last of them ended.
-    calm: VecDeque<f64>,
-    calm_at: Duration,
-}
-
-impl Lane {
-    fn is_used(&self) -> bool {
-        self.used.0 >= SAMPLES_OF_USE
+impl Sample {
+    /// The bytes that the disk completed for all but online. What batch sent earlier shows only
+    /// here. The margin is for online's requests in flight.
+    fn others(&self, direction: usize) -> u64 {
+        self.disk[direction]
+            .bytes
+            .saturating_sub(self.online[direction].bytes.saturating_mul(5) / 4)
     }
 
-    fn note_use(&mut self, now: Duration, samples: u32) {
-        if samples > 0 {
-            self.used = (self.used.0.saturating_add(samples), now);
-        } else if now > self.used.1 + GAP {
-            (self.used.0, self.window, self.length, self.load) = <_>::default();
-        }
-        if now > self.calm_at + STALE {
-            self.calm.clear();
-        }
+    fn all_others(&self) -> u64 {
+        self.others(0).saturating_add(self.others(1))
     }
 
-    /// `None` while the window is open. If `is_held_down`, batch is as calm as it can be made.
-    fn judge(&mut self, now: Duration, config: &config::Io, is_held_down: bool) -> Option<Verdict> {
-        let Flow { ios, millis, .. } = self.window;
-        let is_enough = ios >= ENOUGH.ios && millis >= ENOUGH.millis;
-        let is_busy = per_second(self.load, self.length) > 2.0 * floor(config);
-        if ios == 0 || !(is_enough || self.length >= LONGEST_WINDOW) {
-            return (is_busy && self.calm.len() < FEWEST_CALM).then_some(Verdict::Unknown);
-        }
-        (self.window, self.length, self.load) = <_>::default();
-        let latency = millis as f64 / ios as f64;
-        let is_calm = !(std::mem::replace(&mut self.was_busy, is_busy) || is_busy);
-        if is_calm || is_held_down {
-            self.calm.truncate(MOST_CALM - 1);
-            self.calm.push_front(latency);
-            self.calm_at = now;
-        }
-        if self.calm.len() < FEWEST_CALM {
-            return is_busy.then_some(Verdict::Unknown);
-        }
-        let normal = median(self.calm.iter().copied());
-        let scatter = median(self.calm.iter().map(|it| (it - normal).abs()));
-        let most = normal * (1.0 + config.tolerance.fraction()) + 4.0 * scatter + 1.0 / ios as f64;
-        if latency <= most {
-            Some(Verdict::Fine)
-        } else {
-            (!is_calm).then_some(Verdict::Harm { latency, normal })
-        }
+    /// In the order of [`LANES`]: the signs that online uses each, and what was timed.
+    fn lanes(&self) -> [(u32, Window); 3] {
+        let (length, load) = (self.length, weight(self.batch).max(self.all_others()));
+        let timed = |direction: usize| {
+            let (requests, millis) = (self.disk[direction].ios, self.disk[direction].millis);
+            Window { length, load, requests, millis, bulk: self.others(direction) }
+        };
+        let [reads, writes] = self.online.map(|it| it.ios);
+        let requests = reads.saturating_add(writes);
+        [
+            (if reads >= MANY_READS { SIGNS_OF_USE } else { u32::from(reads > 0) }, timed(0)),
+            (u32::from(writes >= SOME_WRITES), timed(1)),
+            (
+                u32::from(self.blocked > 0),
+                Window { length, load, requests, millis: self.blocked, bulk: 0 },
+            ),
+        ]
     }
 }
 
@@ -153,7 +108,7 @@ impl Hold {
 
 #[derive(Debug, Default)]
 pub(crate) struct Limiter {
-    lanes: [Lane; 2],
+    lanes: [Lane; 3],
     hold: Option<Hold>,
 }
 
@@ -164,29 +119,19 @@ impl Limiter {
     }
 
     pub(crate) fn observe(&mut self, now: Duration, sample: &Sample, config: &config::Io) {
-        let total = |flows: Flows| flows[0].bytes.saturating_add(flows[1].bytes);
-        // What batch sent earlier shows only here. The margin is for online's requests in flight.
-        let others = total(sample.disk).saturating_sub(total(sample.online).saturating_mul(5) / 4);
         let is_held_down =
             self.hold.as_ref().is_some_and(|hold| hold.rung == 0 && now > hold.since + DRAIN);
-        let mut verdicts = [None; 2];
-        for (direction, lane) in self.lanes.iter_mut().enumerate() {
-            let ios = sample.online[direction].ios;
-            let is_plain = direction == 0 && ios >= READS_OF_USE;
-            lane.note_use(now, if is_plain { SAMPLES_OF_USE } else { u32::from(ios > 0) });
-            if lane.is_used() {
-                lane.window = lane.window.merge(sample.disk[direction], u64::saturating_add);
-                lane.length += sample.length;
-                lane.load = lane.load.saturating_add(weight(sample.batch).max(others));
-                verdicts[direction] = lane.judge(now, config, is_held_down);
-            }
+        let mut verdicts = Vec::new();
+        for (lane, (signs, window)) in self.lanes.iter_mut().zip(sample.lanes()) {
+            lane.add(now, signs, window);
+            verdicts.push(lane.judge(now, config, is_held_down));
         }
         if !self.lanes.iter().any(Lane::is_used) {
             self.hold = None;
             return;
         }
 
-        let mut named = verdicts.into_iter().zip(["reads", "writes"]);
+        let mut named = verdicts.iter().zip(LANES);
         let trouble =
             named.find_map(|(it, name)| Some((it.filter(|it| *it != Verdict::Fine)?, name)));
         let Some(hold) = &mut self.hold else {
@@ -205,7 +150,8 @@ impl Limiter {
         let (held, allowed) = (now.saturating_sub(hold.since), rate(config, hold.rung) as f64);
         hold.demand = hold.demand.saturating_add(sample.demand);
         if hold.is_draining {
-            hold.is_draining = held < DRAIN && per_second(others, sample.length) > 2.0 * allowed;
+            hold.is_draining =
+                held < DRAIN && per_second(sample.all_others(), sample.length) > 2.0 * allowed;
             return;
         }
         match trouble {
@@ -217,7 +163,7 @@ impl Limiter {
                 hold.step(now, hold.rung.saturating_sub(RUNGS_TO_DOUBLE));
             }
             None => {
-                let is_known = |lane: &Lane| !lane.is_used() || lane.calm.len() >= FEWEST_CALM;
+                let is_known = |lane: &Lane| !lane.is_used() || lane.knows_normal();
                 let is_fine = verdicts.contains(&Some(Verdict::Fine));
                 let is_near = |harmful: u32| hold.rung.abs_diff(harmful) <= STRIDE;
                 let (rungs, wait) = match hold.harmful {
@@ -237,35 +183,21 @@ impl Limiter {
     }
 }
 
-fn evidence(verdict: Verdict, direction: &str) -> String {
+fn evidence(verdict: Verdict, lane: &str) -> String {
     match verdict {
         Verdict::Harm { latency, normal } => format!(
-            "online is using the disk, and {direction} took {latency:.2} ms, against {normal:.2} \
+            "online is using the disk, and {lane} took {latency:.2} ms, against {normal:.2} \
              ms without batch"
         ),
-        _ => format!("online is using the disk, and its {direction} must be timed without batch"),
+        _ => format!("online is using the disk, and its {lane} must be timed without batch"),
     }
-}
-
-fn floor(config: &config::Io) -> f64 {
-    rate(config, 0) as f64
 }
 
 fn rate(config: &config::Io, rung: u32) -> u64 {
     /// The sixth roots of 2, in thousandths.
     const STEPS: [u64; RUNGS_TO_DOUBLE as usize] = [1000, 1122, 1260, 1414, 1587, 1782];
-    let within = config.batch_min.bps() / 8 * STEPS[(rung % RUNGS_TO_DOUBLE) as usize] / 1000;
+    let within = config.floor() * STEPS[(rung % RUNGS_TO_DOUBLE) as usize] / 1000;
     within.saturating_mul(1 << (rung / RUNGS_TO_DOUBLE))
-}
-
-fn per_second(amount: u64, length: Duration) -> f64 {
-    amount as f64 / length.as_secs_f64().max(1e-3)
-}
-
-fn median(values: impl Iterator<Item = f64>) -> f64 {
-    let mut values: Vec<_> = values.collect();
-    values.sort_by(f64::total_cmp);
-    values.get(values.len() / 2).copied().unwrap_or_default()
 }
 
 #[cfg(test)]

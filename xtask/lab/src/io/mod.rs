@@ -36,6 +36,15 @@ pub enum Limit {
     Queue,
 }
 
+/// What batch does, in requests of 1 MiB.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Bulk {
+    DirectWrites,
+    BufferedWrites,
+    /// Online then reads with blocking calls, and otherwise with asynchronous ones.
+    Reads,
+}
+
 /// The kernel's null_blk, which keeps no data.
 struct Disk {
     _removal: Undo,
@@ -80,36 +89,43 @@ impl Disk {
         Ok(fs::read_to_string(format!("/sys/block/{NAME}/{file}"))?.trim().to_owned())
     }
 
+    /// The bytes that it has written.
     fn written(&self) -> Result<f64> {
-        let stat = self.read("stat")?;
-        let sectors: f64 = stat.split_whitespace().nth(6).context("no sectors written")?.parse()?;
-        Ok(sectors * 512.0)
+        self.bytes(6)
     }
 
-    /// The bytes a second that are written during `action`, and its outcome.
-    fn writes_during<T>(&self, action: impl FnOnce() -> Result<T>) -> Result<(f64, T)> {
-        let (start, before) = (now(), self.written()?);
-        let outcome = action()?;
-        Ok(((self.written()? - before) / (now() - start).as_secs_f64(), outcome))
+    fn moved(&self) -> Result<f64> {
+        Ok(self.bytes(2)? + self.written()?)
+    }
+
+    fn bytes(&self, field: usize) -> Result<f64> {
+        let stat = self.read("stat")?;
+        Ok(stat.split_whitespace().nth(field).context("a short stat")?.parse::<f64>()? * 512.0)
     }
 
     fn write_rate(&self, seconds: u64) -> Result<f64> {
-        let wait = || {
-            thread::sleep(Duration::from_secs(seconds));
-            Ok(())
-        };
-        Ok(self.writes_during(wait)?.0)
+        rate_over(seconds, || self.written())
     }
 
-    /// Returns once the writes reach the disk. They go to the second GiB of `device`.
-    fn start_writer(&self, cgroup: &Cgroup, device: &str, buffered: bool) -> Result<Process> {
-        let how = if buffered { "--ioengine=psync" } else { "--ioengine=libaio --direct=1" };
-        let job = format!("--rw=write --bs=1M --iodepth=16 --offset=1G --runtime=1h {how}");
-        let before = self.written()?;
-        let writer = Process::spawn(&mut fio(cgroup, device, &job)?)?;
-        wait_until("batch is writing", || Ok(self.written()? > before + 2e7))?;
-        Ok(writer)
+    /// Returns once its IO reaches the disk. That goes to the second GiB of `device`.
+    fn start_bulk(&self, cgroup: &Cgroup, device: &str, bulk: Bulk) -> Result<Process> {
+        let how = match bulk {
+            Bulk::DirectWrites => "--rw=write --ioengine=libaio --direct=1",
+            Bulk::BufferedWrites => "--rw=write --ioengine=psync",
+            Bulk::Reads => "--rw=read --ioengine=libaio --direct=1",
+        };
+        let job = format!("--bs=1M --iodepth=16 --offset=1G --runtime=1h {how}");
+        let before = self.moved()?;
+        let process = Process::spawn(&mut fio(cgroup, device, &job)?)?;
+        wait_until("batch is using the disk", || Ok(self.moved()? > before + 2e7))?;
+        Ok(process)
     }
+}
+
+fn rate_over(seconds: u64, counter: impl Fn() -> Result<f64>) -> Result<f64> {
+    let (start, before) = (now(), counter()?);
+    thread::sleep(Duration::from_secs(seconds));
+    Ok((counter()? - before) / (now() - start).as_secs_f64())
 }
 
 /// Reins on batch's CPU would slow its writes too, and hide what `[io]` does.
@@ -127,12 +143,13 @@ fn fio(cgroup: &Cgroup, device: &str, job: &str) -> Result<Command> {
 }
 
 /// Five hundred reads a second, at random times and places.
-fn reader(cgroup: &Cgroup, device: &str, seconds: u64) -> Result<Command> {
+fn reader(cgroup: &Cgroup, beside: Bulk, seconds: u64) -> Result<Command> {
+    let engine = if beside == Bulk::Reads { "psync" } else { "libaio" };
     let job = format!(
-        "--rw=randread --bs=4k --direct=1 --ioengine=libaio --iodepth=32 --rate_iops=500 \
+        "--rw=randread --bs=4k --direct=1 --ioengine={engine} --iodepth=32 --rate_iops=500 \
          --rate_process=poisson --norandommap --runtime={seconds} --write_lat_log=/tmp/reads"
     );
-    fio(cgroup, device, &job)
+    fio(cgroup, PATH, &job)
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -140,11 +157,11 @@ pub struct Reads {
     pub p99: Duration,
     /// Of those after the [`ONSET`].
     pub settled_p99: Duration,
-    pub per_second: f64,
+    pub count: usize,
 }
 
-fn read(cgroup: &Cgroup, device: &str, seconds: u64) -> Result<Reads> {
-    Output::of(&mut reader(cgroup, device, seconds)?)?.success()?;
+fn read(cgroup: &Cgroup, beside: Bulk, seconds: u64) -> Result<Reads> {
+    Output::of(&mut reader(cgroup, beside, seconds)?)?.success()?;
     let mut reads = Vec::new();
     for line in fs::read_to_string("/tmp/reads_lat.1.log")?.lines() {
         let mut fields = line.split(", ");
@@ -157,8 +174,7 @@ fn read(cgroup: &Cgroup, device: &str, seconds: u64) -> Result<Reads> {
         ensure!(!later.is_empty(), "fio completed no read");
         Ok(later[later.len() * 99 / 100].1)
     };
-    let per_second = reads.len() as f64 / seconds as f64;
-    Ok(Reads { p99: p99(Duration::ZERO)?, settled_p99: p99(ONSET)?, per_second })
+    Ok(Reads { p99: p99(Duration::ZERO)?, settled_p99: p99(ONSET)?, count: reads.len() })
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -176,7 +192,7 @@ pub enum Case {
 pub struct Params {
     pub case: Case,
     pub limit: Limit,
-    pub buffered: bool,
+    pub bulk: Bulk,
     pub seconds: u64,
 }
 
@@ -191,7 +207,7 @@ pub struct Run {
 }
 
 /// Batch has filled the disk by the time that online starts. Needs the virtual clock.
-pub fn measure(Params { case, limit, buffered, seconds }: Params) -> Result<Run> {
+pub fn measure(Params { case, limit, bulk, seconds }: Params) -> Result<Run> {
     let disk = Disk::new(limit)?;
     let (batch, online) = (Cgroup::new("batch")?, Cgroup::new("online")?);
     let start = |io: &str| Agent::start(&config(io, &batch));
@@ -204,11 +220,14 @@ pub fn measure(Params { case, limit, buffered, seconds }: Params) -> Result<Run>
         Case::Colo => Some(start("")?),
         Case::ColoWithModel => Some(start(MODEL)?),
     };
-    let writer = (case != Case::Alone).then(|| disk.start_writer(&batch, PATH, buffered));
-    let _writer = writer.transpose()?;
-    let before = disk.write_rate(2)?;
-    let (beside, reads) = disk.writes_during(|| read(&online, PATH, seconds))?;
+    let job = (case != Case::Alone).then(|| disk.start_bulk(&batch, PATH, bulk));
+    let _job = job.transpose()?;
+    let before = rate_over(2, || disk.moved())?;
+    let (start, moved) = (now(), disk.moved()?);
+    let reads = read(&online, bulk, seconds)?;
+    let batchs = disk.moved()? - moved - reads.count as f64 * 4096.0;
+    let beside = batchs / (now() - start).as_secs_f64();
     thread::sleep(Duration::from_secs(3));
-    Ok(Run { reads, before, beside, after: disk.write_rate(2)? })
+    Ok(Run { reads, before, beside, after: rate_over(2, || disk.moved())? })
 }
 crate::scenario!(measure);

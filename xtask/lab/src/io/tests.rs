@@ -5,7 +5,7 @@ use std::{fs, thread, time::Duration};
 use anyhow::{Result, ensure};
 
 use super::{
-    DISK_BYTES_A_SECOND, Disk, LATENCY, Limit, MODEL, PATH, VOLUME, config, fio, read, reader,
+    Bulk, DISK_BYTES_A_SECOND, Disk, LATENCY, Limit, MODEL, PATH, VOLUME, config, fio, read, reader,
 };
 use crate::{
     agent::{feature, find, workload},
@@ -27,22 +27,22 @@ fn writeback_through_lvm_and_raid_yields_and_no_limit_outlasts_the_agent() -> Re
     let (batch, online) = (Cgroup::new("jobs/batch")?, Cgroup::new("online")?);
     let before = Machine::snapshot()?;
     let agent = Agent::start(&config("", &batch))?;
-    let _writer = disk.start_writer(&batch, VOLUME, true)?;
+    let _writer = disk.start_bulk(&batch, VOLUME, Bulk::BufferedWrites)?;
     let rate = disk.write_rate(1)?;
     ensure!(rate > DISK_BYTES_A_SECOND * 0.8, "batch alone wrote {rate} bytes a second");
     let check = find(&colo_json("doctor")?["checks"], "name", "io: nullb0")?;
     assert_mentions(&check.to_string(), &["enforced", "behind", "md0", "dm-0"])?;
 
-    let protected = read(&online, PATH, 4)?.settled_p99;
+    let protected = read(&online, Bulk::BufferedWrites, 4)?.settled_p99;
     ensure!(protected < LATENCY * 3, "online has a p99 of {protected:?}");
     assert_mentions(&agent.cli("events")?, &["limited its IO on nullb0", "online is using"])?;
     wait_until("batch has the disk back", || Ok(batch.read("io.max")?.is_empty()))?;
     agent.cli("off io")?;
-    let control = read(&online, PATH, 3)?.p99;
+    let control = read(&online, Bulk::BufferedWrites, 3)?.p99;
     ensure!(control > LATENCY * 6, "the control shows no harm: a p99 of {control:?}");
     agent.cli("on io")?;
 
-    let _reader = Process::spawn(&mut reader(&online, PATH, 3600)?)?;
+    let _reader = Process::spawn(&mut reader(&online, Bulk::BufferedWrites, 3600)?)?;
     let device = disk.read("dev")?;
     wait_until("batch is limited on the disk", || Ok(batch.read("io.max")?.contains(&device)))?;
     wait_until("status shows it", || Ok(workload(&batch)?.to_string().contains("limited its IO")))?;
@@ -77,7 +77,7 @@ fn weights_outlast_the_agent_and_the_cost_settings_come_back() -> Result<()> {
     let agent = Agent::start(&config(MODEL, &batch))?;
     assert_mentions(&feature(&agent, "io")?.to_string(), &["enforced", "io.cost and io.max"])?;
     agent.kill()?;
-    let _writer = disk.start_writer(&batch, PATH, false)?;
+    let _writer = disk.start_bulk(&batch, PATH, Bulk::DirectWrites)?;
     let alone = disk.write_rate(1)? / DISK_BYTES_A_SECOND;
     ensure!(alone > 0.7, "batch alone had {alone:.2} of the disk");
     let job = "--rw=read --bs=1M --direct=1 --ioengine=libaio --iodepth=8 --runtime=1h";

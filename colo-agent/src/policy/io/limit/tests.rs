@@ -1,6 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::sense::io::Flow;
 
 const TICK: Duration = Duration::from_millis(100);
 const MB: u64 = 1_000_000;
@@ -41,6 +42,7 @@ impl Model {
                 online: [reads, none],
                 batch: [none, writes],
                 demand: writes.bytes,
+                blocked: 0,
             };
             self.now += TICK;
             self.limiter.observe(self.now, &sample, &<_>::default());
@@ -93,6 +95,45 @@ fn a_rate_that_batch_does_not_use_is_not_raised() {
     assert!(disk.limit().is_some_and(|rate| (3 * MB..10 * MB).contains(&rate)));
 }
 
+/// Batch's rate after a minute of these samples, given what it sends in each tick.
+fn settled(mut sample: impl FnMut(Flow) -> Sample) -> u64 {
+    let (mut limiter, config) = (Limiter::default(), config::Io::default());
+    let rate = |limiter: &Limiter| limiter.limit(&config).map_or(u64::MAX, |it| it.0).min(500 * MB);
+    for tick in 1..600 {
+        let bytes = rate(&limiter) / 10;
+        let sample = sample(Flow { ios: bytes.div_ceil(MB), bytes, millis: bytes / MB });
+        limiter.observe(TICK * tick, &Sample { length: TICK, demand: bytes, ..sample }, &config);
+    }
+    rate(&limiter)
+}
+
+fn sample(online: Flows, batch: Flows) -> Sample {
+    let disk = crate::sense::io::merge(online, batch, u64::saturating_add);
+    Sample { disk, online, batch, ..Sample::default() }
+}
+
+#[test]
+fn logs_large_requests_and_slow_moments_are_not_harm() {
+    let small = |ios, millis| Flow { ios, bytes: ios * 4096, millis };
+    let none = Flow::default();
+    let slow = |bulk: Flow| Flow { millis: bulk.millis * 50, ..bulk };
+    assert_eq!(settled(|bulk| sample([none, small(1, 0)], [none, slow(bulk)])), 500 * MB);
+    assert_eq!(settled(|bulk| sample([small(100, 10), none], [bulk, none])), 500 * MB);
+    let mut millis = [50, 51, 49, 50, 52, 48, 50, 50, 51, 90].into_iter().cycle();
+    let noisy = |bulk| sample([small(100, millis.next().unwrap()), none], [none, bulk]);
+    assert_eq!(settled(noisy), 500 * MB);
+}
+
+#[test]
+fn harm_that_the_disks_mean_hides_shows_in_onlines_waits() {
+    let rate = settled(|bulk| {
+        let (blocked, none) = (if bulk.bytes > 5 * MB { 30 } else { 10 }, Flow::default());
+        let reads = Flow { ios: 100, bytes: 409_600, millis: 10 };
+        Sample { blocked, ..sample([reads, none], [bulk, none]) }
+    });
+    assert!((20 * MB..60 * MB).contains(&rate), "{rate}");
+}
+
 proptest! {
     #![proptest_config(crate::seeded())]
 
@@ -113,7 +154,7 @@ proptest! {
             let [ios, bytes, millis, demand] = figures.map(|it| it >> shift);
             let (disk, length) = ([Flow { ios, bytes, millis }; 2], Duration::from_millis(length));
             now += length;
-            let sample = Sample { length, disk, online: disk, batch: disk, demand };
+            let sample = Sample { length, disk, online: disk, batch: disk, blocked: millis, demand };
             limiter.observe(now, &sample, &<_>::default());
             prop_assert!(limiter.limit(&<_>::default()).is_none_or(|(rate, _)| rate >= MB));
         }
