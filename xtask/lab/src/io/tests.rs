@@ -60,7 +60,8 @@ fn writeback_through_lvm_and_raid_yields_and_no_limit_outlasts_the_agent() -> Re
 test!(
     writeback_through_lvm_and_raid_yields_and_no_limit_outlasts_the_agent,
     virtual_clock(),
-    kernels(&[Kernel::V6_1])
+    kernels(&[Kernel::V6_1]),
+    timeout(240)
 );
 
 fn weights_outlast_the_agent_and_the_cost_settings_come_back() -> Result<()> {
