@@ -36,9 +36,9 @@ fn batch_downloads_leave_the_upstream_queue_short_and_yield() -> Result<()> {
         expect(&format!("{when}: online's p99 delay in ms"), delay, queue_ms)?;
         expect(&format!("{when}: online's Mbit/s"), seen.rounds[0].online, online)
     };
-    compete("no agent", 12.0..100.0, 0.0..55.0)?;
+    compete("no agent", 6.0..100.0, 0.0..55.0)?;
     let _agent = Agent::start(&config(""))?;
-    compete("Colo", 0.0..9.0, 65.0..110.0)
+    compete("Colo", 0.0..6.0, 65.0..110.0)
 }
 test!(batch_downloads_leave_the_upstream_queue_short_and_yield, virtual_clock(), kernels(NEWEST));
 
