@@ -19,6 +19,8 @@ pub(crate) struct Hierarchies {
     pub unified: Option<PathBuf>,
     /// The cpu controller, where it is on cgroup v1.
     pub cpu_v1: Option<PathBuf>,
+    /// Whether a cgroup on v2 hands its memory protection down unasked.
+    pub has_recursive_protection: bool,
 }
 
 impl Hierarchies {
@@ -34,7 +36,11 @@ impl Hierarchies {
                 .find(|mount| option.is_none_or(|option| mount.super_options.contains_key(option)))
                 .map(|mount| mount.mount_point.clone())
         };
-        Ok(Self { unified: find("cgroup2", None), cpu_v1: find("cgroup", Some("cpu")) })
+        Ok(Self {
+            unified: find("cgroup2", None),
+            cpu_v1: find("cgroup", Some("cpu")),
+            has_recursive_protection: find("cgroup2", Some("memory_recursiveprot")).is_some(),
+        })
     }
 
     /// The hierarchy that has the cpu controller, if any could.
@@ -59,6 +65,11 @@ impl Cgroup {
     pub(crate) fn at(dir: PathBuf) -> Option<Self> {
         let id = fs::metadata(&dir).ok().filter(fs::Metadata::is_dir)?.ino();
         Some(Self { dir, id })
+    }
+
+    /// Its path as a rule would give it.
+    pub(crate) fn path_from(&self, root: &Self) -> String {
+        self.dir.strip_prefix(&root.dir).unwrap_or(&self.dir).to_string_lossy().into_owned()
     }
 
     pub(crate) fn exists(&self) -> bool {

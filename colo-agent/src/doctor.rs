@@ -25,6 +25,8 @@ pub(crate) fn examine() -> Diagnosis {
     check("cpu", cpu(&hierarchies));
     check("burst", policy::boost::support(Controller::find(&hierarchies)));
     let root = hierarchies.unified.clone().and_then(Cgroup::at);
+    let has_memory = root.as_ref().is_some_and(crate::sense::memory::has_controller);
+    check("memory", policy::memory::support(has_memory, hierarchies.cpu_v1.is_some()));
     check("eviction", enforce::probe_eviction(root.as_ref()));
     if let Some(root) = &root {
         let is_root = nix::unistd::geteuid().is_root();

@@ -22,6 +22,8 @@ pub(crate) enum Knob {
     /// These two are the root's. The model sorts first, and so is set before it is used.
     CostModel(Device),
     CostQos(Device),
+    Low,
+    High,
 }
 
 impl Knob {
@@ -35,6 +37,8 @@ impl Knob {
             Self::IoMax(..) => "io.max",
             Self::CostModel(_) => "io.cost.model",
             Self::CostQos(_) => "io.cost.qos",
+            Self::Low => "memory.low",
+            Self::High => "memory.high",
         }
     }
 

@@ -79,6 +79,7 @@ fn check_prints_the_settings_as_understood() {
             "bandwidth": ["60%", "70%", "80%", "90%", "100%"], "bandwidth_floor": "10%",
         },
         "io": {"enabled": true, "tolerance": "10%", "batch_min": 8_000_000, "models": {}},
+        "memory": {"enabled": true, "headroom": "15%", "evict_below": "8%", "trim": true},
         "eviction": {"enabled": true, "grace": "10s", "cool_down": "30s", "max_per_hour": 10},
         "workloads": [
             {"cgroup": "jobs/keep", "class": "online", "ingress": 8_000_000},

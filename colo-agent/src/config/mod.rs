@@ -10,6 +10,7 @@ mod eviction;
 mod ingress;
 mod interference;
 mod io;
+mod memory;
 mod network;
 mod pattern;
 mod reader;
@@ -30,6 +31,7 @@ pub use eviction::Eviction;
 pub use ingress::Ingress;
 pub use interference::Interference;
 pub use io::{CostModel, Io};
+pub use memory::Memory;
 pub use network::{Limits, Network, check_interface_name};
 pub use pattern::{Pattern, cgroup_path};
 use reader::Section;
@@ -48,6 +50,7 @@ pub struct Config {
     pub interference: Interference,
     pub cache: Cache,
     pub io: Io,
+    pub memory: Memory,
     pub eviction: Eviction,
     /// In the file's order: the first rule that matches a cgroup wins.
     pub workloads: Vec<Rule>,
@@ -71,10 +74,22 @@ impl Config {
         let interference = root.section("interference", Interference::read)?;
         let cache = root.section("cache", Cache::read)?;
         let io = root.section("io", Io::read)?;
+        let memory = root.section("memory", Memory::read)?;
         let eviction = root.section("eviction", Eviction::read)?;
         let (workloads, warnings) = rule::read_all(root.sections("workload")?)?;
         root.finish()?;
-        Ok(Self { network, ingress, cpu, interference, cache, io, eviction, workloads, warnings })
+        Ok(Self {
+            network,
+            ingress,
+            cpu,
+            interference,
+            cache,
+            memory,
+            io,
+            eviction,
+            workloads,
+            warnings,
+        })
     }
 }
 

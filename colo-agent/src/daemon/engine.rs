@@ -72,6 +72,7 @@ pub(super) struct Engine {
     pub network: Network,
     pub cache: super::cache::Cache,
     pub io: super::io::Io,
+    pub memory: super::memory::Memory,
     pub control: Control,
     /// The control loop's, as of the last pass.
     pub report: Report,
@@ -102,6 +103,7 @@ impl Engine {
             report: Report::default(),
             cache: <_>::default(),
             io: <_>::default(),
+            memory: super::memory::Memory::new(),
             options,
             config,
             overrides,
@@ -203,9 +205,11 @@ impl Engine {
             enforcer.reap_jobs(self.armed);
         }
         // Transient measures rest on controllers that the pass below may disable, so they go first.
-        self.control.set(self.scene());
+        let scene = self.scene();
+        self.control.set(&scene);
         self.report = self.control.report();
         self.reconcile_cpu();
+        self.reconcile_memory(&scene.members);
         self.reconcile_cache(&self.report.culprits.clone());
         self.reconcile_io();
         self.finish_pass(false);
@@ -279,6 +283,7 @@ impl Engine {
             ("cpu", self.cpu.health.clone()),
             ("cache", self.cache.health()),
             ("io", self.io.health()),
+            ("memory", self.memory.health(self.report.memory.as_ref())),
         ];
         let own = own.map(|(name, health)| Feature { name: name.into(), health });
         let all = own.into_iter().chain(self.report.features.clone());
@@ -347,6 +352,7 @@ impl Engine {
                 .chain(self.network.intentions())
                 .chain(self.cache.intentions())
                 .chain(self.io.intentions())
+                .chain(self.memory.intentions())
             {
                 if is_news(&intention.summary()) {
                     self.log.record(intention);

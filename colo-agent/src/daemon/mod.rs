@@ -7,6 +7,7 @@ mod cpu;
 mod engine;
 mod io;
 mod limits;
+mod memory;
 mod network;
 mod scene;
 mod wake;

@@ -16,6 +16,7 @@ impl Engine {
             (FeatureName::Interference, self.config.interference.enabled),
             (FeatureName::Io, self.config.io.enabled),
             (FeatureName::Eviction, self.config.eviction.enabled),
+            (FeatureName::Memory, self.config.memory.enabled),
         ];
         let off = switches
             .into_iter()

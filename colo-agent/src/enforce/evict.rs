@@ -4,56 +4,30 @@ use std::{
     fs::File,
     io::{self, Write},
     os::fd::{AsRawFd, FromRawFd, OwnedFd},
-    sync::{
-        Arc, Weak,
-        mpsc::{self, Receiver},
-    },
+    sync::Weak,
     thread,
     time::Duration,
 };
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 
-use super::Enforcer;
+use super::{Enforcer, Errand};
 use crate::{cgroup::Cgroup, report::api::Health};
 
 /// How many pidfds are open at once.
 const CHUNK: usize = 128;
 const POLL: Duration = Duration::from_millis(50);
 
-/// Work in progress. Dropping it cancels what is left.
-pub(crate) struct Errand {
-    outcome: Receiver<Result<()>>,
-    _wanted: Arc<()>,
-}
-
-impl Errand {
-    fn start(cgroup: &Cgroup, work: fn(&Cgroup, &Weak<()>) -> Result<()>) -> Self {
-        let ((report, outcome), wanted) = (mpsc::channel(), Arc::new(()));
-        let (cgroup, weak, failure) = (cgroup.clone(), Arc::downgrade(&wanted), report.clone());
-        let run = move || drop(report.send(work(&cgroup, &weak)));
-        if let Err(error) = thread::Builder::new().name("evict".into()).spawn(run) {
-            drop(failure.send(Err(anyhow!("cannot start a thread: {error}"))));
-        }
-        Self { outcome, _wanted: wanted }
-    }
-
-    /// Gives the outcome once, when there is one.
-    pub(crate) fn poll(&self) -> Option<Result<()>> {
-        self.outcome.try_recv().ok()
-    }
-}
-
 impl Enforcer {
     /// Sends SIGTERM to every process that is in the cgroup or below it. What they start after
     /// that, perhaps to clean up, is left to run.
     pub(crate) fn terminate(&self, cgroup: &Cgroup) -> Errand {
-        Errand::start(cgroup, terminate)
+        Errand::start("evict", cgroup, terminate)
     }
 
     /// Kills them all. The errand is done when they are gone.
     pub(crate) fn kill(&self, cgroup: &Cgroup) -> Errand {
-        Errand::start(cgroup, kill)
+        Errand::start("evict", cgroup, kill)
     }
 }
 
@@ -110,6 +84,7 @@ fn kill(cgroup: &Cgroup, wanted: &Weak<()>) -> Result<()> {
     {
         return Err(error).with_context(|| format!("cannot write to {}", path.display()));
     }
+    doomed.iter().filter_map(|pid| pidfd_open(*pid).ok()).for_each(|pidfd| reap(&pidfd));
     while wanted.strong_count() > 0 && cgroup.exists() && cgroup.is_populated() {
         // A supervisor may refill the cgroup before it is ever seen empty.
         let present = cgroup.processes();
@@ -128,6 +103,12 @@ fn pidfd_open(pid: i32) -> io::Result<OwnedFd> {
         Ok(fd @ 0..) => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
         _ => Err(io::Error::last_os_error()),
     }
+}
+
+/// Frees a dying process's memory now. Being batch, it might wait long for the CPU to do that itself.
+fn reap(pidfd: &OwnedFd) {
+    // SAFETY: the call takes no pointer. It fails, harmlessly, unless the process is being killed.
+    unsafe { libc::syscall(libc::SYS_process_mrelease, pidfd.as_raw_fd(), 0) };
 }
 
 fn send_sigterm(pidfd: &OwnedFd) -> io::Result<()> {

@@ -37,6 +37,8 @@ pub(super) struct Originals {
     pub units: BTreeMap<String, SavedProperty>,
     /// By workload path.
     pub threads: BTreeMap<String, SavedThreads>,
+    /// By workload path.
+    pub scores: BTreeMap<String, super::oom::SavedScores>,
     /// By [`SavedKnob::key`].
     pub knobs: BTreeMap<String, SavedKnob>,
     /// Cgroups in whose `cgroup.subtree_control` Colo enabled a controller.

@@ -81,6 +81,11 @@ impl Enforcer {
         failed
     }
 
+    /// Gives a plan the files that it is made from. [`Self::apply_controller`] reports what fails.
+    pub(crate) fn enable_controller(&mut self, controller: &str, delegate: &BTreeSet<Cgroup>) {
+        delegate.iter().for_each(|above| _ = self.delegate(above, controller));
+    }
+
     /// Gives back the knobs in `scope` that are held but not in `plan`.
     fn set_knobs(
         &mut self,
@@ -178,6 +183,9 @@ impl Enforcer {
     }
 
     fn write(&self, SavedKnob { cgroup, knob, applied, .. }: &SavedKnob) -> Result<()> {
+        if *knob == Knob::High && applied != "max" {
+            return super::reclaim::set_high(cgroup, applied);
+        }
         if *knob != Knob::Cpus || !applied.is_empty() {
             return cgroup.write(knob.file(), &knob.command(applied));
         }

@@ -8,6 +8,7 @@ mod aside;
 mod controllers;
 mod cpu;
 mod datapath;
+mod errand;
 mod evict;
 mod hook;
 mod io;
@@ -16,8 +17,11 @@ mod journal;
 mod knobs;
 mod network;
 mod nudge;
+mod oom;
 mod qdisc;
+mod reclaim;
 mod resctrl;
+mod resident;
 mod threads;
 mod transient;
 mod units;
@@ -31,10 +35,13 @@ use anyhow::Result;
 
 pub(crate) use self::{
     aside::Aside,
-    evict::{Errand, probe_eviction},
+    errand::Errand,
+    evict::probe_eviction,
     network::probe_network,
     nudge::Nudgers,
+    reclaim::Reclaimed,
     resctrl::Seats,
+    resident::stay_resident,
     transient::{GUARD_FLAG, Transient, guard},
 };
 use self::{datapath::Datapath, journal::Journal};
@@ -60,6 +67,8 @@ pub(crate) struct Enforcer {
     /// By workload path: the threads that had `SCHED_IDLE` in the last pass.
     idled: BTreeMap<String, BTreeSet<i32>>,
     ready_for_io_max: BTreeSet<crate::sense::disks::Device>,
+    /// By workload path: the processes that were the OOM killer's first choice in the last pass.
+    offered: BTreeMap<String, BTreeSet<i32>>,
     /// What could not be put back since [`Self::finish_pass`].
     problems: Vec<String>,
 }
@@ -88,6 +97,7 @@ impl Enforcer {
             datapath: None,
             fq_refused: <_>::default(),
             idled: BTreeMap::new(),
+            offered: BTreeMap::new(),
             pins: BTreeMap::new(),
             ready_for_io_max: BTreeSet::new(),
             problems: Vec::new(),
@@ -121,6 +131,7 @@ impl Enforcer {
         self.release_cache(Mount::find().ok().as_ref().map(|mount| mount as _));
         self.reap_jobs(false);
         self.apply_cpu(&<_>::default());
+        self.offer_to_oom_killer(&BTreeMap::new(), false);
         for controller in ["io", "memory"] {
             self.apply_controller(controller, &BTreeSet::new(), &<_>::default());
         }

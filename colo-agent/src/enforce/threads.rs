@@ -159,7 +159,7 @@ impl Enforcer {
 }
 
 /// Those that the process's main thread has forked.
-fn children(pid: i32) -> Vec<i32> {
+pub(super) fn children(pid: i32) -> Vec<i32> {
     let listed = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children"));
     listed.unwrap_or_default().split_whitespace().filter_map(|it| it.parse().ok()).collect()
 }

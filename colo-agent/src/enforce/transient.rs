@@ -64,6 +64,7 @@ impl Transient {
 pub(crate) fn guard() -> Result<Vec<String>> {
     // Whatever stops the agent must not stop this first.
     SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT, Signal::SIGHUP]).thread_block()?;
+    super::stay_resident();
     io::copy(&mut io::stdin(), &mut io::sink())?;
     Ok(lift(&mut enforcer(Log::default())?))
 }

@@ -41,7 +41,7 @@ const DAY: Duration = Duration::from_secs(86_400);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
     Interference,
-    #[cfg_attr(not(test), expect(dead_code, reason = "no policy watches memory yet"))]
+
     Memory,
 }
 

@@ -5,6 +5,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use colo_common::units::format_bytes;
+
 use super::eviction::{Cause, Need};
 use crate::{
     cgroup::{self, Cgroup},
@@ -19,6 +21,8 @@ pub(crate) struct Measures {
     pub cpus: BTreeMap<String, (CpuSet, String)>,
     /// In millicores.
     pub quotas: BTreeMap<String, (u64, String)>,
+    /// On memory, in bytes.
+    caps: BTreeMap<String, (u64, String)>,
     pub pauses: BTreeMap<String, String>,
     /// Victims that somebody else froze.
     pub thaws: BTreeSet<String>,
@@ -31,6 +35,13 @@ impl Measures {
     pub(crate) fn throttle(&mut self, path: &str, millicores: u64, evidence: &str) {
         if self.quotas.get(path).is_none_or(|(other, _)| millicores < *other) {
             self.quotas.insert(path.into(), (millicores, evidence.into()));
+        }
+    }
+
+    /// `bytes` is a whole number of pages.
+    pub(crate) fn cap(&mut self, path: &str, bytes: u64, evidence: &str) {
+        if self.caps.get(path).is_none_or(|(other, _)| bytes < *other) {
+            self.caps.insert(path.into(), (bytes, evidence.into()));
         }
     }
 
@@ -89,6 +100,13 @@ impl Measures {
             let burst = batch(path).and_then(|member| owners(&member.cgroup, Knob::Burst));
             if burst.and_then(|text| text.parse().ok()) > quota.micros {
                 set(path, Knob::Burst, "0".into(), "took away its burst".into(), evidence);
+            }
+        }
+        for (path, (bytes, evidence)) in &self.caps {
+            let own = batch(path).and_then(|member| owners(&member.cgroup, Knob::High));
+            if own.is_some_and(|own| *bytes < own.parse().unwrap_or(u64::MAX)) {
+                let action = format!("capped its memory at {}", format_bytes(*bytes));
+                set(path, Knob::High, bytes.to_string(), action, evidence);
             }
         }
         for (path, evidence) in &self.pauses {

@@ -9,5 +9,6 @@ pub(crate) mod incident;
 pub(crate) mod io;
 pub(crate) mod limits;
 pub(crate) mod measures;
+pub(crate) mod memory;
 pub(crate) mod network;
 pub(crate) mod rein;

@@ -7,6 +7,7 @@ pub(crate) mod disks;
 mod ethtool;
 pub(crate) mod io;
 pub(crate) mod links;
+pub(crate) mod memory;
 pub(crate) mod perf;
 pub(crate) mod pressure;
 pub(crate) mod quota;

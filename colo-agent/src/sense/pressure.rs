@@ -1,6 +1,17 @@
 //! Pressure stall information: how long a cgroup's tasks have waited for a resource.
 
-use std::time::Duration;
+use std::{
+    fs::File,
+    io::{self, PipeWriter, Write},
+    os::fd::AsFd,
+    thread,
+    time::Duration,
+};
+
+use nix::{
+    errno::Errno,
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+};
 
 use crate::{cgroup::Cgroup, report::api::Health};
 
@@ -43,6 +54,35 @@ impl Pressure {
             micros.parse().ok().map(Duration::from_micros)
         };
         Some(Self { some: total("some ")?, full: total("full ")? })
+    }
+}
+
+/// The kernel's word that tasks have stalled. Dropping it ends its thread.
+pub(crate) struct Trigger {
+    _wanted: PipeWriter,
+}
+
+impl Trigger {
+    /// Calls `wake` when the node's tasks have waited 10 ms for memory, twice a second at most.
+    pub(crate) fn on_memory(wake: impl Fn() + Send + 'static) -> io::Result<Self> {
+        let mut file = File::options().read(true).write(true).open("/proc/pressure/memory")?;
+        // The kernel drops the last byte.
+        file.write_all(b"some 10000 500000\0")?;
+        let (unwanted, wanted) = io::pipe()?;
+        thread::Builder::new().name("pressure".into()).spawn(move || {
+            loop {
+                let mut fds = [
+                    PollFd::new(file.as_fd(), PollFlags::POLLPRI),
+                    PollFd::new(unwanted.as_fd(), PollFlags::POLLIN),
+                ];
+                match (poll(&mut fds, PollTimeout::NONE), fds.map(|fd| fd.revents())) {
+                    (Err(Errno::EINTR), _) => {}
+                    (Ok(1), [Some(PollFlags::POLLPRI), _]) => wake(),
+                    _ => break,
+                }
+            }
+        })?;
+        Ok(Self { _wanted: wanted })
     }
 }
 

@@ -10,4 +10,5 @@ pub mod harness;
 mod host;
 pub mod incident;
 pub mod io;
+pub mod memory;
 pub mod net;

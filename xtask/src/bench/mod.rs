@@ -8,6 +8,7 @@ mod delay;
 mod ingress;
 mod io;
 mod links;
+mod memory;
 pub mod net;
 mod packet;
 mod sandbox;
@@ -43,6 +44,7 @@ const SUITES: &[Suite] = &[
     ("packet", packet::run),
     ("cache", cache::run),
     ("io", io::run),
+    ("memory", memory::run),
 ];
 
 #[derive(clap::Args)]

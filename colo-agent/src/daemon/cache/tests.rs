@@ -87,7 +87,7 @@ impl Node {
         let inputs = Inputs {
             now: self.now,
             config: &self.config,
-            hierarchies: &Hierarchies { unified: Some(root), cpu_v1: None },
+            hierarchies: &Hierarchies { unified: Some(root), ..<_>::default() },
             inventory: &self.inventory,
             culprits: &self.culprits,
         };

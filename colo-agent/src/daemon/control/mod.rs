@@ -8,6 +8,7 @@ mod delay;
 mod eviction;
 mod incidents;
 mod io;
+mod memory;
 mod probe;
 
 use std::{
@@ -66,6 +67,8 @@ pub(super) struct Scene {
 pub(super) struct Report {
     pub delays: Option<Delays>,
     pub features: Vec<Feature>,
+    /// The health of the memory ladder.
+    pub memory: Option<Health>,
     /// Batch workloads that are proven to raise some workload's CPI.
     pub culprits: BTreeSet<String>,
     /// What is being done to each workload, in words.
@@ -101,8 +104,13 @@ impl Tick<'_> {
     }
 }
 
-/// The sender is dropped once the scene is in force.
-type Message = (Scene, Sender<()>);
+enum Message {
+    /// The sender is dropped once the scene is in force.
+    Scene(Box<Scene>, Sender<()>),
+    /// Some task has waited for memory.
+    Stall,
+    Stop,
+}
 
 /// The engine's end of the loop.
 pub(super) struct Control {
@@ -126,19 +134,20 @@ impl Control {
             failed: BTreeMap::new(),
             stuck: Vec::new(),
         };
-        let thread =
-            thread::Builder::new().name("control".into()).spawn(move || state.run(&inbox))?;
+        let waker = outbox.clone();
+        let run = move || state.run(&inbox, waker);
+        let thread = thread::Builder::new().name("control".into()).spawn(run)?;
         Ok(Self { outbox, report, scene: None, thread, echo })
     }
 
     /// Returns once the scene is in force.
-    pub(super) fn set(&mut self, scene: Scene) {
-        if self.scene.as_ref() != Some(&scene) {
+    pub(super) fn set(&mut self, scene: &Scene) {
+        if self.scene.as_ref() != Some(scene) {
             let (done, is_done) = mpsc::channel();
-            if self.outbox.send((scene.clone(), done)).is_ok() {
+            if self.outbox.send(Message::Scene(scene.clone().into(), done)).is_ok() {
                 let _ = is_done.recv_timeout(PATIENCE);
             }
-            self.scene = Some(scene);
+            self.scene = Some(scene.clone());
         }
     }
 
@@ -152,17 +161,17 @@ impl Control {
 
     /// Lifts every measure, and returns what could not be lifted.
     pub(super) fn stop(self) -> Vec<String> {
-        drop(self.outbox);
+        let _ = self.outbox.send(Message::Stop);
         let outcome = self.thread.join();
         let _ = self.echo.join();
         outcome.unwrap_or_else(|_| vec!["the control loop had crashed".into()])
     }
 }
 
-#[derive(Default)]
 struct Parts {
     delay: delay::Delays,
     incidents: incidents::Incidents,
+    memory: memory::Memory,
     eviction: eviction::Evictions,
     boost: boost::Boosts,
     io: io::Limits,
@@ -182,15 +191,24 @@ struct Loop {
 }
 
 impl Loop {
-    fn run(mut self, inbox: &Receiver<Message>) -> Vec<String> {
-        let (start, mut parts) = (Instant::now(), Parts::default());
+    fn run(mut self, inbox: &Receiver<Message>, waker: Sender<Message>) -> Vec<String> {
+        let start = Instant::now();
+        let mut parts = Parts {
+            delay: <_>::default(),
+            incidents: <_>::default(),
+            memory: memory::Memory::new(move || drop(waker.send(Message::Stall))),
+            eviction: <_>::default(),
+            boost: <_>::default(),
+            io: <_>::default(),
+        };
         let (mut scene, mut next) = (None, Duration::MAX);
         loop {
             let mut done = None;
             match inbox.recv_timeout(next.saturating_sub(start.elapsed())) {
-                Ok((new, sender)) => (scene, done) = (Some(new), Some(sender)),
+                Ok(Message::Scene(new, sender)) => (scene, done) = (Some(new), Some(sender)),
+                Ok(Message::Stall) => parts.memory.stalls.cue(start.elapsed()),
                 Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => break,
+                Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => break,
             }
             if let Some(scene) = &scene {
                 next = self.turn(&mut parts, scene, done.is_some(), start.elapsed());
@@ -215,6 +233,7 @@ impl Loop {
         parts.delay.tick(&tick, &mut measures);
         parts.incidents.tick(&mut tick, parts.delay.watch.has_probe(), &mut measures);
         measures.excuse(|path| self.failed.contains_key(path));
+        parts.memory.tick(&mut tick, &mut measures);
         parts.eviction.tick(&mut tick, &mut measures);
         let mut knobs = measures.knobs(&scene.members, |cgroup, knob| tick.owners(cgroup, knob));
         knobs.extend(parts.boost.tick(&mut tick));
@@ -230,6 +249,7 @@ impl Loop {
             at: Some(Instant::now()),
             nudges: parts.delay.watch.nudges(),
             delays: parts.delay.watch.delays(),
+            memory: Some(parts.memory.health()),
             ..Report::default()
         };
         for setting in knobs.into_values().filter(|it| !failed.contains_key(&it.workload)) {

@@ -1,0 +1,188 @@
+//! One pass over the memory protection that outlasts the agent: `memory.low`, and OOM scores.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::{Duration, Instant},
+};
+
+use colo_common::units::format_bytes;
+
+use super::engine::Engine;
+use crate::{
+    cgroup::{self, Cgroup},
+    enforce,
+    knob::{Knob, Knobs, Setting},
+    policy::memory::{
+        self as policy,
+        shelter::{self, Shelters},
+    },
+    report::{
+        api::{FeatureName, Health, State},
+        events::Event,
+    },
+    sense::memory::{self, Layout, Node, Usage},
+    workload::Members,
+};
+
+const CONTROLLER: &str = "memory";
+/// How often everything is read, while the workloads stay the same.
+const REVIEW: Duration = Duration::from_secs(4);
+
+pub(super) struct Memory {
+    residence: Health,
+    started: Instant,
+    shelters: Shelters,
+    /// The last full pass, and the workloads that it was for. They are `None` while it is off.
+    reviewed: Option<(Instant, Option<Members>)>,
+    plan: Knobs,
+    offered: BTreeMap<String, Cgroup>,
+    health: Health,
+}
+
+impl Memory {
+    pub(super) fn new() -> Self {
+        Self {
+            residence: enforce::stay_resident(),
+            started: Instant::now(),
+            shelters: Shelters::default(),
+            reviewed: None,
+            plan: Knobs::new(),
+            offered: BTreeMap::new(),
+            health: Health::ENFORCED,
+        }
+    }
+
+    /// `ladder` is the health of the control loop's part.
+    pub(super) fn health(&self, ladder: Option<&Health>) -> Health {
+        let parts = [&self.residence].into_iter().chain(ladder).cloned();
+        parts.fold(self.health.clone(), Health::or_worse)
+    }
+
+    pub(super) fn intentions(&self) -> impl Iterator<Item = Event> {
+        let paths: BTreeSet<_> = self.plan.values().map(|setting| &setting.workload).collect();
+        let spared = paths.into_iter().map(|path| ("would protect its memory", path));
+        let offered =
+            self.offered.keys().map(|it| ("would make it the OOM killer's first choice", it));
+        spared.chain(offered).map(|(message, path)| Event::action(message).about(path))
+    }
+}
+
+impl Engine {
+    pub(super) fn reconcile_memory(&mut self, members: &Members) {
+        let off = self.why_off(FeatureName::Memory, self.config.memory.enabled);
+        let root = self.hierarchies.unified.clone().and_then(Cgroup::at);
+        let wanted = off.is_none().then_some(members);
+        let is_current = |(at, then): &(Instant, Option<Members>)| {
+            at.elapsed() < REVIEW && then.as_ref() == wanted
+        };
+        let is_full = !self.memory.reviewed.as_ref().is_some_and(is_current);
+        let batch = wanted.into_iter().flat_map(Members::outermost_batch);
+        self.memory.offered = batch.map(|it| (it.path.clone(), it.cgroup.clone())).collect();
+        let offer =
+            |it: &mut enforce::Enforcer| it.offer_to_oom_killer(&self.memory.offered, is_full);
+        let mut failed = self.enforcer.as_mut().map(offer).unwrap_or_default();
+        if !is_full {
+            return self.memory.health = off.unwrap_or(self.memory.health.clone());
+        }
+        self.memory.reviewed = Some((Instant::now(), wanted.cloned()));
+
+        let root = root.filter(memory::has_controller);
+        let support = policy::support(root.is_some(), self.hierarchies.cpu_v1.is_some());
+        let (mut delegate, mut plan) = (BTreeSet::new(), Knobs::new());
+        if let Some((root, members)) = root.as_ref().zip(wanted) {
+            let layout = Layout::read(root, members);
+            // A cgroup that has processes of its own cannot pass a controller on.
+            let above = members.batch().flat_map(|(member, _)| member.cgroup.ancestors());
+            delegate = above.filter(|it| !it.has_processes()).chain([root.clone()]).collect();
+            if let Some(enforcer) = &mut self.enforcer {
+                enforcer.enable_controller(CONTROLLER, &delegate);
+            }
+            plan = self.protection(root, &layout, members);
+            let unaccounted = members.outermost_batch().filter(|it| {
+                self.enforcer.is_some()
+                    && memory::charged(&it.cgroup).is_none()
+                    && it.cgroup.exists()
+            });
+            let why = || {
+                Health::degraded(
+                    "it has no memory controller, so it can only be evicted",
+                    "move the processes of the cgroups above it into cgroups of their own",
+                )
+            };
+            failed.extend(unaccounted.map(|member| (member.path.clone(), why())));
+        }
+        if let Some(enforcer) = &mut self.enforcer {
+            failed.extend(enforcer.apply_controller(CONTROLLER, &delegate, &plan));
+        }
+        let worst = Health::of_parts(failed.iter().map(|(path, health)| (path.as_str(), health)));
+        let worst = worst.map(|worst| Health { state: State::Degraded, ..worst });
+        self.memory.health = off.unwrap_or(worst.into_iter().fold(support, Health::or_worse));
+        self.memory.plan = plan;
+    }
+
+    fn protection(&mut self, root: &Cgroup, layout: &Layout, members: &Members) -> Knobs {
+        let node = Node::read().unwrap_or_default();
+        let batch = members.outermost_batch().filter_map(|member| Usage::read(&member.cgroup));
+        let batch = batch.fold(Usage::default(), |sum, it| Usage {
+            cache: sum.cache + it.cache,
+            refaults: sum.refaults + it.refaults,
+            ..sum
+        });
+        let usage = |path: &str| Usage::read(layout.shelters.get(path)?);
+        let now = self.memory.started.elapsed();
+        self.memory.shelters.review(now, (node, batch), layout.shelters.keys(), usage);
+
+        // `None` is everything.
+        let mut lows: Vec<(String, Cgroup, Option<u64>, &str)> = Vec::new();
+        let is_recursive = self.hierarchies.has_recursive_protection;
+        for (path, shelter) in &layout.shelters {
+            let low = self.memory.shelters.low(path);
+            let why = if low.is_some() {
+                "batch has no cache, and some of this is cold"
+            } else {
+                "it is online"
+            };
+            lows.push((path.clone(), shelter.clone(), low, why));
+            // Otherwise a cgroup is protected only if it asks to be.
+            let mut unread = if is_recursive { Vec::new() } else { shelter.children() };
+            while let Some(below) = unread.pop() {
+                if memory::charged(&below).is_some() {
+                    unread.extend(below.children());
+                    lows.push((below.path_from(root), below, None, "it is online"));
+                }
+            }
+        }
+        for mixed in layout.mixed.iter().filter(|mixed| *mixed != root) {
+            let path = mixed.path_from(root);
+            let inside = layout.shelters.iter().filter(|(it, _)| cgroup::is_within(it, &path));
+            let claims = inside.map(|(path, shelter)| {
+                let most = self.memory.shelters.low(path).unwrap_or(u64::MAX);
+                memory::charged(shelter).unwrap_or(0).min(most)
+            });
+            if claims.clone().next().is_some() {
+                let earlier = self.memory.plan.get(&(mixed.clone(), Knob::Low));
+                let earlier = earlier.and_then(|setting| setting.value.parse().ok());
+                let low =
+                    is_recursive.then(|| shelter::of_mixed(claims.sum(), earlier, node.total));
+                lows.push((path.clone(), mixed.clone(), low, "online work is inside it"));
+            }
+        }
+
+        let settings = lows.into_iter().filter_map(|(workload, cgroup, low, why)| {
+            let own = match &self.enforcer {
+                Some(enforcer) => enforcer.owners(&cgroup, Knob::Low)?,
+                None => Knob::Low.read(&cgroup).unwrap_or("0".into()),
+            };
+            // Protection is only ever raised.
+            own.parse::<u64>().ok().filter(|own| *own < low.unwrap_or(u64::MAX))?;
+            let (value, action) = match low {
+                Some(low) => {
+                    (low.to_string(), format!("protected {} of its memory", format_bytes(low)))
+                }
+                None => ("max".into(), "protected its memory".into()),
+            };
+            Some(((cgroup, Knob::Low), Setting { workload, value, action, evidence: why.into() }))
+        });
+        settings.collect()
+    }
+}

@@ -1,0 +1,162 @@
+//! Makes batch the choice of the kernel's OOM killer.
+//!
+//! A new process inherits its parent's score, and so has no original of its own. It gets back the
+//! one that most of its workload had.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+};
+
+use anyhow::{Context, Result};
+use caps::{CapSet, Capability};
+use serde::{Deserialize, Serialize};
+
+use super::{Enforcer, threads::children};
+use crate::{
+    cgroup::Cgroup,
+    report::{api::Health, events::Event},
+};
+
+/// With this, a process outranks any that has no adjustment, whatever their sizes.
+const FIRST: i16 = 1000;
+/// A process can be forked from one that has not been reached yet.
+const MAX_SWEEPS: usize = 4;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct SavedScores {
+    cgroup: Cgroup,
+    usual: i16,
+    /// By pid.
+    unusual: BTreeMap<i32, i16>,
+}
+
+impl Enforcer {
+    /// `plan` has cgroups by workload path. Only new processes are looked at, unless `recheck`.
+    /// Returns, by path, what failed.
+    pub(crate) fn offer_to_oom_killer(
+        &mut self,
+        plan: &BTreeMap<String, Cgroup>,
+        recheck: bool,
+    ) -> BTreeMap<String, Health> {
+        let saved = self.journal.originals().scores.iter();
+        let unwanted = saved.filter(|(path, saved)| plan.get(*path) != Some(&saved.cgroup));
+        for (path, saved) in unwanted.map(|(a, b)| (a.clone(), b.clone())).collect::<Vec<_>>() {
+            let released = self.withdraw(&path, &saved);
+            self.note(
+                released.with_context(|| format!("cannot put back the OOM scores of {path}")),
+            );
+        }
+        let failures = plan.iter().filter_map(|(path, cgroup)| {
+            Some((path.clone(), Health::failed(&self.offer(path, cgroup, recheck).err()?)))
+        });
+        failures.collect()
+    }
+
+    fn offer(&mut self, path: &str, cgroup: &Cgroup, recheck: bool) -> Result<()> {
+        let mut present = cgroup.processes();
+        anyhow::ensure!(
+            !present.remove(&0),
+            "its processes are out of sight: run the agent in the host's pid namespace"
+        );
+        let seen = self.offered.insert(path.into(), present.clone()).unwrap_or_default();
+        let earlier = self.journal.originals().scores.get(path).cloned();
+        if let Some(saved) = &earlier {
+            let strays = if recheck { self.strays(cgroup) } else { BTreeSet::new() };
+            release(&(&seen - &present) | &strays, saved)?;
+        }
+        let unread = present.iter().filter(|pid| recheck || !seen.contains(pid));
+        let mut scores: BTreeMap<_, _> = unread.filter_map(|&it| Some((it, score(it)?))).collect();
+        let mut saved = match earlier.clone() {
+            Some(saved) => {
+                scores.retain(|_, score| *score != FIRST);
+                saved
+            }
+            None => {
+                let mut sorted: Vec<_> = scores.values().copied().collect();
+                sorted.sort_unstable();
+                let Some(&usual) = sorted.get(sorted.len() / 2) else { return Ok(()) };
+                SavedScores { cgroup: cgroup.clone(), usual, unusual: BTreeMap::new() }
+            }
+        };
+        saved.unusual.retain(|pid, _| present.contains(pid) && !scores.contains_key(pid));
+        saved.unusual.extend(scores.iter().filter(|(_, score)| **score != saved.usual));
+        if earlier.as_ref() != Some(&saved) {
+            self.journal.record(|all| _ = all.scores.insert(path.into(), saved))?;
+        }
+        set_scores(scores.into_keys().map(|pid| (pid, FIRST)).collect())?;
+        if earlier.is_none() {
+            let event = Event::action("made it the OOM killer's first choice").about(path);
+            self.log.record(event.because("it is batch"));
+        }
+        Ok(())
+    }
+
+    /// Children that moved out as soon as they were forked, and so were never seen in the cgroup.
+    fn strays(&self, cgroup: &Cgroup) -> BTreeSet<i32> {
+        let mut unread: Vec<_> = cgroup.processes().into_iter().flat_map(children).collect();
+        // Read afterwards, so that a child that was forked meanwhile is no stray.
+        let (inside, mut strays) = (cgroup.processes(), BTreeSet::new());
+        while let Some(pid) = unread.pop() {
+            let is_batch =
+                inside.contains(&pid) || self.offered.values().any(|it| it.contains(&pid));
+            if !is_batch && strays.insert(pid) {
+                unread.extend(children(pid));
+            }
+        }
+        strays
+    }
+
+    fn withdraw(&mut self, path: &str, saved: &SavedScores) -> Result<()> {
+        let seen = self.offered.remove(path).unwrap_or_default();
+        release(&seen | &self.strays(&saved.cgroup), saved)?;
+        if saved.cgroup.exists() {
+            for _ in 0..MAX_SWEEPS {
+                if release(saved.cgroup.processes(), saved)? == 0 {
+                    break;
+                }
+            }
+            self.log.record(Event::action("put its OOM scores back").about(path));
+        }
+        self.journal.forget(|originals| _ = originals.scores.remove(path));
+        Ok(())
+    }
+}
+
+/// Returns how many it changed.
+fn release(pids: BTreeSet<i32>, saved: &SavedScores) -> Result<usize> {
+    let raised = pids.into_iter().filter(|pid| score(*pid) == Some(FIRST));
+    let originals =
+        raised.map(|pid| (pid, saved.unusual.get(&pid).copied().unwrap_or(saved.usual)));
+    let originals: Vec<_> = originals.filter(|(_, original)| *original != FIRST).collect();
+    let count = originals.len();
+    set_scores(originals).map(|()| count)
+}
+
+/// `None` if the process is gone.
+fn score(pid: i32) -> Option<i16> {
+    fs::read_to_string(format!("/proc/{pid}/oom_score_adj")).ok()?.trim().parse().ok()
+}
+
+/// A writer with `CAP_SYS_RESOURCE` also sets the least score that the process may give itself, which
+/// would make its own later writes fail. So this thread lays that capability down meanwhile.
+fn set_scores(scores: Vec<(i32, i16)>) -> Result<()> {
+    const RESOURCE: Capability = Capability::CAP_SYS_RESOURCE;
+    if scores.is_empty() {
+        return Ok(());
+    }
+    let has_it = caps::has_cap(None, CapSet::Effective, RESOURCE)?;
+    let write = |&(pid, value): &(i32, i16)| {
+        let written = fs::write(format!("/proc/{pid}/oom_score_adj"), value.to_string());
+        written.or_else(|error| if score(pid).is_none() { Ok(()) } else { Err(error) })
+    };
+    caps::drop(None, CapSet::Effective, RESOURCE)?;
+    let refused: Vec<_> = scores.iter().filter(|it| write(it).is_err()).collect();
+    if has_it {
+        caps::raise(None, CapSet::Effective, RESOURCE)?;
+    }
+    // Such as an original below that least score.
+    refused.into_iter().try_for_each(|it| {
+        write(it).with_context(|| format!("cannot set the OOM score of pid {}", it.0))
+    })
+}

@@ -1,0 +1,45 @@
+//! Keeps the agent in memory and out of the OOM killer's sight. It is needed most when memory is short.
+
+use std::{fs, io};
+
+use caps::{CapSet, Capability};
+use procfs::process::{LimitValue, MMPermissions, MMapPath, Process};
+
+use crate::report::api::Health;
+
+const FIX: &str = "give the agent CAP_IPC_LOCK and CAP_SYS_RESOURCE";
+
+/// Says how far it succeeded. The guard inherits the score, but not the locks.
+pub(crate) fn stay_resident() -> Health {
+    let spared = fs::write("/proc/self/oom_score_adj", "-1000");
+    match (lock(), spared) {
+        (Err(error), _) => Health::degraded(format!("the agent can be paged out ({error})"), FIX),
+        (_, Err(error)) => {
+            Health::degraded(format!("the OOM killer could choose the agent ({error})"), FIX)
+        }
+        _ => Health::ENFORCED,
+    }
+}
+
+fn lock() -> io::Result<()> {
+    let check = |result| if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) };
+    let myself = Process::myself().map_err(io::Error::other)?;
+    let limit = myself.limits().map_err(io::Error::other)?.max_locked_memory.soft_limit;
+    let may_lock = caps::has_cap(None, CapSet::Effective, Capability::CAP_IPC_LOCK);
+    // Under a limit, locking future memory would make some later allocation fail.
+    if !matches!(limit, LimitValue::Unlimited) && !may_lock.unwrap_or(false) {
+        return Err(io::Error::other("it may lock only a little memory"));
+    }
+    // SAFETY: the call takes no pointer. Pages are locked as they are touched, so stacks stay small.
+    check(unsafe { libc::mlockall(libc::MCL_CURRENT | libc::MCL_FUTURE | libc::MCL_ONFAULT) })?;
+
+    // The code that evicts may first run when no page can be read in, so it is all read now.
+    let maps = myself.maps().map_err(io::Error::other)?;
+    let is_file = |map: &&procfs::process::MemoryMap| matches!(map.pathname, MMapPath::Path(_));
+    for map in maps.iter().filter(is_file).filter(|map| map.perms.contains(MMPermissions::READ)) {
+        let (start, end) = map.address;
+        // SAFETY: locking changes no memory, and fails for a range that is not mapped.
+        check(unsafe { libc::mlock(start as _, (end - start).try_into().unwrap_or(0)) })?;
+    }
+    Ok(())
+}

@@ -1,0 +1,351 @@
+//! Takes memory back from batch: reclaim, cap, freeze, evict.
+//!
+//! Two things are kept ahead of demand. *Available* memory is the headroom, and only swapping,
+//! holding batch back or evicting it adds to that. *Free* memory spares online work from reclaiming
+//! for itself, and batch's page cache pays for it. Each tick walks batch from the lowest level up,
+//! and stops once the shortfall is covered. A rung that cannot help a workload is skipped for it.
+
+use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
+
+use colo_common::units::format_bytes;
+
+use super::{
+    MIB, cache_floor,
+    track::{Held, Track, bytes},
+    trend::Trend,
+};
+use crate::{
+    cgroup,
+    config::Memory,
+    policy::{
+        eviction::{Cause, Need},
+        measures::Measures,
+    },
+    sense::memory::{Node, Usage},
+    workload::{Member, Members},
+};
+
+/// How far ahead a fall is provided for, in seconds.
+const HORIZON: f64 = 2.0;
+/// From the decision to evict until the victim's memory is back, in seconds.
+const KILL_LEAD: f64 = 0.3;
+/// An eviction that can wait this many seconds is not urgent.
+const LEISURE: f64 = 120.0;
+/// How long a measure outlasts its cause.
+const LINGER: Duration = Duration::from_secs(2);
+/// How often the cap of a workload that is stalled under it is raised, even on a short node. So it
+/// either finishes, or takes the node down to where somebody is evicted.
+const CREEP: Duration = Duration::from_secs(5);
+/// No freeze lasts longer, or follows another sooner.
+const MAX_FREEZE: Duration = Duration::from_secs(30);
+/// For how long online must have stalled before batch is frozen, and before swap is given up on.
+const STALL_FREEZES: Duration = Duration::from_secs(1);
+const STALL_EVICTS: Duration = Duration::from_secs(3);
+const BARREN: Duration = Duration::from_secs(2);
+/// The most that one workload is trimmed at a time, which bounds the agent's CPU time.
+const MAX_TRIM: u64 = 128 * MIB;
+
+/// What the ladder sees in one tick.
+pub(crate) struct View<'a> {
+    pub now: Duration,
+    pub config: &'a Memory,
+    pub members: &'a Members,
+    pub node: Node,
+    /// For how long online work has been waiting for memory, on a node that has little free.
+    pub stalled_for: Option<Duration>,
+    /// These read the kernel, and are called only when they are needed.
+    pub usage: &'a dyn Fn(&Member) -> Option<Usage>,
+    pub resident: &'a dyn Fn(&Member) -> u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Reclaim {
+    pub path: String,
+    pub bytes: u64,
+    pub is_trim: bool,
+    pub evidence: String,
+}
+
+/// Where the node stands, in bytes.
+#[derive(Clone, Copy)]
+struct Standing {
+    /// A second's fall of available memory.
+    fall: f64,
+    /// The eviction line.
+    line: u64,
+    /// What would be missing at the horizon, of available and of free memory.
+    short: [u64; 2],
+    /// What there is beyond both.
+    spare: u64,
+    /// Whether the line would be crossed within the horizon.
+    is_dire: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Ladder {
+    trend: Trend,
+    tracks: BTreeMap<String, Track>,
+    /// When batch was last read, and what the node had then.
+    read: Option<(Duration, Node)>,
+    is_pressed: bool,
+    is_racing: bool,
+}
+
+impl Ladder {
+    /// States its measures, and returns what is to be reclaimed, the lowest level first.
+    pub(crate) fn tick(&mut self, view: &View, measures: &mut Measures) -> Vec<Reclaim> {
+        self.trend.observe(view.now, view.node.available);
+        let is_fresh = self.read_batch(view);
+        let standing = self.standing(view);
+        let mut reclaims = Vec::new();
+        if is_fresh {
+            reclaims = self.climb(view, standing);
+            self.descend(view, standing);
+            if reclaims.is_empty() && view.config.trim {
+                reclaims = self.trim(view);
+            }
+        }
+        for (path, track) in &self.tracks {
+            if let Some((cap, held)) = &track.cap {
+                measures.cap(path, *cap, &held.evidence);
+            }
+            if let Some((_, held)) = &track.freeze {
+                measures.pause(path, &held.evidence);
+            }
+        }
+        measures.needs.extend(self.need(view, standing));
+        let is_holding = self.tracks.values().any(|it| it.cap.is_some() || it.freeze.is_some());
+        self.is_pressed = is_holding || standing.short != [0; 2];
+        self.is_racing = standing.is_dire && standing.fall * HORIZON > percent(view) as f64;
+        reclaims
+    }
+
+    /// Whether memory falls so fast that the next look should come early.
+    pub(crate) fn is_racing(&self) -> bool {
+        self.is_racing
+    }
+
+    /// Notes that the kernel could not take all that was asked of a workload.
+    pub(crate) fn found_barren(&mut self, now: Duration, path: &str) {
+        if let Some(track) = self.tracks.get_mut(path) {
+            track.barren_until = now + BARREN;
+        }
+    }
+
+    /// Reads batch as often as the node's state calls for. Returns whether it did.
+    fn read_batch(&mut self, view: &View) -> bool {
+        let is_due = |(at, then): (Duration, Node)| {
+            let (node, (headroom, _)) = (view.node, view.config.lines(view.node.total));
+            let moved = then.free.abs_diff(node.free).max(then.available.abs_diff(node.available));
+            let is_near = (node.free as f64) < headroom as f64 + self.trend.fall() * HORIZON;
+            let is_changing = (is_near && moved > percent(view) / 2) || view.stalled_for.is_some();
+            let millis = if is_changing {
+                80
+            } else if self.is_pressed {
+                1000
+            } else {
+                5000
+            };
+            view.now >= at + Duration::from_millis(millis)
+        };
+        let is_same = |(member, _): (&Member, _)| {
+            self.tracks.get(&member.path).is_some_and(|track| track.id == member.cgroup.id)
+        };
+        let is_known =
+            view.members.batch().all(is_same) && view.members.batch().count() == self.tracks.len();
+        if is_known && !self.read.is_none_or(is_due) {
+            return false;
+        }
+        self.read = Some((view.now, view.node));
+
+        let read = |(member, _)| (member, (view.usage)(member).unwrap_or_default());
+        let whole: Vec<_> = view.members.batch().map(read).collect();
+        let mut own: BTreeMap<_, _> = whole.iter().map(|(it, usage)| (&*it.path, *usage)).collect();
+        for (member, inner) in &whole {
+            let above = cgroup::ancestors(&member.path).find(|above| own.contains_key(above));
+            if let Some(outer) = above.and_then(|above| own.get_mut(above)) {
+                outer.charged = outer.charged.saturating_sub(inner.charged);
+                outer.cache = outer.cache.saturating_sub(inner.cache);
+                outer.swappable = outer.swappable.saturating_sub(inner.swappable);
+                outer.swapped = outer.swapped.saturating_sub(inner.swapped);
+            }
+        }
+        let mut earlier = std::mem::take(&mut self.tracks);
+        for (Member { path, cgroup, .. }, usage) in whole {
+            let track = earlier.remove(path).filter(|track| track.id == cgroup.id);
+            let mut track = track.unwrap_or_else(|| Track::new(cgroup.id, view.now));
+            track.observe(view.now, usage, own[path.as_str()]);
+            self.tracks.insert(path.clone(), track);
+        }
+        true
+    }
+
+    fn standing(&self, view: &View) -> Standing {
+        let (node, fall) = (view.node, self.trend.fall());
+        let ((headroom, line), coming) = (view.config.lines(node.total), bytes(fall * HORIZON));
+        let cache: u64 = self.tracks.values().map(|track| track.own.cache).sum();
+        let floor = cache_floor(node.total);
+        // Stalls show that the kernel's figures flatter, so they count as a shortfall.
+        let least = if view.stalled_for.is_some() { percent(view) } else { 0 };
+        let of_available = (headroom + coming).saturating_sub(node.available);
+        let of_free = (line + coming).saturating_sub(node.free).max(least);
+        let spare_free = node.free.saturating_sub(line + coming).max(floor.saturating_sub(cache));
+        Standing {
+            fall,
+            line,
+            short: [of_available.max(least), of_free.min(cache.saturating_sub(floor))],
+            spare: node.available.saturating_sub(headroom + coming).min(spare_free),
+            is_dire: node.available < line + coming,
+        }
+    }
+
+    fn climb(&mut self, view: &View, standing: Standing) -> Vec<Reclaim> {
+        let (now, [mut of_available, mut of_free]) = (view.now, standing.short);
+        let mut order: Vec<_> = view.members.batch().collect();
+        order.sort_by_key(|(it, level)| (*level, Reverse(self.tracks[&it.path].own.charged)));
+        let slack = (percent(view) / order.len().max(1) as u64).max(MIB);
+        let is_severe = standing.is_dire || view.stalled_for >= Some(STALL_FREEZES);
+        let (mut swap_free, mut reclaims) = (view.node.swap_free, Vec::new());
+        let held = || Held { at: now, evidence: evidence(view, standing) };
+        for (member, _) in order {
+            if of_available == 0 && of_free == 0 {
+                break;
+            }
+            let Some(track) = self.tracks.get_mut(&member.path) else { continue };
+            // Taking what it needs back at once would only load the disk.
+            let yields = now >= track.barren_until && (is_severe || !track.is_hot());
+            let swapped =
+                if yields { of_available.min(track.own.swappable).min(swap_free) } else { 0 };
+            let dropped = if yields { of_free.min(track.own.cache) } else { 0 };
+            let taken = swapped.max(dropped);
+            if taken >= MIB {
+                let (path, evidence) = (member.path.clone(), held().evidence);
+                reclaims.push(Reclaim { path, bytes: taken, is_trim: false, evidence });
+            }
+
+            let (is_growing, cap) = (track.growth > 0.0, (track.whole.charged + slack) / MIB * MIB);
+            let is_churning = track.cap.is_some() && (is_growing || track.is_hot());
+            match &mut track.cap {
+                Some((old, _)) if cap + 2 * percent(view) < *old => track.cap = Some((cap, held())),
+                Some((_, held)) if is_churning || taken >= MIB => held.at = now,
+                None if is_growing => (track.cap, track.raised_at) = (Some((cap, held())), now),
+                _ => {}
+            }
+            if is_severe && is_churning && member.may_pause && now >= track.unfrozen_until {
+                track.freeze.get_or_insert_with(|| (now, held()));
+            }
+            if let Some((_, held)) = track.freeze.as_mut().filter(|_| is_severe) {
+                held.at = now;
+            }
+
+            let prevented = bytes(track.growth * HORIZON);
+            swap_free -= swapped;
+            of_available = of_available.saturating_sub(swapped + prevented);
+            of_free = of_free.saturating_sub(taken);
+        }
+        reclaims
+    }
+
+    fn descend(&mut self, view: &View, standing: Standing) {
+        let (now, is_calm) = (view.now, view.stalled_for.is_none());
+        let stalled =
+            self.tracks.values().filter(|track| track.is_over_cap()).count().max(1) as u64;
+        for track in self.tracks.values_mut() {
+            if track.freeze.take_if(|(since, _)| now >= *since + MAX_FREEZE).is_some() {
+                track.unfrozen_until = now + MAX_FREEZE;
+            }
+            track.freeze.take_if(|(_, held)| now >= held.at + LINGER);
+            let (is_over, charged) = (track.is_over_cap(), track.whole.charged);
+            let Some((cap, held)) = &mut track.cap else { continue };
+            // A cap that only makes it reuse its own cache costs it little, and stays.
+            let is_pressing = track.stall_share > 0.0 && charged + percent(view) >= *cap;
+            let has_room = standing.spare > cache_floor(view.node.total) / 2;
+            let may_creep = now >= track.raised_at + if is_calm { CREEP } else { MAX_FREEZE };
+            if now >= held.at + LINGER && (has_room || !(is_pressing || is_over)) {
+                track.cap = None;
+            } else if is_over && track.freeze.is_none() && (standing.spare >= MIB || may_creep) {
+                let step = standing.spare.max(percent(view)) / stalled;
+                *cap = (charged + step).next_multiple_of(MIB);
+                track.raised_at = now;
+            }
+        }
+    }
+
+    /// Gently while the node has plenty free.
+    fn trim(&mut self, view: &View) -> Vec<Reclaim> {
+        let (node, (headroom, _)) = (view.node, view.config.lines(view.node.total));
+        let one_in = if node.free < 2 * headroom { 8 } else { 32 };
+        let trims = self.tracks.iter_mut().filter_map(|(path, track)| {
+            let bytes = track.trim(view.now, node.swap_free > 0, one_in)?.min(MAX_TRIM);
+            let evidence = "it hardly waits for memory, so some of what it holds is cold".into();
+            Some(Reclaim { path: path.clone(), bytes, is_trim: true, evidence })
+        });
+        let mut trims: Vec<_> = trims.collect();
+        trims.sort_by_key(|trim| Reverse(trim.bytes));
+        trims
+    }
+
+    fn need(&self, view: &View, standing: Standing) -> Option<Need> {
+        // The kernel keeps about this much back, and stalls whoever would go below it.
+        let (node, bottom) = (view.node, (3 * percent(view)).min(standing.line / 2));
+        let fertile = self.tracks.values().filter(|track| view.now >= track.barren_until);
+        let swappable: u64 = fertile.map(|track| track.own.swappable).sum();
+        // Swap in memory gives back only a part of what it takes.
+        let hope = swappable.min(node.swap_free) / 2;
+        let left = node.available + if view.stalled_for >= Some(STALL_EVICTS) { 0 } else { hope };
+        // Batch's own growth is for caps and freezes to stop.
+        let growth: f64 = self.tracks.values().map(|track| track.growth).sum();
+        let fall = (standing.fall - growth).max(0.0);
+        let wanted = standing.line.max(bottom + bytes(fall * KILL_LEAD));
+        if left >= wanted {
+            return None;
+        }
+
+        let frees = |(member, _): (&Member, _)| {
+            let own = self.tracks.get(&member.path).map(|track| track.own).unwrap_or_default();
+            let resident = if member.holds_others { 0 } else { (view.resident)(member) };
+            (
+                member.path.clone(),
+                (own.charged.saturating_sub(own.cache) + own.swapped).max(resident),
+            )
+        };
+        let mut candidates: Vec<_> = view.members.batch().map(frees).collect();
+        // Nobody dies for a gain too small to matter.
+        let (all, most) =
+            candidates.iter().fold((0, 0), |(all, most), it| (all + it.1, it.1.max(most)));
+        candidates.retain(|(_, frees)| *frees >= most / 100);
+        let seconds = match left.saturating_sub(bottom) {
+            room if room == 0 || view.stalled_for.is_some() => 0.0,
+            room => room as f64 / standing.fall,
+        };
+        (all >= percent(view) / 2).then(|| Need {
+            cause: Cause::Memory,
+            amount: wanted - left + bytes(fall * HORIZON),
+            candidates,
+            within: (seconds < LEISURE).then(|| Duration::from_secs_f64(seconds)),
+            evidence: evidence(view, standing),
+        })
+    }
+}
+
+/// A hundredth of the node's memory.
+fn percent(view: &View) -> u64 {
+    view.node.total / 100
+}
+
+fn evidence(view: &View, standing: Standing) -> String {
+    let Node { total, free, available, .. } = view.node;
+    let mut text = format!(
+        "{} is available ({:.1}%) and {} free",
+        format_bytes(available),
+        available as f64 * 100.0 / total as f64,
+        format_bytes(free),
+    );
+    if standing.fall >= MIB as f64 {
+        text += &format!(", falling by {}/s", format_bytes(bytes(standing.fall)));
+    }
+    if view.stalled_for.is_some() {
+        text += ", and online work waits for memory";
+    }
+    text
+}

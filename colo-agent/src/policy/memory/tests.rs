@@ -1,0 +1,260 @@
+use std::{collections::BTreeMap, time::Duration};
+
+use proptest::prelude::*;
+
+use super::{
+    MIB,
+    ladder::{Ladder, View},
+    shelter::{Shelters, of_mixed},
+};
+use crate::{
+    config::Memory,
+    knob::Knob,
+    policy::measures::Measures,
+    sense::memory::{Node, Usage},
+    workload::{Member, Members},
+};
+
+const TICK: Duration = Duration::from_millis(100);
+const TOTAL: u64 = 1470;
+const SYSTEM: u64 = 140;
+
+/// Sizes are in MiB, and rates in MiB a tick.
+#[derive(Clone, Copy, Default)]
+struct Job {
+    level: u8,
+    anon: u64,
+    cache: u64,
+    swapped: u64,
+    grows: u64,
+    stalled: Duration,
+}
+
+/// A node whose kernel does at once what it is asked.
+#[derive(Default)]
+struct Model {
+    ladder: Ladder,
+    config: Memory,
+    now: Duration,
+    online: u64,
+    swap: u64,
+    stalled_for: Option<Duration>,
+    jobs: BTreeMap<String, Job>,
+    /// The measures in force.
+    held: BTreeMap<(String, Knob), u64>,
+    /// Each victim, with what was available when it was chosen.
+    evicted: Vec<(String, u64)>,
+    reclaimed: Vec<(String, bool)>,
+}
+
+impl Model {
+    fn of<const N: usize>(jobs: [Job; N]) -> Self {
+        Self { jobs: jobs.map(|job| (format!("l{}", job.level), job)).into(), ..Self::default() }
+    }
+
+    fn available(&self) -> u64 {
+        let batch: u64 = self.jobs.values().map(|job| job.anon + job.swapped / 3).sum();
+        (TOTAL - SYSTEM).checked_sub(self.online + batch).expect("the node is out of memory")
+    }
+
+    fn tick(&mut self) {
+        self.now += TICK;
+        for (path, job) in &mut self.jobs {
+            let cap = self.held.get(&(path.clone(), Knob::High)).map_or(u64::MAX, |cap| cap / MIB);
+            if self.held.contains_key(&(path.clone(), Knob::Freeze)) {
+            } else if job.anon + job.cache > cap {
+                job.stalled += TICK;
+            } else {
+                job.anon = (job.anon + job.grows).min(cap.saturating_add(1));
+            }
+        }
+        let members: Members =
+            self.jobs.iter().map(|(it, job)| Member::sample(it, job.level)).collect();
+        let cache: u64 = self.jobs.values().map(|job| job.cache).sum();
+        let [total, free, available, swap_free] =
+            [TOTAL, self.available().saturating_sub(cache), self.available(), self.swap]
+                .map(|it| it * MIB);
+        let usage = |member: &Member| {
+            let Job { anon, cache, swapped, stalled, .. } = self.jobs[&member.path];
+            let [charged, cache, swappable, swapped] =
+                [anon + cache, cache, anon, swapped].map(|it| it * MIB);
+            Some(Usage { charged, cache, swappable, swapped, stalled, ..Usage::default() })
+        };
+        let view = View {
+            now: self.now,
+            config: &self.config,
+            members: &members,
+            node: Node { total, free, available, swap_free },
+            stalled_for: self.stalled_for,
+            usage: &usage,
+            resident: &|_| 0,
+        };
+        let mut measures = Measures::default();
+        for reclaim in self.ladder.tick(&view, &mut measures) {
+            let job = self.jobs.get_mut(&reclaim.path).unwrap();
+            let dropped = job.cache.min(reclaim.bytes / MIB);
+            let swapped = job.anon.min(reclaim.bytes / MIB - dropped).min(self.swap);
+            (job.cache, job.anon) = (job.cache - dropped, job.anon - swapped);
+            (job.swapped, self.swap) = (job.swapped + swapped, self.swap - swapped);
+            self.reclaimed.push((reclaim.path, reclaim.is_trim));
+        }
+        let knobs = measures.knobs(&members, |_, _| Some("max".into())).into_iter();
+        self.held =
+            knobs.map(|((_, knob), it)| ((it.workload, knob), it.value.parse().unwrap())).collect();
+        if let Some((path, _)) = measures.needs.first().and_then(|need| need.candidates.first()) {
+            self.evicted.push((path.clone(), available / MIB));
+            self.jobs.remove(path);
+        }
+    }
+
+    fn run(&mut self, seconds: u64) {
+        (0..seconds * 10).for_each(|_| self.tick());
+    }
+
+    fn grow_online(&mut self, size: u64, rate: u64) {
+        self.run(1);
+        while self.online < size {
+            self.online = (self.online + rate).min(size);
+            self.tick();
+        }
+    }
+
+    fn holds(&self, path: &str, knob: Knob) -> bool {
+        self.held.contains_key(&(path.into(), knob))
+    }
+}
+
+fn anon(level: u8, anon: u64) -> Job {
+    Job { level, anon, ..Job::default() }
+}
+
+fn cache(level: u8, cache: u64) -> Job {
+    Job { level, cache, ..Job::default() }
+}
+
+#[test]
+fn one_victim_is_enough_and_it_lives_until_the_line_is_crossed() {
+    let mut model = Model::of([anon(1, 350), anon(5, 150)]);
+    model.grow_online(950, 20);
+    model.run(5);
+    assert_eq!(model.evicted, [("l1".into(), 110)]);
+    assert!(model.held.is_empty());
+}
+
+#[test]
+fn a_fall_too_steep_for_the_line_is_met_earlier() {
+    let mut model = Model::of([anon(1, 350), anon(5, 150)]);
+    model.grow_online(950, 80);
+    assert!(
+        matches!(&model.evicted[..], [(path, 150..=300), ..] if path == "l1"),
+        "{:?}",
+        model.evicted
+    );
+}
+
+#[test]
+fn cache_and_swap_spare_everybody_and_the_lowest_level_pays_first() {
+    let with_swap = Model { swap: 1000, ..Model::of([anon(1, 350), anon(5, 150)]) };
+    for mut model in [Model::of([cache(1, 350), cache(5, 150)]), with_swap] {
+        model.grow_online(950, 20);
+        assert_eq!(model.evicted, []);
+        assert_eq!(model.reclaimed[0], ("l1".into(), false));
+        let [first, last] = ["l1", "l5"].map(|path| model.jobs[path]);
+        assert!(first.anon + first.cache <= last.anon + last.cache);
+    }
+}
+
+#[test]
+fn swap_that_leaves_online_stalled_is_given_up_on() {
+    let mut model = Model { swap: 1000, online: 900, ..Model::of([anon(1, 350)]) };
+    let mut victims = |stalled_for| {
+        (model.stalled_for, model.evicted) = (Some(Duration::from_secs(stalled_for)), Vec::new());
+        model.jobs.insert("l1".into(), anon(1, 350));
+        model.tick();
+        model.evicted.len()
+    };
+    assert_eq!([victims(1), victims(3)], [0, 1]);
+}
+
+#[test]
+fn a_growing_job_is_held_back_and_every_hold_ends() {
+    let hungry = Job { grows: 30, ..anon(3, 0) };
+    let mut model = Model { online: 400, ..Model::of([anon(1, 100), hungry]) };
+    model.run(8);
+    assert!(model.holds("l3", Knob::High) && !model.holds("l1", Knob::High));
+    assert!(model.evicted.is_empty() && model.available() * 100 > TOTAL * 8);
+
+    // It is let on by steps, and then a lower level makes room for it.
+    while model.evicted.is_empty() && model.now < Duration::from_secs(300) {
+        model.tick();
+    }
+    assert_eq!(model.evicted[0].0, "l1");
+    (model.online, model.jobs.get_mut("l3").unwrap().grows) = (0, 0);
+    model.run(5);
+    assert!(model.held.is_empty(), "{:?}", model.held);
+}
+
+#[test]
+fn batch_that_churns_while_online_stalls_is_frozen_for_a_bounded_time() {
+    let mut model = Model { online: 400, ..Model::of([Job { grows: 1, ..anon(2, 0) }]) };
+    model.stalled_for = Some(Duration::from_secs(2));
+    let frozen = (0..500).map(|_| (model.tick(), model.holds("l2", Knob::Freeze)).1);
+    let frozen = frozen.filter(|is_frozen| *is_frozen).count();
+    assert!((250..=301).contains(&frozen), "{frozen} ticks");
+    model.stalled_for = None;
+    model.run(5);
+    assert!(model.held.is_empty() && model.evicted.is_empty());
+}
+
+#[test]
+fn cold_cache_is_trimmed_unless_its_owner_waits_for_memory() {
+    let left = |trim, stall| {
+        let mut model = Model::of([cache(1, 500)]);
+        model.config.trim = trim;
+        for _ in 0..600 {
+            model.jobs.get_mut("l1").unwrap().stalled += stall;
+            model.tick();
+        }
+        assert!(model.reclaimed.iter().all(|(_, is_trim)| *is_trim));
+        model.jobs["l1"].cache
+    };
+    let (cold, warm) = (left(true, Duration::ZERO), left(true, TICK / 400));
+    assert!(cold < warm && warm < 500, "{cold} and {warm} MiB");
+    assert_eq!([left(true, TICK / 100), left(false, Duration::ZERO)], [500; 2]);
+}
+
+#[test]
+fn a_shelter_gives_cold_cache_to_starved_batch_until_it_misses_some() {
+    let node = Node { total: 1000 * MIB, free: 20 * MIB, ..Node::default() };
+    let (mut shelters, paths) = (Shelters::default(), ["web".to_owned()]);
+    let mut low = |seconds: u64, batch_cache, refaults| {
+        let batch =
+            Usage { cache: batch_cache * MIB, refaults: seconds * 1000, ..Usage::default() };
+        let web = Usage { charged: 800 * MIB, inactive: 500 * MIB, refaults, ..Usage::default() };
+        shelters.review(Duration::from_secs(seconds), (node, batch), paths.iter(), |_| Some(web));
+        shelters.low("web").map(|low| low / MIB)
+    };
+    assert_eq!([low(0, 200, 0), low(5, 200, 0), low(10, 1, 0)], [None, None, Some(790)]);
+    assert_eq!([low(15, 1, 500), low(600, 1, 500), low(620, 1, 500)], [None, None, Some(790)]);
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn nobody_is_evicted_above_the_line_and_the_node_never_runs_out(
+        sizes in prop::array::uniform2(20..300_u64), size in 0..1200_u64, rate in 1..=20_u64,
+    ) {
+        let mut model = Model::of([anon(2, sizes[0]), anon(4, sizes[1])]);
+        model.grow_online(size, rate);
+        prop_assert!(model.evicted.iter().all(|(_, available)| available * 100 < TOTAL * 8));
+        prop_assert!(model.available() * 100 >= TOTAL * 8 || !model.evicted.is_empty());
+    }
+
+    #[test]
+    fn a_mixed_parent_covers_its_claims_and_then_stays(claimed in 0..1_u64 << 42, old: Option<u64>) {
+        let low = of_mixed(claimed, old, 1 << 42);
+        prop_assert!(low >= claimed);
+        prop_assert_eq!(of_mixed(claimed, Some(low), 1 << 42), low);
+    }
+}

@@ -1,0 +1,93 @@
+//! What the ladder knows of one batch workload.
+
+use std::time::Duration;
+
+use super::MIB;
+use crate::sense::memory::Usage;
+
+/// The kernel charges in batches, so a smaller rise says nothing.
+const NOISE: u64 = MIB;
+/// A workload that waits for memory this much of the time has none that is cold.
+const HOT: f64 = 0.1;
+/// Trimming slows as a workload's stalls near this share of its time.
+const TRIM_PRESSURE: f64 = 0.005;
+const TRIM_EVERY: Duration = Duration::from_secs(4);
+const TRIM_REST: Duration = Duration::from_secs(60);
+/// What is never trimmed: about what its programs take.
+const TRIM_KEEPS: u64 = 16 * MIB;
+
+/// A measure in force.
+pub(super) struct Held {
+    /// When it was last needed, or changed.
+    pub at: Duration,
+    pub evidence: String,
+}
+
+#[derive(Default)]
+pub(super) struct Track {
+    pub id: u64,
+    read_at: Option<Duration>,
+    /// Of its cgroup.
+    pub whole: Usage,
+    /// The same, without the workloads inside it.
+    pub own: Usage,
+    /// In bytes a second.
+    pub growth: f64,
+    pub stall_share: f64,
+    pub cap: Option<(u64, Held)>,
+    pub raised_at: Duration,
+    /// With when it began.
+    pub freeze: Option<(Duration, Held)>,
+    pub unfrozen_until: Duration,
+    /// The kernel could not take what was last asked of it.
+    pub barren_until: Duration,
+    trim_at: Duration,
+}
+
+impl Track {
+    pub(super) fn new(id: u64, now: Duration) -> Self {
+        Self { id, trim_at: now + TRIM_EVERY, ..Self::default() }
+    }
+
+    pub(super) fn observe(&mut self, now: Duration, whole: Usage, own: Usage) {
+        if let Some(span) = self.read_at.replace(now).map(|at| now - at).filter(|it| !it.is_zero())
+        {
+            // What went to swap was not given up.
+            let size = |usage: &Usage| usage.charged + usage.swapped;
+            let rise = size(&own).saturating_sub(size(&self.own));
+            self.growth = if rise < NOISE { 0.0 } else { rise as f64 / span.as_secs_f64() };
+            let stalled = whole.stalled.saturating_sub(self.whole.stalled);
+            self.stall_share = stalled.div_duration_f64(span);
+        }
+        if self.stall_share > TRIM_PRESSURE {
+            self.trim_at = now + TRIM_REST;
+        }
+        (self.whole, self.own) = (whole, own);
+    }
+
+    pub(super) fn is_hot(&self) -> bool {
+        self.stall_share > HOT
+    }
+
+    /// Whether it is past its cap, where the kernel holds it up.
+    pub(super) fn is_over_cap(&self) -> bool {
+        self.cap.as_ref().is_some_and(|(cap, _)| self.whole.charged > *cap)
+    }
+
+    /// How much to trim now: a part of what can be taken, and less the more it waits for memory.
+    pub(super) fn trim(&mut self, now: Duration, has_swap: bool, one_in: u64) -> Option<u64> {
+        if now < self.trim_at || self.cap.is_some() || self.growth > 0.0 {
+            return None;
+        }
+        self.trim_at = now + TRIM_EVERY;
+        let takeable = self.own.cache + if has_swap { self.own.swappable } else { 0 };
+        let ease = (1.0 - self.stall_share / TRIM_PRESSURE).max(0.0);
+        let amount = bytes((takeable.saturating_sub(TRIM_KEEPS) / one_in) as f64 * ease);
+        (amount >= MIB).then_some(amount)
+    }
+}
+
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
+pub(super) fn bytes(amount: f64) -> u64 {
+    amount as u64
+}

@@ -1,0 +1,155 @@
+//! How much memory the node has left, and what each cgroup holds.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    time::Duration,
+};
+
+use super::pressure::{Pressure, Resource};
+use crate::{
+    cgroup::{Cgroup, counter},
+    workload::Members,
+};
+
+const CONTROLLER: &str = "memory";
+/// How many of a workload's processes are asked for their size.
+const MAX_PROCESSES: usize = 512;
+
+/// In bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Node {
+    pub total: u64,
+    /// What can be had with no reclaim.
+    pub free: u64,
+    /// What can be had with no swapping.
+    pub available: u64,
+    pub swap_free: u64,
+}
+
+impl Node {
+    pub(crate) fn read() -> Option<Self> {
+        Self::parse(&fs::read_to_string("/proc/meminfo").ok()?)
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        Some(Self {
+            total: kilobytes(text, "MemTotal:").filter(|total| *total > 0)?,
+            free: kilobytes(text, "MemFree:")?,
+            available: kilobytes(text, "MemAvailable:")?,
+            swap_free: kilobytes(text, "SwapFree:").unwrap_or(0),
+        })
+    }
+}
+
+/// One line of a file such as `/proc/meminfo`, in bytes.
+fn kilobytes(text: &str, key: &str) -> Option<u64> {
+    let value = text.lines().find_map(|line| line.strip_prefix(key))?;
+    value.trim().strip_suffix(" kB")?.parse::<u64>().ok()?.checked_mul(1024)
+}
+
+/// What a cgroup and those below it hold, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Usage {
+    pub charged: u64,
+    /// Page cache, without shared memory.
+    pub cache: u64,
+    /// The part of the cache that the kernel would take first.
+    pub inactive: u64,
+    /// Anonymous and shared memory, unless the cgroup may not swap.
+    pub swappable: u64,
+    pub swapped: u64,
+    /// Pages of cache that were needed again after they were taken, since the cgroup was made.
+    pub refaults: u64,
+    /// Time in which some task waited for memory, since the cgroup was made.
+    pub stalled: Duration,
+}
+
+impl Usage {
+    /// `None` if the cgroup is gone, or lacks the controller.
+    pub(crate) fn read(cgroup: &Cgroup) -> Option<Self> {
+        let (charged, stat) = (charged(cgroup)?, cgroup.read("memory.stat")?);
+        let of = |key| counter(&stat, key).unwrap_or(0);
+        let may_swap = cgroup.read("memory.swap.max").is_none_or(|most| most != "0");
+        Some(Self {
+            charged,
+            cache: of("active_file") + of("inactive_file"),
+            inactive: of("inactive_file"),
+            swappable: if may_swap { of("active_anon") + of("inactive_anon") } else { 0 },
+            swapped: cgroup.read("memory.swap.current").and_then(|it| it.parse().ok()).unwrap_or(0),
+            refaults: of("workingset_refault_file"),
+            stalled: stalled(cgroup).unwrap_or_default(),
+        })
+    }
+}
+
+pub(crate) fn charged(cgroup: &Cgroup) -> Option<u64> {
+    cgroup.read("memory.current")?.parse().ok()
+}
+
+pub(crate) fn stalled(cgroup: &Cgroup) -> Option<Duration> {
+    Some(Pressure::read(cgroup, Resource::Memory)?.some)
+}
+
+/// The anonymous memory of a cgroup's processes. What a process took before it came into the
+/// cgroup, or before the controller did, is charged elsewhere and shows only here.
+pub(crate) fn resident(cgroup: &Cgroup) -> u64 {
+    let of = |pid| kilobytes(&fs::read_to_string(format!("/proc/{pid}/status")).ok()?, "RssAnon:");
+    cgroup.processes().into_iter().take(MAX_PROCESSES).filter_map(of).sum()
+}
+
+/// `root` is that of cgroup v2.
+pub(crate) fn has_controller(root: &Cgroup) -> bool {
+    root.lists("cgroup.controllers", CONTROLLER)
+}
+
+/// The hierarchy, cut where online work parts from batch.
+#[derive(Debug, Default)]
+pub(crate) struct Layout {
+    /// The root, and every cgroup above batch that is not itself batch.
+    pub mixed: BTreeSet<Cgroup>,
+    /// By path: the largest cgroups that have nothing to do with batch.
+    pub shelters: BTreeMap<String, Cgroup>,
+}
+
+impl Layout {
+    pub(crate) fn read(root: &Cgroup, members: &Members) -> Self {
+        let batch: BTreeSet<_> = members.outermost_batch().map(|it| &it.cgroup).collect();
+        let above = batch.iter().flat_map(|cgroup| cgroup.ancestors());
+        let mixed: BTreeSet<_> = above.chain([root.clone()]).collect();
+        let children = mixed.iter().flat_map(Cgroup::children);
+        let shelters = children.filter(|it| !mixed.contains(it) && !batch.contains(it));
+        Self { shelters: shelters.map(|it| (it.path_from(root), it)).collect(), mixed }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_file_that_lacks_a_figure_is_no_reading() {
+        let whole = "MemTotal: 9 kB\nMemFree: 1 kB\nMemAvailable: 2 kB";
+        assert_eq!(Node::parse(whole).map(|node| node.swap_free), Some(0));
+        for (old, new) in [("MemAvailable", "Other"), ("9", "0"), ("1 kB", "1 MB"), ("2", "-2")] {
+            assert_eq!(Node::parse(&whole.replace(old, new)), None, "{new}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn figures_are_found_among_others(sizes in prop::array::uniform4(1..1_u64 << 40), other in "[A-L]{1,9}") {
+            let [total, free, available, swap_free] = sizes;
+            let text = format!(
+                "MemTotal: {total:>9} kB\n{other}: 1 kB\nMemFree: {free:>9} kB\n\
+                 MemAvailable: {available} kB\nHugePages_Total: 0\nSwapFree: {swap_free} kB\n"
+            );
+            let [total, free, available, swap_free] = sizes.map(|size| size * 1024);
+            prop_assert_eq!(Node::parse(&text), Some(Node { total, free, available, swap_free }));
+        }
+    }
+}
