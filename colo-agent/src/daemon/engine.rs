@@ -282,7 +282,7 @@ impl Engine {
             ("ingress", self.network.ingress_health()),
             ("cpu", self.cpu.health.clone()),
             ("cache", self.cache.health()),
-            ("io", self.io.health()),
+            ("io", self.report.io.iter().cloned().fold(self.io.health(), Health::or_worse)),
             ("memory", self.memory.health(self.report.memory.as_ref())),
         ];
         let own = own.map(|(name, health)| Feature { name: name.into(), health });

@@ -97,7 +97,9 @@ impl Engine {
             if let Some(enforcer) = &mut self.enforcer {
                 enforcer.enable_controller(CONTROLLER, &delegate);
             }
-            plan = self.protection(root, &layout, members);
+            if members.batch().next().is_some() {
+                plan = self.protection(root, &layout, members);
+            }
             let unaccounted = members.outermost_batch().filter(|it| {
                 self.enforcer.is_some()
                     && memory::charged(&it.cgroup).is_none()
@@ -123,11 +125,7 @@ impl Engine {
     fn protection(&mut self, root: &Cgroup, layout: &Layout, members: &Members) -> Knobs {
         let node = Node::read().unwrap_or_default();
         let batch = members.outermost_batch().filter_map(|member| Usage::read(&member.cgroup));
-        let batch = batch.fold(Usage::default(), |sum, it| Usage {
-            cache: sum.cache + it.cache,
-            refaults: sum.refaults + it.refaults,
-            ..sum
-        });
+        let batch = batch.map(|usage| usage.cache).sum();
         let usage = |path: &str| Usage::read(layout.shelters.get(path)?);
         let now = self.memory.started.elapsed();
         self.memory.shelters.review(now, (node, batch), layout.shelters.keys(), usage);
@@ -138,7 +136,7 @@ impl Engine {
         for (path, shelter) in &layout.shelters {
             let low = self.memory.shelters.low(path);
             let why = if low.is_some() {
-                "batch has no cache, and some of this is cold"
+                "memory is full, and some of its cache is inactive"
             } else {
                 "it is online"
             };

@@ -31,6 +31,12 @@ pub(super) struct SavedScores {
     unusual: BTreeMap<i32, i16>,
 }
 
+struct Offer {
+    saved: SavedScores,
+    pids: Vec<i32>,
+    is_first: bool,
+}
+
 impl Enforcer {
     /// `plan` has cgroups by workload path. Only new processes are looked at, unless `recheck`.
     /// Returns, by path, what failed.
@@ -47,13 +53,37 @@ impl Enforcer {
                 released.with_context(|| format!("cannot put back the OOM scores of {path}")),
             );
         }
-        let failures = plan.iter().filter_map(|(path, cgroup)| {
-            Some((path.clone(), Health::failed(&self.offer(path, cgroup, recheck).err()?)))
+        let (mut failed, mut offers) = (BTreeMap::new(), Vec::new());
+        for (path, cgroup) in plan {
+            match self.survey(path, cgroup, recheck) {
+                Ok(offer) => offers.extend(offer.map(|offer| (path, offer))),
+                Err(error) => drop(failed.insert(path.clone(), Health::failed(&error))),
+            }
+        }
+        if offers.is_empty() {
+            return failed;
+        }
+        // One write to the journal, however many workloads have appeared.
+        let recorded = self.journal.record(|all| {
+            all.scores.extend(offers.iter().map(|(path, it)| ((*path).clone(), it.saved.clone())));
         });
-        failures.collect()
+        for (path, Offer { pids, is_first, .. }) in offers {
+            let set = |&()| {
+                set_scores(pids.iter().map(|pid| (*pid, FIRST)).collect())
+                    .map_err(|it| Health::failed(&it))
+            };
+            if let Err(why) = recorded.as_ref().map_err(Health::failed).and_then(set) {
+                failed.insert(path.clone(), why);
+            } else if is_first {
+                let event = Event::action("made it the OOM killer's first choice").about(path);
+                self.log.record(event.because("it is batch"));
+            }
+        }
+        failed
     }
 
-    fn offer(&mut self, path: &str, cgroup: &Cgroup, recheck: bool) -> Result<()> {
+    /// Lets go of the processes that have left, and returns what is to be done for the rest.
+    fn survey(&mut self, path: &str, cgroup: &Cgroup, recheck: bool) -> Result<Option<Offer>> {
         let mut present = cgroup.processes();
         anyhow::ensure!(
             !present.remove(&0),
@@ -75,21 +105,18 @@ impl Enforcer {
             None => {
                 let mut sorted: Vec<_> = scores.values().copied().collect();
                 sorted.sort_unstable();
-                let Some(&usual) = sorted.get(sorted.len() / 2) else { return Ok(()) };
+                let Some(&usual) = sorted.get(sorted.len() / 2) else { return Ok(None) };
                 SavedScores { cgroup: cgroup.clone(), usual, unusual: BTreeMap::new() }
             }
         };
         saved.unusual.retain(|pid, _| present.contains(pid) && !scores.contains_key(pid));
         saved.unusual.extend(scores.iter().filter(|(_, score)| **score != saved.usual));
-        if earlier.as_ref() != Some(&saved) {
-            self.journal.record(|all| _ = all.scores.insert(path.into(), saved))?;
-        }
-        set_scores(scores.into_keys().map(|pid| (pid, FIRST)).collect())?;
-        if earlier.is_none() {
-            let event = Event::action("made it the OOM killer's first choice").about(path);
-            self.log.record(event.because("it is batch"));
-        }
-        Ok(())
+        let is_due = !scores.is_empty() || earlier.as_ref() != Some(&saved);
+        Ok(is_due.then(|| Offer {
+            saved,
+            pids: scores.into_keys().collect(),
+            is_first: earlier.is_none(),
+        }))
     }
 
     /// Children that moved out as soon as they were forked, and so were never seen in the cgroup.

@@ -30,6 +30,7 @@ const MIN_GRACE: Duration = Duration::from_millis(200);
 const SETTLE: Duration = Duration::from_millis(100);
 /// A process in uninterruptible sleep outlives any kill, and must not end eviction for good.
 const DYING: Duration = Duration::from_secs(60);
+const DYING_IN_HASTE: Duration = Duration::from_secs(1);
 /// A victim that has processes again within this time was only restarted.
 const SOON: Duration = Duration::from_secs(120);
 const FIRST_BACK_OFF: Duration = Duration::from_secs(600);
@@ -207,7 +208,9 @@ impl Evictor {
             (past.gone_at, past.watched) = (now, true);
             Step::Gone { killed: current.killed }
         } else if current.killed {
-            if fate == Fate::Alive && now < current.kill_at + DYING {
+            let is_pressing = |need: &Need| need.amount > 0 && need.patience().is_zero();
+            let dying = if view.needs.iter().any(is_pressing) { DYING_IN_HASTE } else { DYING };
+            if fate == Fate::Alive && now < current.kill_at + dying {
                 return None;
             }
             self.stuck.push(current.victim.member.clone());

@@ -15,6 +15,9 @@ use crate::{
     workload::Members,
 };
 
+/// How far the memory cap of a victim is raised.
+const ROOM_TO_EXIT: u64 = 16 << 20;
+
 /// Each wish is kept by workload path, with its evidence.
 #[derive(Debug, Default)]
 pub(crate) struct Measures {
@@ -63,6 +66,7 @@ impl Measures {
     pub(crate) fn thaw(&mut self, path: &str) {
         self.pauses.retain(|paused, _| !cgroup::is_within(path, paused));
         self.quotas.remove(path);
+        self.caps.entry(path.into()).and_modify(|(bytes, _)| *bytes += ROOM_TO_EXIT);
     }
 
     /// `owners` gives the value that a knob would have without Colo. A wish for a workload that is

@@ -19,11 +19,14 @@ const MAX_PROCESSES: usize = 512;
 /// In bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Node {
+    /// Without reserved huge pages, which nothing else can use.
     pub total: u64,
     /// What can be had with no reclaim.
     pub free: u64,
     /// What can be had with no swapping.
     pub available: u64,
+    /// The page cache that is in use. It counts as available.
+    pub active_cache: u64,
     pub swap_free: u64,
 }
 
@@ -33,8 +36,10 @@ impl Node {
     }
 
     fn parse(text: &str) -> Option<Self> {
+        let huge = kilobytes(text, "Hugetlb:").unwrap_or(0);
         Some(Self {
-            total: kilobytes(text, "MemTotal:").filter(|total| *total > 0)?,
+            total: kilobytes(text, "MemTotal:")?.checked_sub(huge).filter(|total| *total > 0)?,
+            active_cache: kilobytes(text, "Active(file):").unwrap_or(0),
             free: kilobytes(text, "MemFree:")?,
             available: kilobytes(text, "MemAvailable:")?,
             swap_free: kilobytes(text, "SwapFree:").unwrap_or(0),
@@ -59,6 +64,8 @@ pub(crate) struct Usage {
     /// Anonymous and shared memory, unless the cgroup may not swap.
     pub swappable: u64,
     pub swapped: u64,
+    /// It may be files in tmpfs, which outlive their writer.
+    pub shared: u64,
     /// Pages of cache that were needed again after they were taken, since the cgroup was made.
     pub refaults: u64,
     /// Time in which some task waited for memory, since the cgroup was made.
@@ -77,6 +84,7 @@ impl Usage {
             inactive: of("inactive_file"),
             swappable: if may_swap { of("active_anon") + of("inactive_anon") } else { 0 },
             swapped: cgroup.read("memory.swap.current").and_then(|it| it.parse().ok()).unwrap_or(0),
+            shared: of("shmem"),
             refaults: of("workingset_refault_file"),
             stalled: stalled(cgroup).unwrap_or_default(),
         })
@@ -91,10 +99,19 @@ pub(crate) fn stalled(cgroup: &Cgroup) -> Option<Duration> {
     Some(Pressure::read(cgroup, Resource::Memory)?.some)
 }
 
-/// The anonymous memory of a cgroup's processes. What a process took before it came into the
-/// cgroup, or before the controller did, is charged elsewhere and shows only here.
+/// How often a cgroup, or one below it, has run into a limit of its own.
+pub(crate) fn limits_met(cgroup: &Cgroup) -> u64 {
+    let events = cgroup.read("memory.events").unwrap_or_default();
+    ["high", "max"].into_iter().filter_map(|key| counter(&events, key)).sum()
+}
+
+/// The anonymous and shared memory of a cgroup's processes. What a process took before it came into
+/// the cgroup, or before the controller did, is charged elsewhere and shows only here.
 pub(crate) fn resident(cgroup: &Cgroup) -> u64 {
-    let of = |pid| kilobytes(&fs::read_to_string(format!("/proc/{pid}/status")).ok()?, "RssAnon:");
+    let of = |pid| {
+        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+        Some(kilobytes(&status, "RssAnon:")? + kilobytes(&status, "RssShmem:")?)
+    };
     cgroup.processes().into_iter().take(MAX_PROCESSES).filter_map(of).sum()
 }
 
@@ -133,6 +150,7 @@ mod tests {
     fn a_file_that_lacks_a_figure_is_no_reading() {
         let whole = "MemTotal: 9 kB\nMemFree: 1 kB\nMemAvailable: 2 kB";
         assert_eq!(Node::parse(whole).map(|node| node.swap_free), Some(0));
+        assert_eq!(Node::parse(&format!("{whole}\nHugetlb: 4 kB")).unwrap().total, 5 * 1024);
         for (old, new) in [("MemAvailable", "Other"), ("9", "0"), ("1 kB", "1 MB"), ("2", "-2")] {
             assert_eq!(Node::parse(&whole.replace(old, new)), None, "{new}");
         }
@@ -149,7 +167,7 @@ mod tests {
                  MemAvailable: {available} kB\nHugePages_Total: 0\nSwapFree: {swap_free} kB\n"
             );
             let [total, free, available, swap_free] = sizes.map(|size| size * 1024);
-            prop_assert_eq!(Node::parse(&text), Some(Node { total, free, available, swap_free }));
+            prop_assert_eq!(Node::parse(&text), Some(Node { total, free, available, swap_free, active_cache: 0 }));
         }
     }
 }

@@ -130,7 +130,7 @@ impl Evictions {
             }
             Step::Spared(why) => Event::action("called off its eviction").because(why),
             Step::Stuck => Event::warning("gave up evicting it")
-                .because(refusal.unwrap_or("it still has processes, long after the kill".into())),
+                .because(refusal.unwrap_or("it still has processes after the kill".into())),
         });
     }
 

@@ -10,9 +10,10 @@ mod incidents;
 mod io;
 mod memory;
 mod probe;
+mod report;
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeMap,
     sync::{
         Arc, Mutex, PoisonError,
         mpsc::{self, Receiver, RecvTimeoutError, Sender},
@@ -24,6 +25,7 @@ use std::{
 use anyhow::Result;
 
 pub(super) use self::io::Watched;
+pub(super) use self::report::Report;
 use crate::{
     cgroup::Cgroup,
     config::Config,
@@ -31,10 +33,9 @@ use crate::{
     knob::{Knob, Knobs},
     policy::measures::Measures,
     report::{
-        api::{Feature, FeatureName, Health, State},
+        api::{FeatureName, Health},
         events::{Event, Log},
     },
-    sense::delay::Delays,
     workload::Members,
 };
 
@@ -60,24 +61,6 @@ pub(super) struct Scene {
     /// The workload that holds the agent. Harm to it is nobody's concern.
     pub own: Option<String>,
     pub io: Watched,
-}
-
-/// What the loop tells the engine.
-#[derive(Clone, Default)]
-pub(super) struct Report {
-    pub delays: Option<Delays>,
-    pub features: Vec<Feature>,
-    /// The health of the memory ladder.
-    pub memory: Option<Health>,
-    /// Batch workloads that are proven to raise some workload's CPI.
-    pub culprits: BTreeSet<String>,
-    /// What is being done to each workload, in words.
-    pub measures: BTreeMap<String, Vec<String>>,
-    pub problems: Vec<String>,
-    /// Whether batch is made to give way at once where it runs ahead of online work.
-    pub nudges: bool,
-    /// When the loop last ran.
-    pub at: Option<Instant>,
 }
 
 /// One turn of the loop, as each of its parts sees it.
@@ -242,43 +225,10 @@ impl Loop {
 
         if is_new_scene || knobs != self.plan.0 || now >= self.plan.1 + RECHECK {
             (self.failed, self.stuck) = self.apply(&knobs);
-            self.plan = (knobs.clone(), now);
+            self.plan = (knobs, now);
         }
-        let failed = &self.failed;
-        let mut report = Report {
-            at: Some(Instant::now()),
-            nudges: parts.delay.watch.nudges(),
-            delays: parts.delay.watch.delays(),
-            memory: Some(parts.memory.health()),
-            ..Report::default()
-        };
-        for setting in knobs.into_values().filter(|it| !failed.contains_key(&it.workload)) {
-            report.measures.entry(setting.workload).or_default().push(setting.action);
-        }
-        report.measures.values_mut().for_each(Vec::dedup);
-        // Batch is restrained, and online is boosted.
-        let with_failures = |health: Health, of_batch: bool| {
-            let is_batch =
-                |path: &str| scene.members.get(path).is_some_and(|it| it.level.is_some());
-            let parts = failed.iter().map(|(path, why)| (path.as_str(), why));
-            let worst = Health::of_parts(parts.filter(|(path, _)| is_batch(path) == of_batch));
-            worst
-                .into_iter()
-                .fold(health, |it, worst| it.or_worse(Health { state: State::Degraded, ..worst }))
-        };
-        let features = [
-            ("interference", with_failures(parts.delay.health(), true)),
-            ("cpi", parts.incidents.health()),
-            ("eviction", parts.eviction.health()),
-            ("burst", with_failures(parts.boost.health(), false)),
-        ];
-        let features = features.map(|(name, health)| Feature { name: name.into(), health }).into();
-        *self.report.lock().unwrap_or_else(PoisonError::into_inner) = Report {
-            features,
-            culprits: measures.culprits,
-            problems: self.stuck.clone(),
-            ..report
-        };
+        let report = self.describe(parts, scene, measures.culprits);
+        *self.report.lock().unwrap_or_else(PoisonError::into_inner) = report;
         next
     }
 

@@ -5,32 +5,27 @@
 //! for itself, and batch's page cache pays for it. Each tick walks batch from the lowest level up,
 //! and stops once the shortfall is covered. A rung that cannot help a workload is skipped for it.
 
+mod need;
+
 use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 use colo_common::units::format_bytes;
 
 use super::{
     MIB, cache_floor,
-    track::{Held, Track, bytes},
+    track::{Held, TRIM_REST, Track, bytes},
     trend::Trend,
 };
 use crate::{
     cgroup,
     config::Memory,
-    policy::{
-        eviction::{Cause, Need},
-        measures::Measures,
-    },
+    policy::measures::Measures,
     sense::memory::{Node, Usage},
     workload::{Member, Members},
 };
 
 /// How far ahead a fall is provided for, in seconds.
 const HORIZON: f64 = 2.0;
-/// From the decision to evict until the victim's memory is back, in seconds.
-const KILL_LEAD: f64 = 0.3;
-/// An eviction that can wait this many seconds is not urgent.
-const LEISURE: f64 = 120.0;
 /// How long a measure outlasts its cause.
 const LINGER: Duration = Duration::from_secs(2);
 /// How often the cap of a workload that is stalled under it is raised, even on a short node. So it
@@ -38,10 +33,12 @@ const LINGER: Duration = Duration::from_secs(2);
 const CREEP: Duration = Duration::from_secs(5);
 /// No freeze lasts longer, or follows another sooner.
 const MAX_FREEZE: Duration = Duration::from_secs(30);
-/// For how long online must have stalled before batch is frozen, and before swap is given up on.
+/// For how long online must have stalled before batch is frozen.
 const STALL_FREEZES: Duration = Duration::from_secs(1);
-const STALL_EVICTS: Duration = Duration::from_secs(3);
+
 const BARREN: Duration = Duration::from_secs(2);
+/// A large reclaim is made in parts, and decided afresh after each.
+const LEAST_PART: u64 = 64 * MIB;
 /// The most that one workload is trimmed at a time, which bounds the agent's CPU time.
 const MAX_TRIM: u64 = 128 * MIB;
 
@@ -113,7 +110,7 @@ impl Ladder {
                 measures.pause(path, &held.evidence);
             }
         }
-        measures.needs.extend(self.need(view, standing));
+        measures.needs.extend(need::of(view, standing, &mut self.tracks));
         let is_holding = self.tracks.values().any(|it| it.cap.is_some() || it.freeze.is_some());
         self.is_pressed = is_holding || standing.short != [0; 2];
         self.is_racing = standing.is_dire && standing.fall * HORIZON > percent(view) as f64;
@@ -125,10 +122,10 @@ impl Ladder {
         self.is_racing
     }
 
-    /// Notes that the kernel could not take all that was asked of a workload.
+    /// Notes that the kernel could not take all that was asked of a workload, or not in time.
     pub(crate) fn found_barren(&mut self, now: Duration, path: &str) {
         if let Some(track) = self.tracks.get_mut(path) {
-            track.barren_until = now + BARREN;
+            (track.barren_until, track.trim_at) = (now + BARREN, now + TRIM_REST);
         }
     }
 
@@ -167,6 +164,8 @@ impl Ladder {
                 outer.charged = outer.charged.saturating_sub(inner.charged);
                 outer.cache = outer.cache.saturating_sub(inner.cache);
                 outer.swappable = outer.swappable.saturating_sub(inner.swappable);
+                outer.inactive = outer.inactive.saturating_sub(inner.inactive);
+                outer.shared = outer.shared.saturating_sub(inner.shared);
                 outer.swapped = outer.swapped.saturating_sub(inner.swapped);
             }
         }
@@ -187,14 +186,18 @@ impl Ladder {
         let floor = cache_floor(node.total);
         // Stalls show that the kernel's figures flatter, so they count as a shortfall.
         let least = if view.stalled_for.is_some() { percent(view) } else { 0 };
-        let of_available = (headroom + coming).saturating_sub(node.available);
+        // The cache that online is using is not to be had, whatever the kernel says.
+        let in_use = self.tracks.values().map(|it| it.own.cache.saturating_sub(it.own.inactive));
+        let available =
+            node.available.saturating_sub(node.active_cache.saturating_sub(in_use.sum()));
+        let of_available = (headroom + coming).saturating_sub(available);
         let of_free = (line + coming).saturating_sub(node.free).max(least);
         let spare_free = node.free.saturating_sub(line + coming).max(floor.saturating_sub(cache));
         Standing {
             fall,
             line,
             short: [of_available.max(least), of_free.min(cache.saturating_sub(floor))],
-            spare: node.available.saturating_sub(headroom + coming).min(spare_free),
+            spare: available.saturating_sub(headroom + coming).min(spare_free),
             is_dire: node.available < line + coming,
         }
     }
@@ -202,7 +205,10 @@ impl Ladder {
     fn climb(&mut self, view: &View, standing: Standing) -> Vec<Reclaim> {
         let (now, [mut of_available, mut of_free]) = (view.now, standing.short);
         let mut order: Vec<_> = view.members.batch().collect();
-        order.sort_by_key(|(it, level)| (*level, Reverse(self.tracks[&it.path].own.charged)));
+        // What is done to one that holds others is done to them all.
+        order.sort_by_key(|(it, level)| {
+            (it.holds_others, *level, Reverse(self.tracks[&it.path].own.charged))
+        });
         let slack = (percent(view) / order.len().max(1) as u64).max(MIB);
         let is_severe = standing.is_dire || view.stalled_for >= Some(STALL_FREEZES);
         let (mut swap_free, mut reclaims) = (view.node.swap_free, Vec::new());
@@ -220,10 +226,19 @@ impl Ladder {
             let taken = swapped.max(dropped);
             if taken >= MIB {
                 let (path, evidence) = (member.path.clone(), held().evidence);
-                reclaims.push(Reclaim { path, bytes: taken, is_trim: false, evidence });
+                reclaims.push(Reclaim {
+                    path,
+                    bytes: taken.min(LEAST_PART.max(percent(view) / 10)),
+                    is_trim: false,
+                    evidence,
+                });
             }
 
-            let (is_growing, cap) = (track.growth > 0.0, (track.whole.charged + slack) / MIB * MIB);
+            // Free memory alone is no reason to stop one that has no cache to reuse.
+            let would_help = of_available > 0 || taken >= MIB;
+            let has_own = track.own.charged.saturating_sub(track.own.cache) >= percent(view);
+            let is_growing = track.growth > 0.0 && would_help && (has_own || !member.holds_others);
+            let cap = (track.whole.charged + slack) / MIB * MIB;
             let is_churning = track.cap.is_some() && (is_growing || track.is_hot());
             match &mut track.cap {
                 Some((old, _)) if cap + 2 * percent(view) < *old => track.cap = Some((cap, held())),
@@ -281,50 +296,8 @@ impl Ladder {
             Some(Reclaim { path: path.clone(), bytes, is_trim: true, evidence })
         });
         let mut trims: Vec<_> = trims.collect();
-        trims.sort_by_key(|trim| Reverse(trim.bytes));
+        trims.sort_by_key(|it| (Reverse(it.bytes), view.members.get(&it.path).map(|it| it.level)));
         trims
-    }
-
-    fn need(&self, view: &View, standing: Standing) -> Option<Need> {
-        // The kernel keeps about this much back, and stalls whoever would go below it.
-        let (node, bottom) = (view.node, (3 * percent(view)).min(standing.line / 2));
-        let fertile = self.tracks.values().filter(|track| view.now >= track.barren_until);
-        let swappable: u64 = fertile.map(|track| track.own.swappable).sum();
-        // Swap in memory gives back only a part of what it takes.
-        let hope = swappable.min(node.swap_free) / 2;
-        let left = node.available + if view.stalled_for >= Some(STALL_EVICTS) { 0 } else { hope };
-        // Batch's own growth is for caps and freezes to stop.
-        let growth: f64 = self.tracks.values().map(|track| track.growth).sum();
-        let fall = (standing.fall - growth).max(0.0);
-        let wanted = standing.line.max(bottom + bytes(fall * KILL_LEAD));
-        if left >= wanted {
-            return None;
-        }
-
-        let frees = |(member, _): (&Member, _)| {
-            let own = self.tracks.get(&member.path).map(|track| track.own).unwrap_or_default();
-            let resident = if member.holds_others { 0 } else { (view.resident)(member) };
-            (
-                member.path.clone(),
-                (own.charged.saturating_sub(own.cache) + own.swapped).max(resident),
-            )
-        };
-        let mut candidates: Vec<_> = view.members.batch().map(frees).collect();
-        // Nobody dies for a gain too small to matter.
-        let (all, most) =
-            candidates.iter().fold((0, 0), |(all, most), it| (all + it.1, it.1.max(most)));
-        candidates.retain(|(_, frees)| *frees >= most / 100);
-        let seconds = match left.saturating_sub(bottom) {
-            room if room == 0 || view.stalled_for.is_some() => 0.0,
-            room => room as f64 / standing.fall,
-        };
-        (all >= percent(view) / 2).then(|| Need {
-            cause: Cause::Memory,
-            amount: wanted - left + bytes(fall * HORIZON),
-            candidates,
-            within: (seconds < LEISURE).then(|| Duration::from_secs_f64(seconds)),
-            evidence: evidence(view, standing),
-        })
     }
 }
 

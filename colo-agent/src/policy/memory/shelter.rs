@@ -1,78 +1,71 @@
 //! How much of online's memory the kernel is told to spare, by `memory.low`.
 //!
-//! All of it, as a rule. But a server's memory fills with cache that is never read again, and
-//! sparing that would leave batch none. So while batch starves, a shelter gives up its inactive
-//! cache a step at a time, and takes it all back as soon as it misses a page.
+//! All of it, as a rule. But a server's memory fills with cache that is never read again. Sparing
+//! that would leave batch none, and would leave kswapd nothing to take, so that online would have to
+//! reclaim for itself. So once batch has no more to give, a shelter with inactive cache leaves a
+//! slice unprotected. Each slice that is taken is followed by another, until it misses a page.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use super::{MIB, cache_floor};
 use crate::sense::memory::{Node, Usage};
 
-/// How long a shelter that has missed its cache is not asked again, and how long batch must be fed
+/// How long a shelter that has missed its cache gives no more, and how long the node must have room
 /// before all is spared again.
 const REST: Duration = Duration::from_secs(600);
 /// Fewer refaults between two passes than this are noise.
 const REFAULTS: u64 = 64;
 
-/// What a shelter has given up.
-#[derive(Clone, Copy)]
-struct Yield {
-    /// `None` while it rests.
-    low: Option<u64>,
+struct Slice {
+    low: u64,
     refaults: u64,
-    until: Duration,
+    rests_until: Duration,
 }
 
 #[derive(Default)]
 pub(crate) struct Shelters {
-    yields: BTreeMap<String, Yield>,
-    batch_refaults: Option<u64>,
+    slices: BTreeMap<String, Slice>,
+    full_until: Duration,
 }
 
 impl Shelters {
-    /// `batch` is the sum of all batch. `usage` reads a shelter.
+    /// `usage` reads a shelter.
     pub(crate) fn review<'a>(
         &mut self,
         now: Duration,
-        (node, batch): (Node, Usage),
+        (node, batch_cache): (Node, u64),
         paths: impl Iterator<Item = &'a String>,
         usage: impl Fn(&str) -> Option<Usage>,
     ) {
-        let earlier = self.batch_refaults.replace(batch.refaults);
-        let is_starved = batch.cache < cache_floor(node.total)
-            && node.free < 2 * cache_floor(node.total)
-            && earlier.is_some_and(|earlier| batch.refaults > earlier + REFAULTS);
-        let step = node.total / 100;
-        self.yields.retain(|path, given| {
-            let (Some(low), Some(usage)) = (given.low, given.low.and_then(|_| usage(path))) else {
-                return given.low.is_none() && now < given.until;
-            };
-            let working_set = usage.charged.saturating_sub(usage.inactive);
-            if usage.refaults > given.refaults + REFAULTS {
-                (given.low, given.until) = (None, now + REST);
-            } else if working_set > low {
-                given.low = Some((working_set + step).next_multiple_of(MIB));
-            }
-            given.refaults = usage.refaults;
-            now < given.until
-        });
-        if !is_starved {
-            return;
+        let (floor, step) = (cache_floor(node.total), node.total / 100);
+        let is_full = batch_cache < floor && node.free < 2 * floor;
+        if is_full {
+            self.full_until = now + REST;
         }
-        let willing = paths.filter(|path| self.yields.get(*path).is_none_or(|it| it.low.is_some()));
-        let willing = willing.filter_map(|path| Some((path, usage(path)?)));
-        let coldest = willing.max_by_key(|(_, usage)| usage.inactive);
-        if let Some((path, usage)) = coldest.filter(|(_, usage)| usage.inactive >= 2 * step) {
-            let low = Some(usage.charged.saturating_sub(step).next_multiple_of(MIB));
-            self.yields
-                .insert(path.clone(), Yield { low, refaults: usage.refaults, until: now + REST });
+        let mut earlier = std::mem::take(&mut self.slices);
+        for path in paths.filter(|_| now < self.full_until) {
+            let slice = earlier.remove(path);
+            let Some(usage) = (is_full || slice.is_some()).then(|| usage(path)).flatten() else {
+                continue;
+            };
+            let (low, refaults) = (usage.charged.saturating_sub(step) / MIB * MIB, usage.refaults);
+            let may_give = is_full && usage.inactive >= 2 * step;
+            let new = may_give.then_some(Slice { low, refaults, rests_until: Duration::ZERO });
+            let Some(mut slice) = slice.or(new) else { continue };
+            if refaults > std::mem::replace(&mut slice.refaults, refaults) + REFAULTS {
+                slice.rests_until = now + REST;
+            }
+            let is_taken = usage.charged < slice.low + step / 2;
+            if low > slice.low + step || (is_taken && may_give && now >= slice.rests_until) {
+                slice.low = low;
+            }
+            self.slices.insert(path.clone(), slice);
         }
     }
 
     /// `None` is everything.
     pub(crate) fn low(&self, path: &str) -> Option<u64> {
-        self.yields.get(path)?.low
+        Some(self.slices.get(path)?.low)
     }
 }
 

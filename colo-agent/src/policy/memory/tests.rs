@@ -37,6 +37,7 @@ struct Model {
     config: Memory,
     now: Duration,
     online: u64,
+    online_cache: u64,
     swap: u64,
     stalled_for: Option<Duration>,
     jobs: BTreeMap<String, Job>,
@@ -78,13 +79,21 @@ impl Model {
             let Job { anon, cache, swapped, stalled, .. } = self.jobs[&member.path];
             let [charged, cache, swappable, swapped] =
                 [anon + cache, cache, anon, swapped].map(|it| it * MIB);
-            Some(Usage { charged, cache, swappable, swapped, stalled, ..Usage::default() })
+            Some(Usage {
+                charged,
+                cache,
+                inactive: cache,
+                swappable,
+                swapped,
+                stalled,
+                ..Usage::default()
+            })
         };
         let view = View {
             now: self.now,
             config: &self.config,
             members: &members,
-            node: Node { total, free, available, swap_free },
+            node: Node { total, free, available, swap_free, active_cache: self.online_cache * MIB },
             stalled_for: self.stalled_for,
             usage: &usage,
             resident: &|_| 0,
@@ -224,18 +233,45 @@ fn cold_cache_is_trimmed_unless_its_owner_waits_for_memory() {
 }
 
 #[test]
-fn a_shelter_gives_cold_cache_to_starved_batch_until_it_misses_some() {
+fn the_cache_that_online_uses_is_no_room_for_batch() {
+    let size = |online_cache| {
+        let mut model = Model { online_cache, ..Model::of([Job { grows: 10, ..anon(3, 0) }]) };
+        model.run(9);
+        model.jobs["l3"].anon
+    };
+    assert!(size(0) > 800 && size(800) < 330, "{} and {} MiB", size(0), size(800));
+}
+
+#[test]
+fn many_small_jobs_go_before_a_large_one_of_a_higher_level() {
+    let mut model = Model::of([anon(1, 1), anon(5, 900)]);
+    model.jobs.extend((0..20).map(|index| (format!("l2-{index}"), anon(2, 2))));
+    model.grow_online(285, 1);
+    assert!(
+        !model.evicted.is_empty() && model.evicted.iter().all(|(path, _)| path.starts_with("l2"))
+    );
+}
+
+#[test]
+fn a_full_node_takes_a_shelters_cold_cache_by_slices_until_it_is_missed() {
     let node = Node { total: 1000 * MIB, free: 20 * MIB, ..Node::default() };
     let (mut shelters, paths) = (Shelters::default(), ["web".to_owned()]);
-    let mut low = |seconds: u64, batch_cache, refaults| {
-        let batch =
-            Usage { cache: batch_cache * MIB, refaults: seconds * 1000, ..Usage::default() };
-        let web = Usage { charged: 800 * MIB, inactive: 500 * MIB, refaults, ..Usage::default() };
-        shelters.review(Duration::from_secs(seconds), (node, batch), paths.iter(), |_| Some(web));
+    let mut low = |seconds, batch_cache, size, refaults| {
+        let web = Usage { charged: size * MIB, inactive: 500 * MIB, refaults, ..Usage::default() };
+        let (now, node) = (Duration::from_secs(seconds), (node, batch_cache * MIB));
+        shelters.review(now, node, paths.iter(), |_| Some(web));
         shelters.low("web").map(|low| low / MIB)
     };
-    assert_eq!([low(0, 200, 0), low(5, 200, 0), low(10, 1, 0)], [None, None, Some(790)]);
-    assert_eq!([low(15, 1, 500), low(600, 1, 500), low(620, 1, 500)], [None, None, Some(790)]);
+    assert_eq!(low(0, 200, 800, 0), None);
+    assert_eq!(
+        [low(5, 1, 800, 0), low(10, 1, 800, 0), low(15, 1, 790, 0)],
+        [790, 790, 780].map(Some)
+    );
+    assert_eq!(
+        [low(20, 1, 780, 500), low(600, 1, 780, 500), low(620, 1, 780, 500)],
+        [780, 780, 770].map(Some)
+    );
+    assert_eq!([low(700, 200, 900, 500), low(1300, 200, 900, 500)], [Some(890), None]);
 }
 
 proptest! {

@@ -12,7 +12,7 @@ const HOT: f64 = 0.1;
 /// Trimming slows as a workload's stalls near this share of its time.
 const TRIM_PRESSURE: f64 = 0.005;
 const TRIM_EVERY: Duration = Duration::from_secs(4);
-const TRIM_REST: Duration = Duration::from_secs(60);
+pub(super) const TRIM_REST: Duration = Duration::from_secs(60);
 /// What is never trimmed: about what its programs take.
 const TRIM_KEEPS: u64 = 16 * MIB;
 
@@ -41,7 +41,9 @@ pub(super) struct Track {
     pub unfrozen_until: Duration,
     /// The kernel could not take what was last asked of it.
     pub barren_until: Duration,
-    trim_at: Duration,
+    pub trim_at: Duration,
+    /// What its processes hold, and when that was read.
+    pub resident: Option<(Duration, u64)>,
 }
 
 impl Track {

@@ -48,7 +48,9 @@ fn a_unit_keeps_its_rank_across_daemon_reload() -> Result<()> {
     assert_competes(&batch, &online)?;
 
     systemd::start_ranking(&(rule("unit", unit) + &rule("unit", weighted)))?;
-    assert_explained(&find(&colo_json("status")?["features"], "name", "io")?, "cgroup v1")?;
+    for feature in ["io", "memory"] {
+        assert_explained(&find(&colo_json("status")?["features"], "name", feature)?, "cgroup v1")?;
+    }
     while_agent_is_paused(|| {
         daemon_reload()?;
         assert_yields(&batch, &online)?;

@@ -53,6 +53,13 @@ fn the_shipped_unit_reloads_hands_over_survives_a_kill_and_restores() -> Result<
     let network = find(&colo_json("status")?["features"], "name", "network")?;
     ensure!(network["state"] == "enforced" && has_fq()? && is_paced(), "{network}");
 
+    // systemd has protection handed down, so the slice that holds both classes gets only a part.
+    let memory = find(&colo_json("status")?["features"], "name", "memory")?;
+    let lows = [batch.read("memory.low")?, batch.read("../dbus.service/memory.low")?];
+    let of_slice: u64 = batch.read("../memory.low")?.parse()?;
+    ensure!(memory["state"] == "enforced", "{memory}");
+    ensure!(lows == ["0", "max"] && of_slice > 0, "memory.low: {lows:?} under {of_slice}");
+
     let protected = || is_idle(&batch) && is_paced();
     throughout("batch is idle and paced", protected, || {
         write_config("[netwrok]")?;

@@ -18,6 +18,7 @@ use crate::{
 const MAX_THREADS: usize = 4;
 /// After the first, a workload's reclaims are told as a sum this often, and its trims this often.
 const TELL_EVERY: [Duration; 2] = [Duration::from_secs(10), Duration::from_secs(3600)];
+const SLOW: Duration = Duration::from_secs(2);
 const TROUBLE_SHOWS: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
@@ -29,7 +30,8 @@ struct Account {
 
 #[derive(Default)]
 pub(super) struct Reclaims {
-    running: BTreeMap<String, (Reclaim, Errand<Reclaimed>)>,
+    /// By path, each with when it began.
+    running: BTreeMap<String, (Reclaim, Errand<Reclaimed>, Duration)>,
     /// By path, and whether it is of trims.
     accounts: BTreeMap<(String, bool), Account>,
     trouble: Option<(Duration, Health)>,
@@ -45,23 +47,22 @@ impl Reclaims {
             }
             match (&tick.enforcer, tick.scene.members.get(&reclaim.path)) {
                 (Some(enforcer), Some(member)) => {
-                    // The ladder decides afresh after each part.
-                    let errand = enforcer.reclaim(&member.cgroup, reclaim.bytes.min(1 << 30));
-                    self.running.insert(reclaim.path.clone(), (reclaim, errand));
+                    let errand = enforcer.reclaim(&member.cgroup, reclaim.bytes);
+                    self.running.insert(reclaim.path.clone(), (reclaim, errand, tick.now));
                 }
                 _ => self.account(&reclaim).untold = reclaim.bytes,
             }
         }
     }
 
-    /// Returns the workloads that had less to give than was asked.
+    /// Returns the workloads that had less to give than was asked, or give it too slowly to count on.
     pub(super) fn collect(&mut self, tick: &Tick) -> Vec<String> {
         let is_batch =
             |path: &str| tick.scene.members.get(path).is_some_and(|it| it.level.is_some());
         self.running.retain(|path, _| is_batch(path));
         self.trouble.take_if(|(at, _)| tick.now > *at + TROUBLE_SHOWS);
         let done =
-            self.running.values().filter_map(|(it, errand)| Some((it.clone(), errand.poll()?)));
+            self.running.values().filter_map(|(it, errand, _)| Some((it.clone(), errand.poll()?)));
         let mut barren = Vec::new();
         for (reclaim, outcome) in done.collect::<Vec<_>>() {
             self.running.remove(&reclaim.path);
@@ -76,6 +77,8 @@ impl Reclaims {
                 barren.push(reclaim.path);
             }
         }
+        let slow = self.running.iter().filter(|(_, (.., since))| tick.now > *since + SLOW);
+        barren.extend(slow.map(|(path, _)| path.clone()));
         self.tell(tick);
         barren
     }

@@ -3,7 +3,11 @@
 //! One trigger on the node's pressure wakes the loop. Holding batch back raises that pressure too,
 //! so it is only the cue to read online's own.
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeSet, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::Tick;
 use crate::{
@@ -24,13 +28,20 @@ const SPAN: Duration = Duration::from_millis(80);
 const ENDS: Duration = Duration::from_millis(500);
 const PER_TICK: usize = 16;
 
+#[derive(Clone, Copy)]
+struct Reading {
+    at: Duration,
+    stalled: Duration,
+    limits_met: u64,
+}
+
 pub(in crate::daemon::control) struct Stalls {
     wake: Arc<dyn Fn() + Send + Sync>,
     /// Set when it is first needed.
     trigger: Option<std::io::Result<Trigger>>,
     alert_until: Duration,
-    /// In the order of reading, each with its last reading and when that was. Listed at an alert.
-    shelters: VecDeque<(Cgroup, Option<(Duration, Duration)>)>,
+    /// In the order of reading, each with its last reading. Listed at an alert.
+    shelters: VecDeque<(Cgroup, Option<Reading>)>,
     /// When the stall began, and when it was last seen.
     stall: Option<(Duration, Duration)>,
 }
@@ -54,22 +65,30 @@ impl Stalls {
     pub(super) fn of_online(&mut self, tick: &Tick, is_full: bool) -> Option<Duration> {
         let (now, scene, wake) = (tick.now, tick.scene, Arc::clone(&self.wake));
         let trigger = self.trigger.get_or_insert_with(|| Trigger::on_memory(move || wake()));
-        let is_alert = is_full && (trigger.is_err() || now < self.alert_until);
-        if tick.is_new_scene || !is_alert {
+        let is_alert = now < self.alert_until || (is_full && trigger.is_err());
+        if !is_alert {
             self.shelters.clear();
         }
-        if let Some(root) = scene.root.as_ref().filter(|_| is_alert && self.shelters.is_empty()) {
+        let is_stale = is_alert && is_full && (tick.is_new_scene || self.shelters.is_empty());
+        if let Some(root) = scene.root.as_ref().filter(|_| is_stale) {
             let shelters = Layout::read(root, &scene.members).shelters.into_values();
-            self.shelters = shelters.map(|cgroup| (cgroup, None)).collect();
+            let mut new: BTreeSet<_> = shelters.collect();
+            self.shelters.retain(|(cgroup, _)| new.remove(cgroup));
+            self.shelters.extend(new.into_iter().map(|cgroup| (cgroup, None)));
+        } else if tick.is_new_scene {
+            self.shelters.clear();
         }
-        for _ in 0..PER_TICK.min(self.shelters.len()) {
+        for _ in 0..if is_full { PER_TICK.min(self.shelters.len()) } else { 0 } {
             let Some((cgroup, last)) = self.shelters.front_mut() else { break };
-            if last.is_some_and(|(at, _)| now < at + SPAN) {
+            if last.is_some_and(|last| now < last.at + SPAN) {
                 break;
             }
-            let total = memory::stalled(cgroup).unwrap_or_default();
-            if let Some((at, earlier)) = last.replace((now, total))
-                && total.saturating_sub(earlier).div_duration_f64(now - at) > STALLED
+            let stalled = memory::stalled(cgroup).unwrap_or_default();
+            let limits_met = memory::limits_met(cgroup);
+            // Waiting under a limit of its own is not batch's fault.
+            if let Some(last) = last.replace(Reading { at: now, stalled, limits_met })
+                && limits_met == last.limits_met
+                && stalled.saturating_sub(last.stalled).div_duration_f64(now - last.at) > STALLED
             {
                 self.stall = Some((self.stall.map_or(now, |(since, _)| since), now));
             }

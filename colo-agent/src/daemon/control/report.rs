@@ -1,0 +1,84 @@
+//! What the control loop tells the engine.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Instant,
+};
+
+use super::{Loop, Parts, Scene};
+use crate::{
+    knob::Knob,
+    report::api::{Feature, Health, State},
+    sense::delay::Delays,
+};
+
+#[derive(Clone, Default)]
+pub(in crate::daemon) struct Report {
+    pub delays: Option<Delays>,
+    pub features: Vec<Feature>,
+    /// The health of the loop's part in these features of the engine.
+    pub memory: Option<Health>,
+    pub io: Option<Health>,
+    /// Batch workloads that are proven to raise some workload's CPI.
+    pub culprits: BTreeSet<String>,
+    /// What is being done to each workload, in words.
+    pub measures: BTreeMap<String, Vec<String>>,
+    pub problems: Vec<String>,
+    /// Whether batch is made to give way at once where it runs ahead of online work.
+    pub nudges: bool,
+    /// When the loop last ran.
+    pub at: Option<Instant>,
+}
+
+impl Loop {
+    pub(super) fn describe(
+        &self,
+        parts: &Parts,
+        scene: &Scene,
+        culprits: BTreeSet<String>,
+    ) -> Report {
+        let (mut measures, mut failures) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
+        for ((_, knob), setting) in &self.plan.0 {
+            let path = setting.workload.as_str();
+            let Some(why) = self.failed.get(path) else {
+                measures.entry(path.into()).or_default().push(setting.action.clone());
+                continue;
+            };
+            let feature = match knob {
+                Knob::High => "memory",
+                Knob::IoMax(..) => "io",
+                _ if scene.members.get(path).is_some_and(|it| it.level.is_some()) => "interference",
+                _ => "burst",
+            };
+            failures.insert((feature, path), why);
+        }
+        measures.values_mut().for_each(Vec::dedup);
+        let with_failures = |name: &str, health: Health| {
+            let own = failures.iter().filter(|((feature, _), _)| *feature == name);
+            let worst = Health::of_parts(own.map(|((_, path), why)| (*path, *why)));
+            let worst = worst.map(|worst| Health { state: State::Degraded, ..worst });
+            worst.into_iter().fold(health, Health::or_worse)
+        };
+        let features = [
+            ("interference", parts.delay.health()),
+            ("cpi", parts.incidents.health()),
+            ("eviction", parts.eviction.health()),
+            ("burst", parts.boost.health()),
+        ];
+        let feature = |(name, health): (&str, _)| Feature {
+            name: name.into(),
+            health: with_failures(name, health),
+        };
+        Report {
+            delays: parts.delay.watch.delays(),
+            features: features.map(feature).into(),
+            memory: Some(with_failures("memory", parts.memory.health())),
+            io: Some(with_failures("io", Health::ENFORCED)),
+            culprits,
+            measures,
+            problems: self.stuck.clone(),
+            nudges: parts.delay.watch.nudges(),
+            at: Some(Instant::now()),
+        }
+    }
+}
