@@ -13,6 +13,7 @@ use crate::{
 };
 
 const CONTROLLER: &str = "memory";
+const COMMITTED: [&str; 4] = ["AnonPages:", "Shmem:", "SUnreclaim:", "PageTables:"];
 /// How many of a workload's processes are asked for their size.
 const MAX_PROCESSES: usize = 512;
 
@@ -27,6 +28,8 @@ pub(crate) struct Node {
     pub available: u64,
     /// The page cache that is in use. It counts as available.
     pub active_cache: u64,
+    /// What processes and the kernel hold that is not cache.
+    pub committed: u64,
     pub swap_free: u64,
 }
 
@@ -42,6 +45,7 @@ impl Node {
             active_cache: kilobytes(text, "Active(file):").unwrap_or(0),
             free: kilobytes(text, "MemFree:")?,
             available: kilobytes(text, "MemAvailable:")?,
+            committed: COMMITTED.into_iter().filter_map(|key| kilobytes(text, key)).sum(),
             swap_free: kilobytes(text, "SwapFree:").unwrap_or(0),
         })
     }
@@ -167,7 +171,7 @@ mod tests {
                  MemAvailable: {available} kB\nHugePages_Total: 0\nSwapFree: {swap_free} kB\n"
             );
             let [total, free, available, swap_free] = sizes.map(|size| size * 1024);
-            prop_assert_eq!(Node::parse(&text), Some(Node { total, free, available, swap_free, active_cache: 0 }));
+            prop_assert_eq!(Node::parse(&text), Some(Node { total, free, available, swap_free, ..Node::default() }));
         }
     }
 }

@@ -180,8 +180,9 @@ fn a_victim_that_is_only_restarted_is_left_alone_for_longer_each_time() {
 fn a_victim_that_outlives_the_kill_is_passed_over() {
     let (mut node, needs) = (Node::new(), [urgent(0)]);
     assert_eq!(node.after(0, &needs), "evict a in 0ns; Kill(None)");
-    assert_eq!(node.after(59_000, &needs), "");
-    assert_eq!(node.after(1000, &needs), "Stuck");
+    assert_eq!(node.after(900, &needs), "");
+    assert_eq!(node.after(58_000, &[]), "", "without haste it has a minute");
+    assert_eq!(node.after(100, &needs), "Stuck");
     assert_eq!(node.after(100, &needs), "evict b in 0ns; Kill(None)");
     node.empty.insert("a".into());
     node.dies("b");

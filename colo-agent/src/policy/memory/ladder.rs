@@ -91,7 +91,8 @@ pub(crate) struct Ladder {
 impl Ladder {
     /// States its measures, and returns what is to be reclaimed, the lowest level first.
     pub(crate) fn tick(&mut self, view: &View, measures: &mut Measures) -> Vec<Reclaim> {
-        self.trend.observe(view.now, view.node.available);
+        // Freed pages wait unseen on per-CPU lists, so by `available` a reclaim would pass for a fall.
+        self.trend.observe(view.now, view.node.total.saturating_sub(view.node.committed));
         let is_fresh = self.read_batch(view);
         let standing = self.standing(view);
         let mut reclaims = Vec::new();
