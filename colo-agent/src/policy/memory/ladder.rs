@@ -192,8 +192,9 @@ impl Ladder {
         let available =
             node.available.saturating_sub(node.active_cache.saturating_sub(in_use.sum()));
         let of_available = (headroom + coming).saturating_sub(available);
-        let of_free = (line + coming).saturating_sub(node.free).max(least);
-        let spare_free = node.free.saturating_sub(line + coming).max(floor.saturating_sub(cache));
+        let of_free = (headroom + coming).saturating_sub(node.free).max(least);
+        let spare_free =
+            node.free.saturating_sub(headroom + coming).max(floor.saturating_sub(cache));
         Standing {
             fall,
             line,
@@ -279,7 +280,11 @@ impl Ladder {
             let may_creep = now >= track.raised_at + if is_calm { CREEP } else { MAX_FREEZE };
             if now >= held.at + LINGER && (has_room || !(is_pressing || is_over)) {
                 track.cap = None;
-            } else if is_over && track.freeze.is_none() && (standing.spare >= MIB || may_creep) {
+            } else if is_over
+                && track.own.cache < percent(view)
+                && track.freeze.is_none()
+                && (standing.spare >= MIB || may_creep)
+            {
                 let step = standing.spare.max(percent(view)) / stalled;
                 *cap = (charged + step).next_multiple_of(MIB);
                 track.raised_at = now;
