@@ -80,6 +80,10 @@ fn check_prints_the_settings_as_understood() {
         },
         "io": {"enabled": true, "tolerance": "10%", "batch_min": 8_000_000, "models": {}},
         "memory": {"enabled": true, "headroom": "15%", "evict_below": "8%", "trim": true},
+        "forecast": {
+            "enabled": true, "miss_rate": "1%", "cpu_reserve": "5%", "memory_reserve": "10%",
+            "act_ahead": true,
+        },
         "eviction": {"enabled": true, "grace": "10s", "cool_down": "30s", "max_per_hour": 10},
         "workloads": [
             {"cgroup": "jobs/keep", "class": "online", "ingress": 8_000_000},

@@ -7,6 +7,7 @@ mod cache;
 mod cpu;
 mod error;
 mod eviction;
+mod forecast;
 mod ingress;
 mod interference;
 mod io;
@@ -28,6 +29,8 @@ pub use cache::{ByLevel, Cache};
 pub use cpu::Cpu;
 pub use error::ConfigError;
 pub use eviction::Eviction;
+pub use forecast::Forecast;
+pub(crate) use forecast::miss_rate;
 pub use ingress::Ingress;
 pub use interference::Interference;
 pub use io::{CostModel, Io};
@@ -51,6 +54,7 @@ pub struct Config {
     pub cache: Cache,
     pub io: Io,
     pub memory: Memory,
+    pub forecast: Forecast,
     pub eviction: Eviction,
     /// In the file's order: the first rule that matches a cgroup wins.
     pub workloads: Vec<Rule>,
@@ -75,6 +79,7 @@ impl Config {
         let cache = root.section("cache", Cache::read)?;
         let io = root.section("io", Io::read)?;
         let memory = root.section("memory", Memory::read)?;
+        let forecast = root.section("forecast", Forecast::read)?;
         let eviction = root.section("eviction", Eviction::read)?;
         let (workloads, warnings) = rule::read_all(root.sections("workload")?)?;
         root.finish()?;
@@ -86,6 +91,7 @@ impl Config {
             cache,
             memory,
             io,
+            forecast,
             eviction,
             workloads,
             warnings,

@@ -73,6 +73,8 @@ pub(super) struct Engine {
     pub cache: super::cache::Cache,
     pub io: super::io::Io,
     pub memory: super::memory::Memory,
+    /// `None` while there is no forecast.
+    pub outlook: Option<crate::policy::lend::Outlook>,
     pub control: Control,
     /// The control loop's, as of the last pass.
     pub report: Report,
@@ -102,6 +104,7 @@ impl Engine {
             control: Control::start(options.dry_run, &log)?,
             report: Report::default(),
             cache: <_>::default(),
+            outlook: None,
             io: <_>::default(),
             memory: super::memory::Memory::new(),
             options,

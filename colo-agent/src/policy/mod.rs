@@ -7,6 +7,7 @@ pub(crate) mod eviction;
 pub(crate) mod harm;
 pub(crate) mod incident;
 pub(crate) mod io;
+pub(crate) mod lend;
 pub(crate) mod limits;
 pub(crate) mod measures;
 pub(crate) mod memory;

@@ -1,4 +1,5 @@
 //! What history says of each application. Pure: no I/O and no clock.
 
 pub(crate) mod baseline;
+pub(crate) mod forecast;
 pub(crate) mod signal;

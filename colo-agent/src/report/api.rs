@@ -68,6 +68,7 @@ pub(crate) enum FeatureName {
     Eviction,
     Memory,
     Io,
+    Forecast,
 }
 
 impl std::fmt::Display for FeatureName {

@@ -1,0 +1,161 @@
+//! A bound on the next hour's peak of one series, which is missed no more often than was asked.
+//!
+//! The agent and `colo replay` run this same code. It sees one step at a time, so it cannot look
+//! ahead, and it has no randomness, so the same steps always give the same bounds.
+
+mod conformal;
+mod history;
+mod panel;
+#[cfg(test)]
+mod tests;
+mod trees;
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+
+use self::{
+    conformal::Account,
+    history::History,
+    panel::{Opinions, Panel},
+    trees::{Lessons, Model},
+};
+
+/// In seconds.
+pub(crate) const STEP: i64 = 300;
+/// In steps, as are the next two.
+pub(crate) const HORIZON: usize = 12;
+const DAY: usize = 288;
+/// How far it looks back.
+pub(crate) const MEMORY: usize = 14 * DAY;
+const WEEK: usize = 7 * DAY;
+/// The quantiles that the trees learn. Rarer ones have too few examples; the correction does the rest.
+const QUANTILES: [f64; 2] = [0.7, 0.95];
+/// History is kept in single precision.
+const LARGEST: f64 = 1e30;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Method {
+    /// It has seen less than a day, and errs far on the safe side.
+    Cold,
+    Simple,
+    Trees,
+}
+
+/// Of the next hour's peak.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Forecast {
+    pub bound: f64,
+    /// What is likely, with no margin.
+    pub expected: f64,
+    pub method: Method,
+}
+
+/// A step whose hour is not over.
+struct Pending {
+    opinions: Opinions,
+    /// `None` once it has been missed.
+    bound: Option<f64>,
+}
+
+pub(crate) struct Forecaster {
+    history: History,
+    last_time: Option<i64>,
+    /// How many steps have had a sample.
+    seen: usize,
+    /// `None` if it is never to train.
+    trains_at: Option<usize>,
+    models: Option<[Model; 2]>,
+    panel: Panel,
+    account: Account,
+    /// One for each of the last steps, the oldest first; `None` for a step with no sample.
+    pending: VecDeque<Option<Pending>>,
+}
+
+impl Forecaster {
+    pub(crate) fn new(miss_rate: f64) -> Self {
+        Self { trains_at: Some(DAY / 2), ..Self::without_trees(miss_rate) }
+    }
+
+    pub(crate) fn without_trees(miss_rate: f64) -> Self {
+        Self {
+            history: History::default(),
+            last_time: None,
+            seen: 0,
+            trains_at: None,
+            models: None,
+            panel: Panel::new(miss_rate),
+            account: Account::new(miss_rate),
+            pending: VecDeque::new(),
+        }
+    }
+
+    /// Takes one step, and trains if that is due. `time` is Unix seconds. `ceiling` is the request
+    /// or the capacity, which the bound never passes, or 0 where there is none.
+    pub(crate) fn observe(&mut self, time: i64, used: f64, ceiling: f64) -> Forecast {
+        let used = if used > 0.0 { used.min(LARGEST) } else { 0.0 };
+        for _ in 0..self.steps_skipped(time) {
+            self.advance(None);
+            self.pending.push_back(None);
+        }
+        self.advance(Some(used));
+        self.seen += 1;
+        self.train();
+
+        let facts = self.history.facts(self.history.len() - 1).unwrap_or_default();
+        let trees =
+            self.models.as_ref().map(|models| models.each_ref().map(|it| it.predict(&facts)));
+        let opinions = self.panel.ask(&facts, trees, self.account.level());
+        let verdict = self.panel.verdict(&opinions);
+        let (method, expected) = match trees.zip(verdict) {
+            _ if self.seen < DAY => (Method::Cold, facts.simple),
+            Some(([likely, _], (_, share))) if share >= 0.5 => (Method::Trees, likely),
+            _ => (Method::Simple, facts.simple),
+        };
+        // A cold bound starts halfway to the ceiling, and comes down over the first day.
+        let ceiling = Some(ceiling).filter(|ceiling| *ceiling > 0.0);
+        let warm = verdict.map_or(facts.simple, |(bound, _)| bound).max(used);
+        let caution = DAY.saturating_sub(self.seen) as f64 / DAY as f64 / 2.0;
+        let bound = warm + (ceiling.unwrap_or(3.0 * warm) - warm).max(0.0) * caution;
+        // Single precision must not make a flat series miss.
+        let bound = (bound * (1.0 + 1e-6)).min(ceiling.unwrap_or(f64::MAX));
+        self.pending.push_back(Some(Pending { opinions, bound: Some(bound) }));
+        Forecast { bound, expected: expected.max(0.0).min(bound), method }
+    }
+
+    /// A clock that goes back skips nothing. Whole weeks are left out of a gap, which keeps the
+    /// habits in phase, and lets a clock that leaps by years lose no more than a week.
+    fn steps_skipped(&mut self, time: i64) -> usize {
+        let elapsed = self.last_time.replace(time).map_or(0, |last| time.saturating_sub(last));
+        usize::try_from(elapsed.saturating_sub(STEP / 2) / STEP).unwrap_or(0) % WEEK
+    }
+
+    /// Adds a step to the history, and settles the bounds that it bears on.
+    fn advance(&mut self, used: Option<f64>) {
+        self.history.push(used);
+        if let Some(used) = used {
+            let missed = self
+                .pending
+                .iter_mut()
+                .flatten()
+                .filter_map(|it| it.bound.take_if(|bound| used > *bound));
+            self.account.settle(missed.count());
+        }
+        if self.pending.len() == HORIZON
+            && let Some(Some(over)) = self.pending.pop_front()
+            && let Some(peak) = self.history.peak_after(self.history.len() - 1 - HORIZON)
+        {
+            self.panel.learn(&over.opinions, peak);
+        }
+    }
+
+    /// Every six hours at first, and then daily.
+    fn train(&mut self) {
+        if self.trains_at.is_some_and(|due| self.seen >= due) {
+            self.trains_at = Some(self.seen + (self.seen / 4).clamp(DAY / 4, DAY));
+            let lessons = Lessons::of(&self.history);
+            self.models = lessons.map(|it| QUANTILES.map(|level| Model::train(&it, level)));
+        }
+    }
+}

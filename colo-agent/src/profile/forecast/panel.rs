@@ -1,0 +1,131 @@
+//! Several predictors, each with a correction of its own, weighed by how well they have done lately.
+//!
+//! Two need no model. So while the trees do worse than those, the bound is a simple one.
+
+use super::{DAY, MEMORY, conformal::Errors, history::Facts};
+
+/// Those that need no model come first.
+const SIMPLE: usize = 2;
+const PREDICTORS: usize = 6;
+/// The margin is partly that of the last days, so that it follows a change of regime.
+const LATELY: usize = 2 * DAY;
+const LATELY_WEIGHT: f64 = 0.2;
+const LATELY_LEVEL: f64 = 2.0;
+/// How many steps a predictor's record covers, and how much a slightly better one counts for.
+const RECORD: f64 = 1.5 * DAY as f64;
+const SHARPNESS: i32 = 10;
+/// Bounds are judged by pinball loss at this multiple of the miss rate.
+const JUDGED_AT: f64 = 3.0;
+/// How strongly a restless spell widens the margin.
+const UNREST: f64 = 0.25;
+
+/// A level, and the unit in which its errors are reckoned.
+#[derive(Clone, Copy)]
+struct Guess {
+    level: f64,
+    unit: f64,
+}
+
+/// What each predictor said at one step.
+#[derive(Clone, Default)]
+pub(super) struct Opinions {
+    guesses: Vec<Guess>,
+    /// Empty for those that had made no errors yet.
+    bounds: Vec<f64>,
+}
+
+struct Predictor {
+    errors: Errors,
+    lately: Errors,
+    loss: f64,
+}
+
+/// A mean over the last days.
+#[derive(Default)]
+struct Usual {
+    mean: f64,
+    count: usize,
+}
+
+impl Usual {
+    fn with(&mut self, value: f64) -> f64 {
+        self.count = (self.count + 1).min(3 * DAY);
+        self.mean += (value - self.mean) / self.count as f64;
+        self.mean
+    }
+}
+
+pub(super) struct Panel {
+    miss_rate: f64,
+    predictors: [Predictor; PREDICTORS],
+    unrest: Usual,
+    spread: Usual,
+}
+
+impl Panel {
+    pub(super) fn new(miss_rate: f64) -> Self {
+        let predictors = std::array::from_fn(|_| Predictor {
+            errors: Errors::new(MEMORY, miss_rate),
+            lately: Errors::new(LATELY, miss_rate),
+            loss: 0.0,
+        });
+        Self { miss_rate, predictors, unrest: Usual::default(), spread: Usual::default() }
+    }
+
+    /// `trees` is a middling and a high quantile. `level` is the share of errors to leave uncovered.
+    pub(super) fn ask(&mut self, facts: &Facts, trees: Option<[f64; 2]>, level: f64) -> Opinions {
+        // No unit may be 0, even for a series that has never moved.
+        let least = facts.simple * 1e-4 + 1e-9;
+        let unrest = (facts.unrest + 0.02 * self.unrest.with(facts.unrest) + least).powf(UNREST);
+        let mut guesses = vec![(facts.now, 1.0), (facts.simple, unrest)];
+        if let Some([low, high]) = trees {
+            let (middle, spread) = (low.midpoint(high), (high - low).max(0.0));
+            guesses.extend([
+                (high, 1.0),
+                (middle, unrest),
+                (middle, facts.simple.max(low) + least),
+                (low, spread + 0.7 * self.spread.with(spread) + least),
+            ]);
+        }
+        let guesses: Vec<_> =
+            guesses.into_iter().map(|(level, unit)| Guess { level, unit }).collect();
+        let bounds = guesses.iter().zip(&self.predictors).map_while(|(guess, predictor)| {
+            let margin = (1.0 - LATELY_WEIGHT) * predictor.errors.quantile(level)?
+                + LATELY_WEIGHT * predictor.lately.quantile(level * LATELY_LEVEL)?;
+            Some(guess.level + guess.unit * margin)
+        });
+        Opinions { bounds: bounds.collect(), guesses }
+    }
+
+    /// The bound, and the share of it that rests on the trees. `None` before there are any errors.
+    pub(super) fn verdict(&self, opinions: &Opinions) -> Option<(f64, f64)> {
+        let losses = self.predictors.iter().map(|it| it.loss).take(opinions.bounds.len());
+        let best = losses.clone().reduce(f64::min)?;
+        let weights =
+            losses.map(|loss| if loss > best { (best / loss).powi(SHARPNESS) } else { 1.0 });
+        let total: f64 = weights.clone().sum();
+        let bound: f64 =
+            weights.clone().zip(&opinions.bounds).map(|(weight, it)| weight * it).sum();
+        Some((bound / total, weights.skip(SIMPLE).sum::<f64>() / total))
+    }
+
+    /// Tells them the peak that followed their opinions.
+    #[expect(clippy::cast_possible_truncation, reason = "errors are kept in single precision")]
+    pub(super) fn learn(&mut self, opinions: &Opinions, peak: f64) {
+        for (predictor, guess) in self.predictors.iter_mut().zip(&opinions.guesses) {
+            let error = ((peak - guess.level) / guess.unit) as f32;
+            let error = error.clamp(f32::MIN, f32::MAX);
+            predictor.errors.push(error);
+            predictor.lately.push(error);
+        }
+        let cost = (self.miss_rate * JUDGED_AT).min(0.5);
+        for (predictor, bound) in self.predictors.iter_mut().zip(&opinions.bounds) {
+            let loss = ((peak - bound) * (1.0 - cost)).max((bound - peak) * cost);
+            predictor.loss += (loss - predictor.loss) / RECORD;
+        }
+        // One that has not spoken yet starts level with the worst that has.
+        let (spoken, silent) = self.predictors.split_at_mut(opinions.bounds.len());
+        let worst = spoken.iter().map(|it| it.loss).fold(0.0, f64::max);
+        silent.iter_mut().for_each(|predictor| predictor.loss = worst);
+    }
+}
