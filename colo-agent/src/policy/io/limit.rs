@@ -19,6 +19,9 @@ pub(crate) const MIN_REQUEST: u64 = 32 << 10;
 const RUNGS_TO_DOUBLE: u32 = 6;
 const TOP_RUNG: u32 = 24 * RUNGS_TO_DOUBLE;
 const STRIDE: u32 = RUNGS_TO_DOUBLE / 2;
+/// The kernel lets a cgroup run up to 100 ms ahead of its limit, and takes that back at the next
+/// one. Straight from 500 MB/s to the floor, batch could so do no IO at all for 50 s.
+const DEEPEST_CUT: u32 = 4 * RUNGS_TO_DOUBLE;
 /// How long a rate must be harmless before a stride, and before a single rung.
 const BEFORE_STRIDE: Duration = Duration::from_millis(400);
 const BEFORE_RUNG: Duration = Duration::from_secs(4);
@@ -72,13 +75,16 @@ impl Sample {
             let (requests, millis) = (self.disk[direction].ios, self.disk[direction].millis);
             Window { length, load, requests, millis, bulk: self.others(direction) }
         };
-        let [reads, writes] = self.online.map(|it| it.ios);
-        let requests = reads.saturating_add(writes);
+        // What was sent to a volume may have gone to another of its disks or paths. Then there is
+        // nothing to time here, and a lane that waited to learn its normal would wait for ever.
+        let [reads, writes] =
+            [0, 1].map(|it| if self.disk[it].ios > 0 { self.online[it].ios } else { 0 });
+        let requests = self.online[0].ios.saturating_add(self.online[1].ios);
         [
             (if reads >= MANY_READS { SIGNS_OF_USE } else { u32::from(reads > 0) }, timed(0)),
             (u32::from(writes >= SOME_WRITES), timed(1)),
             (
-                u32::from(self.blocked > 0),
+                u32::from(self.blocked > 0 && (reads > 0 || writes > 0)),
                 Window { length, load, requests, millis: self.blocked, bulk: 0 },
             ),
         ]
@@ -155,9 +161,8 @@ impl Limiter {
             return;
         }
         match trouble {
-            Some(_) if hold.rung == 0 => {}
-            Some((Verdict::Unknown, _)) => hold.step(now, 0),
-            Some(_) if hold.demand == 0 => {}
+            Some(_) if hold.rung == 0 || hold.demand == 0 => {}
+            Some((Verdict::Unknown, _)) => hold.step(now, hold.rung.saturating_sub(DEEPEST_CUT)),
             Some(_) => {
                 hold.harmful = Some(hold.rung);
                 hold.step(now, hold.rung.saturating_sub(RUNGS_TO_DOUBLE));

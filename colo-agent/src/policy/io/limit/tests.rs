@@ -27,26 +27,32 @@ impl Model {
         self.limiter.limit(&<_>::default()).map(|(rate, _)| rate)
     }
 
+    /// Returns batch's rate.
+    fn tick(&mut self) -> u64 {
+        let rate = self.wants.min(self.limit().unwrap_or(u64::MAX));
+        let micros = if rate > self.knee { self.micros * 10 } else { self.micros };
+        let (ios, none) = (self.reads, Flow::default());
+        let reads = Flow { ios, bytes: ios * 4096, millis: ios * micros / 1000 };
+        let writes = Flow { ios: (rate / 10).div_ceil(MB), bytes: rate / 10, millis: 0 };
+        let sample = Sample {
+            length: TICK,
+            disk: [reads, writes],
+            online: [reads, none],
+            batch: [none, writes],
+            demand: writes.bytes,
+            blocked: 0,
+        };
+        self.now += TICK;
+        self.limiter.observe(self.now, &sample, &<_>::default());
+        rate
+    }
+
     /// Returns batch's mean rate, and the share of the ticks in which it did harm.
     fn run(&mut self, seconds: u64) -> (u64, f64) {
         let (mut sent, mut harmed) = (0, 0.0);
         for _ in 0..seconds * 10 {
-            let rate = self.wants.min(self.limit().unwrap_or(u64::MAX));
-            let micros = if rate > self.knee { self.micros * 10 } else { self.micros };
-            let (ios, none) = (self.reads, Flow::default());
-            let reads = Flow { ios, bytes: ios * 4096, millis: ios * micros / 1000 };
-            let writes = Flow { ios: (rate / 10).div_ceil(MB), bytes: rate / 10, millis: 0 };
-            let sample = Sample {
-                length: TICK,
-                disk: [reads, writes],
-                online: [reads, none],
-                batch: [none, writes],
-                demand: writes.bytes,
-                blocked: 0,
-            };
-            self.now += TICK;
-            self.limiter.observe(self.now, &sample, &<_>::default());
-            sent += writes.bytes;
+            let rate = self.tick();
+            sent += rate / 10;
             harmed += f64::from(rate > self.knee);
         }
         (sent / seconds, harmed / (seconds * 10) as f64)
@@ -87,6 +93,19 @@ fn latency_that_is_not_batchs_doing_becomes_the_new_normal() {
 }
 
 #[test]
+fn a_high_rate_comes_down_to_the_floor_in_steps() {
+    let mut disk = Model::new(1000 * MB);
+    disk.run(100);
+    let mut rates = Vec::new();
+    for _ in 0..300 {
+        disk.tick();
+        rates.push(disk.limit().unwrap());
+    }
+    assert!(rates[0] > 400 * MB && rates.iter().any(|rate| *rate <= 2 * MB), "{rates:?}");
+    assert!(rates.is_sorted_by(|before, after| *before <= 16 * after), "{rates:?}");
+}
+
+#[test]
 fn a_rate_that_batch_does_not_use_is_not_raised() {
     let mut disk = Model::new(50 * MB);
     disk.run(1);
@@ -122,6 +141,14 @@ fn logs_large_requests_and_slow_moments_are_not_harm() {
     let mut millis = [50, 51, 49, 50, 52, 48, 50, 50, 51, 90].into_iter().cycle();
     let noisy = |bulk| sample([small(100, millis.next().unwrap()), none], [none, bulk]);
     assert_eq!(settled(noisy), 500 * MB);
+}
+
+#[test]
+fn a_standby_path_or_an_unread_mirror_does_not_hold_batch() {
+    let (reads, none) = (Flow { ios: 100, bytes: 409_600, millis: 0 }, Flow::default());
+    let sent = |bulk| Sample { blocked: 10, ..sample([reads, none], [none, bulk]) };
+    assert_eq!(settled(|bulk| Sample { disk: [none, none], ..sent(bulk) }), 500 * MB);
+    assert_eq!(settled(|bulk| Sample { disk: [none, bulk], ..sent(bulk) }), 500 * MB);
 }
 
 #[test]
