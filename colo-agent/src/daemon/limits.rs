@@ -1,5 +1,7 @@
 //! Workloads' own limits: who has one, and `colo net limit`.
 
+use std::collections::BTreeMap;
+
 use colo_common::kernel::Direction;
 
 use super::{commands::Outcome, engine::Engine};
@@ -14,7 +16,13 @@ use crate::{
 impl Engine {
     /// Returns whether they have changed.
     pub(super) fn find_tenants(&mut self) -> bool {
-        let find = |path: &str| self.tree.list(cgroup::parent(path)).remove(cgroup::name(path));
+        let mut listed = BTreeMap::new();
+        let find = |path: &str| {
+            let parent = cgroup::parent(path);
+            let children =
+                listed.entry(parent.to_owned()).or_insert_with(|| self.tree.list(parent));
+            children.get(cgroup::name(path)).copied()
+        };
         let found = limits::tenants(&self.inventory.workloads, &self.overrides.caps, find);
         std::mem::replace(&mut self.network.tenants, found) != self.network.tenants
     }
