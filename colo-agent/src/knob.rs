@@ -48,7 +48,29 @@ impl Knob {
 
     /// `None` if the cgroup is gone, or lacks the controller.
     pub(crate) fn read(self, cgroup: &Cgroup) -> Option<String> {
-        cgroup.read(self.file()).filter(|_| cgroup.exists()).map(|text| self.value_in(text))
+        Reader::default().read(cgroup, self)
+    }
+
+    /// Whether it moves every few seconds while it is held. Only its start and end are then events.
+    pub(crate) fn is_restless(self) -> bool {
+        matches!(self, Self::IoMax(..))
+    }
+}
+
+/// Reads a file once for all its knobs that are asked for in a row. `io.max` has four a device.
+#[derive(Default)]
+pub(crate) struct Reader {
+    file: (u64, &'static str),
+    text: Option<String>,
+}
+
+impl Reader {
+    pub(crate) fn read(&mut self, cgroup: &Cgroup, knob: Knob) -> Option<String> {
+        let file = (cgroup.id, knob.file());
+        if self.file != file {
+            *self = Self { file, text: cgroup.read(knob.file()).filter(|_| cgroup.exists()) };
+        }
+        self.text.clone().map(|text| knob.value_in(text))
     }
 }
 
@@ -106,6 +128,20 @@ impl fmt::Display for Quota {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn knobs_in_a_row_cost_one_read_of_their_own_cgroups_file() {
+        let dirs = [(); 2].map(|()| tempfile::tempdir().unwrap());
+        let [one, other] = dirs.each_ref().map(|dir| Cgroup::at(dir.path().into()).unwrap());
+        let (mut reader, max) = (Reader::default(), |limit| Knob::IoMax(Device(8, 0), limit));
+        std::fs::write(one.dir.join("io.max"), "8:0 rbps=5 wbps=6\n").unwrap();
+        assert_eq!(reader.read(&one, max(IoLimit::Rbps)).unwrap(), "5");
+        std::fs::write(one.dir.join("io.max"), "").unwrap();
+        assert_eq!(reader.read(&one, max(IoLimit::Wbps)).unwrap(), "6");
+        assert_eq!(reader.read(&other, max(IoLimit::Wbps)), None);
+        assert_eq!(reader.read(&one, max(IoLimit::Wbps)).unwrap(), "max");
+        assert_eq!(reader.read(&one, Knob::Freeze), None);
+    }
 
     #[test]
     fn a_quota_is_only_ever_lowered_and_never_below_the_kernels_least() {

@@ -85,7 +85,8 @@ impl Engine {
                 }
             }
             if let Some(member) = watched.batch.first() {
-                enforcer.prepare_io_max(&member.cgroup, watched.disks.iter().flat_map(Disk::stack));
+                let timed = watched.disks.iter().filter(|disk| disk.is_timed);
+                enforcer.prepare_io_max(&member.cgroup, timed.flat_map(Disk::stack));
             }
         }
         if let Some(worst) = Health::of_parts(failed.iter().map(|(path, why)| (&**path, why))) {

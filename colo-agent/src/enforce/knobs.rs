@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use super::{Enforcer, journal::SavedKnob};
 use crate::{
     cgroup::Cgroup,
-    knob::{Knob, Knobs},
+    knob::{Knob, Knobs, Reader},
     report::{api::Health, events::Event},
     sense::cores,
 };
@@ -36,12 +36,16 @@ impl Change<'_> {
 impl Enforcer {
     /// The value that a knob would have without Colo.
     pub(crate) fn owners(&self, cgroup: &Cgroup, knob: Knob) -> Option<String> {
-        let current = knob.read(cgroup)?;
+        Some(self.owners_given(cgroup, knob, knob.read(cgroup)?))
+    }
+
+    /// The same, for one that has just been read.
+    pub(crate) fn owners_given(&self, cgroup: &Cgroup, knob: Knob, current: String) -> String {
         let saved = self.journal.originals().knobs.get(&SavedKnob::key(cgroup, knob));
-        Some(match saved.filter(|saved| [&saved.applied, &saved.before].contains(&&current)) {
+        match saved.filter(|saved| [&saved.applied, &saved.before].contains(&&current)) {
             Some(saved) => saved.original.clone(),
             None => current,
-        })
+        }
     }
 
     /// Makes these the only knobs that this enforcer holds. Returns, by workload, what failed.
@@ -112,8 +116,10 @@ impl Enforcer {
                 .and_then(|()| self.write(&saved).map_err(|error| Health::failed(&error)));
             match written {
                 Ok(()) => {
-                    let event = Event::action(&setting.action).because(&setting.evidence);
-                    events.push(event.about(&setting.workload));
+                    if !saved.knob.is_restless() || saved.before == saved.original {
+                        let event = Event::action(&setting.action).because(&setting.evidence);
+                        events.push(event.about(&setting.workload));
+                    }
                     // From now on, the earlier value can only be the owner's doing.
                     let key = SavedKnob::key(&saved.cgroup, saved.knob);
                     let settled = SavedKnob { before: saved.applied.clone(), ..saved };
@@ -136,20 +142,22 @@ impl Enforcer {
     ) -> Vec<Change<'a>> {
         let held = self.journal.originals().knobs.values().filter(|saved| scope(saved.knob));
         let unwanted = held.filter(|saved| !plan.contains_key(&(saved.cgroup.clone(), saved.knob)));
+        let mut reader = Reader::default();
         let releases = unwanted.map(|saved| {
-            let before = saved.knob.read(&saved.cgroup).unwrap_or_default();
-            let applied = self.owners(&saved.cgroup, saved.knob).unwrap_or_default();
+            let before = reader.read(&saved.cgroup, saved.knob);
+            let applied = before.clone().map(|it| self.owners_given(&saved.cgroup, saved.knob, it));
+            let (before, applied) = (before.unwrap_or_default(), applied.unwrap_or_default());
             Change { saved: SavedKnob { applied, before, ..saved.clone() }, setting: None }
         });
         let mut changes: Vec<_> = releases.collect();
         for ((cgroup, knob), setting) in plan {
-            match knob.read(cgroup) {
+            match reader.read(cgroup, *knob) {
                 Some(before) if before != setting.value => {
                     let saved = SavedKnob {
                         workload: setting.workload.clone(),
                         cgroup: cgroup.clone(),
                         knob: *knob,
-                        original: self.owners(cgroup, *knob).unwrap_or_else(|| before.clone()),
+                        original: self.owners_given(cgroup, *knob, before.clone()),
                         applied: setting.value.clone(),
                         before,
                     };

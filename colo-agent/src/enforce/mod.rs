@@ -66,7 +66,7 @@ pub(crate) struct Enforcer {
     pins: BTreeMap<crate::cgroup::Cgroup, controllers::Pins>,
     /// By workload path: the threads that had `SCHED_IDLE` in the last pass.
     idled: BTreeMap<String, BTreeSet<i32>>,
-    ready_for_io_max: BTreeSet<crate::sense::disks::Device>,
+    io_max: io::Readiness,
     /// By workload path: the processes that were the OOM killer's first choice in the last pass.
     offered: BTreeMap<String, BTreeSet<i32>>,
     /// What could not be put back since [`Self::finish_pass`].
@@ -99,7 +99,7 @@ impl Enforcer {
             idled: BTreeMap::new(),
             offered: BTreeMap::new(),
             pins: BTreeMap::new(),
-            ready_for_io_max: BTreeSet::new(),
+            io_max: <_>::default(),
             problems: Vec::new(),
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::disks::Device;
+use super::disks::{Device, Disk};
 use crate::cgroup::{Cgroup, Hierarchies};
 
 const SECTOR: u64 = 512;
@@ -108,6 +108,35 @@ impl Counters {
     pub(crate) fn get(&self, device: Device) -> Flows {
         self.0.get(&device).copied().unwrap_or_default()
     }
+
+    /// What a cgroup may have sent to `disk`, one of `all`. Not every stacked device passes on who
+    /// sent a request, and what it has not passed on may have reached any disk below it.
+    pub(crate) fn reaching(&self, disk: &Disk, all: &[Disk]) -> Flows {
+        let layers = self.0.iter().filter(|(device, _)| disk.above.contains_key(device));
+        let untraced = layers.map(|(layer, sent)| {
+            let below = all.iter().filter(|it| it.above.contains_key(layer));
+            below.fold(*sent, |left, it| merge(left, self.get(it.device), u64::saturating_sub))
+        });
+        untraced.fold(self.get(disk.device), |most, it| merge(most, it, u64::max))
+    }
+}
+
+/// A device's requests.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Queue {
+    pub completed: u64,
+    pub in_flight: u64,
+}
+
+impl Queue {
+    pub(crate) fn of(device: Device) -> Option<Self> {
+        Self::parse(&std::fs::read_to_string(format!("/sys/dev/block/{device}/stat")).ok()?)
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let figure = |index| text.split_whitespace().nth(index)?.parse::<u64>().ok();
+        Some(Self { completed: figure(0)?.wrapping_add(figure(4)?), in_flight: figure(8)? })
+    }
 }
 
 /// The value of one of a line's `key=value` words.
@@ -120,6 +149,21 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn what_a_volume_is_sent_counts_only_where_it_can_have_gone() {
+        let volume = Device(253, 0);
+        let disks = [("sda", 0), ("sdb", 16)].map(|(name, minor)| Disk {
+            above: [(volume, "dm-0".into())].into(),
+            ..Disk::sample(name, minor)
+        });
+        let (some, none) = (Flow { ios: 9, bytes: 4096, millis: 0 }, Flow::default());
+        // As on a RAID 5, its reads can be followed and its writes cannot.
+        let sent = Counters([(volume, [some, some]), (disks[0].device, [some, none])].into());
+        assert_eq!(sent.reaching(&disks[0], &disks), [some, some]);
+        assert_eq!(sent.reaching(&disks[1], &disks), [none, some]);
+        assert_eq!(sent.reaching(&Disk::sample("sdc", 32), &disks), [none, none]);
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]
@@ -135,6 +179,8 @@ mod tests {
             };
             let text = format!("   8  16 sdb {rios} 7 {rsectors} {rms} {wios} 7 {wsectors} {wms} 0 1\n");
             prop_assert_eq!(Counters::parse_diskstats(&text), expected(rms, wms));
+            let queue = Queue { completed: rios + wios, in_flight: 0 };
+            prop_assert_eq!(Queue::parse(text.split_once("sdb").unwrap().1), Some(queue));
             let text = format!(
                 "8:0 \n7:1 8:16 rbytes={rbytes} wbytes={wbytes} rios={rios} wios={wios} dios=0{new}"
             );

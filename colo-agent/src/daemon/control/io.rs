@@ -8,7 +8,7 @@ use super::Tick;
 use crate::{
     cgroup::Cgroup,
     config,
-    knob::{IoLimit, Knob, Knobs, Setting},
+    knob::{IoLimit, Knob, Knobs, Reader, Setting},
     policy::io::limit::{Limiter, MIN_REQUEST, Sample, weight},
     report::api::FeatureName,
     sense::{
@@ -50,6 +50,12 @@ impl Contest {
         let sharers: Vec<_> = batch.iter().filter(|it| self.devices(it).next().is_some()).collect();
         let levels = sharers.iter().map(|it| level(it)).sum();
         (sharers, levels)
+    }
+
+    /// A volume that has left the disk goes at once: its number may come back on another.
+    fn forget_users(&mut self, now: Duration, disk: &Disk) {
+        let is_here = |device: &Device| *device == disk.device || disk.above.contains_key(device);
+        self.users.retain(|(_, device), at| now < *at + KEEP_PART && is_here(device));
     }
 
     fn devices(&self, member: &Member) -> impl Iterator<Item = Device> {
@@ -107,7 +113,10 @@ impl Limits {
         self.contests.retain(|device, _| watched.disks.iter().any(|it| it.device == *device));
         for disk in watched.disks.iter().filter(|disk| disk.is_timed) {
             let contest = self.contests.entry(disk.device).or_default();
-            // Not every stacked device passes on who sent a request, so the busiest layer counts.
+            let of_online = |cgroup: &Cgroup| {
+                sent.get(&cgroup.id).map(|it| it.reaching(disk, &watched.disks)).unwrap_or_default()
+            };
+            // Batch is limited on each layer, so its busiest one counts.
             let of = |cgroup: &Cgroup| {
                 let layers = sent.get(&cgroup.id).into_iter();
                 let layers = layers.flat_map(|sent| disk.stack().map(|it| sent.get(it)));
@@ -119,18 +128,18 @@ impl Limits {
                 let used = disk.stack().filter(|device| sent.0.contains_key(device));
                 contest.users.extend(used.map(|device| ((member.cgroup.id, device), now)));
             }
-            contest.users.retain(|_, at| now < *at + KEEP_PART);
+            contest.forget_users(now, disk);
 
             let (sharers, levels) = contest.sharers(&watched.batch);
-            let sum = |sum, cgroup| merge(sum, of(cgroup), u64::saturating_add);
+            let sum = |sum, flows| merge(sum, flows, u64::saturating_add);
             let demands =
                 sharers.iter().map(|it| weight(of(&it.cgroup)).saturating_mul(levels) / level(it));
-            let here = blocked.iter().filter(|(cgroup, _)| weight(of(cgroup)) > 0);
+            let here = blocked.iter().filter(|(cgroup, _)| weight(of_online(cgroup)) > 0);
             let sample = Sample {
                 length,
                 disk: completed.get(disk.device),
-                online: watched.online.iter().fold(Flows::default(), sum),
-                batch: sharers.iter().map(|it| &it.cgroup).fold(Flows::default(), sum),
+                online: watched.online.iter().map(of_online).fold(Flows::default(), sum),
+                batch: sharers.iter().map(|it| of(&it.cgroup)).fold(Flows::default(), sum),
                 blocked: here.map(|(_, millis)| millis).sum(),
                 demand: demands.max().unwrap_or_default(),
             };
@@ -182,7 +191,7 @@ impl Limits {
                 }
             }
         }
-        let mut knobs = Knobs::new();
+        let (mut knobs, mut reader) = (Knobs::new(), Reader::default());
         for ((_, device), (bytes, member, disk, why)) in rates {
             // The kernel takes `u32::MAX` requests to mean no limit.
             let requests = (bytes / MIN_REQUEST).clamp(LEAST.1, u64::from(u32::MAX - 1));
@@ -195,13 +204,14 @@ impl Limits {
                 (IoLimit::Wiops, requests),
             ] {
                 let knob = Knob::IoMax(device, limit);
-                let own = tick.owners(&member.cgroup, knob);
+                let own = reader.read(&member.cgroup, knob);
+                let own = own.map(|current| tick.owners_given(&member.cgroup, knob, current));
                 if own.is_some_and(|own| own.parse::<u64>().ok().is_none_or(|own| most < own)) {
                     let setting = Setting {
                         workload: member.path.clone(),
                         value: most.to_string(),
                         action: action.clone(),
-                        evidence: why.into(),
+                        evidence: format!("{why}; from here the rate follows that latency"),
                     };
                     knobs.insert((member.cgroup.clone(), knob), setting);
                 }
@@ -213,4 +223,22 @@ impl Limits {
 
 fn level(member: &Member) -> u64 {
     member.level.map_or(1, |level| level.get().into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_removed_volume_is_no_longer_limited() {
+        let (kept, removed, now) = (Device(253, 0), Device(253, 1), Duration::ZERO);
+        let disk = Disk { above: [(kept, "dm-0".into())].into(), ..Disk::sample("sda", 0) };
+        let member = Member::sample("job", 3);
+        let users = [disk.device, kept, removed].map(|it| ((member.cgroup.id, it), now));
+        let mut contest = Contest { users: users.into(), ..Contest::default() };
+        contest.forget_users(now, &disk);
+        assert_eq!(Vec::from_iter(contest.devices(&member)), [disk.device, kept]);
+        contest.forget_users(KEEP_PART, &disk);
+        assert!(contest.users.is_empty());
+    }
 }

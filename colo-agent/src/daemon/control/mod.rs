@@ -80,9 +80,13 @@ struct Tick<'a> {
 impl Tick<'_> {
     /// The value that a knob would have without Colo.
     fn owners(&self, cgroup: &Cgroup, knob: Knob) -> Option<String> {
+        Some(self.owners_given(cgroup, knob, knob.read(cgroup)?))
+    }
+
+    fn owners_given(&self, cgroup: &Cgroup, knob: Knob, current: String) -> String {
         match &self.enforcer {
-            Some(enforcer) => enforcer.owners(cgroup, knob),
-            None => knob.read(cgroup),
+            Some(enforcer) => enforcer.owners_given(cgroup, knob, current),
+            None => current,
         }
     }
 }
@@ -235,13 +239,17 @@ impl Loop {
     /// Returns what failed, by workload, and what could not be lifted.
     fn apply(&mut self, knobs: &Knobs) -> (BTreeMap<String, Health>, Vec<String>) {
         let Some(transient) = &mut self.transient else {
-            for (key, setting) in knobs {
-                if self.plan.0.get(key).is_none_or(|old| old.value != setting.value) {
+            let mut events = Vec::new();
+            for (key @ (_, knob), setting) in knobs {
+                let old = self.plan.0.get(key);
+                if old.is_none_or(|old| old.value != setting.value && !knob.is_restless()) {
                     let event = Event::action(format!("would have {}", setting.action));
-                    self.log.record(event.about(&setting.workload).because(&setting.evidence));
+                    events.push(event.about(&setting.workload).because(&setting.evidence));
                 }
             }
-
+            // One measure can take several knobs.
+            events.dedup();
+            events.into_iter().for_each(|event| self.log.record(event));
             return <_>::default();
         };
         let guarded = if knobs.is_empty() { Ok(()) } else { transient.post_guard() };
