@@ -119,6 +119,7 @@ impl Engine {
     pub(super) fn reconcile_cache(&mut self, culprits: &BTreeSet<String>) {
         let off = self.why_off(FeatureName::Cache, self.config.cache.enabled);
         let (cache, enforcer) = (&mut self.cache, self.enforcer.as_mut());
+        cache.sharing.steps.is_braced = self.report.is_braced;
         let now = cache.start.elapsed();
         let known = cache.mount.take().filter(|(_, until)| now < *until);
         let found = known.map_or_else(|| Mount::find().map(|mount| (mount, now + AUDIT)), Ok);

@@ -209,6 +209,7 @@ impl Engine {
         }
         // Transient measures rest on controllers that the pass below may disable, so they go first.
         let scene = self.scene();
+        self.control.set_outlook(self.outlook);
         self.control.set(&scene);
         self.report = self.control.report();
         self.reconcile_cpu();

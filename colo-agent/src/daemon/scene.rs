@@ -17,6 +17,7 @@ impl Engine {
             (FeatureName::Io, self.config.io.enabled),
             (FeatureName::Eviction, self.config.eviction.enabled),
             (FeatureName::Memory, self.config.memory.enabled),
+            (FeatureName::Forecast, self.config.forecast.enabled),
         ];
         let off = switches
             .into_iter()

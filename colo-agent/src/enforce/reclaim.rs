@@ -15,7 +15,7 @@ const MAX_LOOKS: usize = 100;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Reclaimed {
     pub bytes: u64,
-    /// Whether the kernel found less than was asked for.
+    /// Whether the kernel found next to nothing.
     pub is_short: bool,
 }
 
@@ -35,7 +35,8 @@ impl Enforcer {
                     return Err(error);
                 }
                 let fall = before.zip(memory::charged(cgroup)).map(|(a, b)| a.saturating_sub(b));
-                return Ok(Reclaimed { bytes: done + fall.unwrap_or(0), is_short: true });
+                let bytes = done + fall.unwrap_or(0);
+                return Ok(Reclaimed { bytes, is_short: bytes < chunk / 4 });
             }
             Ok(Reclaimed { bytes: done, is_short: false })
         })

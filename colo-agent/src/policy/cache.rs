@@ -155,7 +155,8 @@ fn group(config: &config::Cache, snapshot: &Snapshot, steps: &Steps, levels: &[L
         now.1 * 100 / WHOLE
     );
     if let Some((taken @ 1.., culprit)) = levels.iter().map(|&level| steps.taken(level)).max() {
-        reason += &format!(": step {taken} of {STEPS} to the floor, for harm done by {culprit}");
+        let cause = if culprit.is_empty() { "a forecast peak" } else { "harm done by " };
+        reason += &format!(": step {taken} of {STEPS} to the floor, for {cause}{culprit}");
     }
     let [base, schemata] = [base, now].map(|shares| schemata(config, snapshot, shares));
     Group { levels: levels.into(), schemata, base, reason }

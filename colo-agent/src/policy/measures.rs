@@ -31,6 +31,8 @@ pub(crate) struct Measures {
     pub thaws: BTreeSet<String>,
     /// Those that are proven to raise some workload's CPI, and so lose cache too.
     pub culprits: BTreeSet<String>,
+    /// Whether a CPU peak is forecast, for which all batch loses some cache.
+    pub is_braced: bool,
     pub needs: Vec<Need>,
 }
 

@@ -1,5 +1,6 @@
 //! Decides what the machine should look like. Pure: no I/O and no clock.
 
+pub(crate) mod ahead;
 pub(crate) mod boost;
 pub(crate) mod cache;
 pub(crate) mod cpu;

@@ -1,6 +1,6 @@
 //! The CPI suite: the real incident policy on seeded series, and on a real PMU where there is one.
 
-use std::{process::Stdio, time::Duration};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use colo_lab::{
@@ -9,13 +9,13 @@ use colo_lab::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::{Bench, Table};
+use super::{Bench, Table, simulation};
 use crate::{guest, host};
 
 const SEEDS: usize = 20;
 const MIN_CAUGHT: f64 = 0.95;
 const MAX_PAUSE: Duration = Duration::from_millis(200);
-/// The policy is private to the agent, so the simulation is one of its unit tests.
+
 const TEST: &str = "policy::incident::tests::series";
 
 #[derive(Serialize, Deserialize)]
@@ -36,21 +36,10 @@ struct Series {
 }
 
 pub fn run(bench: &mut Bench) -> Result<()> {
-    let all = simulate()?;
+    let all: Vec<Series> = simulation::run(TEST, SEEDS)?;
     bench.print(&simulated(&all));
     bench.save("cpi", &all)?;
     on_hardware(bench)
-}
-
-fn simulate() -> Result<Vec<Series>> {
-    let mut cargo = host::cargo();
-    cargo.args(["test", "--workspace", "--lib", "--quiet", TEST, "--", "--nocapture"]);
-    // It prints its figures even when it then fails, and the table shows the miss.
-    let output =
-        cargo.env("COLO_CPI_SEEDS", SEEDS.to_string()).stderr(Stdio::inherit()).output()?;
-    let text = String::from_utf8_lossy(&output.stdout);
-    let json = text.lines().find_map(|line| line.strip_prefix("series: "));
-    Ok(serde_json::from_str(json.with_context(|| format!("{TEST} printed no figures:\n{text}"))?)?)
 }
 
 fn simulated(all: &[Series]) -> Table {

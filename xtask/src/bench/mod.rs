@@ -11,7 +11,9 @@ mod links;
 mod memory;
 pub mod net;
 mod packet;
+mod peak;
 mod sandbox;
+mod simulation;
 mod switch;
 mod table;
 
@@ -45,6 +47,7 @@ const SUITES: &[Suite] = &[
     ("cache", cache::run),
     ("io", io::run),
     ("memory", memory::run),
+    ("peak", peak::run),
 ];
 
 #[derive(clap::Args)]

@@ -42,7 +42,7 @@ impl Memory {
             (self.ladder, self.reclaims) = <_>::default();
             return self.stalls.rest();
         };
-        for path in self.reclaims.collect(tick) {
+        for path in self.reclaims.collect(tick, self.ladder.is_racing()) {
             self.ladder.found_barren(now, &path);
         }
         // With plenty free, whoever waits for memory waits under a limit of its own.

@@ -3,6 +3,7 @@
 //! The engine may wait for a disk, netlink or systemd. This loop waits for none of them: it is told
 //! who is on the node, and all that it does is transient.
 
+mod ahead;
 mod boost;
 mod delay;
 mod eviction;
@@ -31,7 +32,7 @@ use crate::{
     config::Config,
     enforce::{Enforcer, Transient},
     knob::{Knob, Knobs},
-    policy::measures::Measures,
+    policy::{lend::Outlook, measures::Measures},
     report::{
         api::{FeatureName, Health},
         events::{Event, Log},
@@ -94,6 +95,7 @@ impl Tick<'_> {
 enum Message {
     /// The sender is dropped once the scene is in force.
     Scene(Box<Scene>, Sender<()>),
+    Outlook(Option<Box<Outlook>>),
     /// Some task has waited for memory.
     Stall,
     Stop,
@@ -120,6 +122,7 @@ impl Control {
             plan: <_>::default(),
             failed: BTreeMap::new(),
             stuck: Vec::new(),
+            outlook: None,
         };
         let waker = outbox.clone();
         let run = move || state.run(&inbox, waker);
@@ -136,6 +139,11 @@ impl Control {
             }
             self.scene = Some(scene.clone());
         }
+    }
+
+    /// It changes every few seconds, and so is no part of the scene.
+    pub(super) fn set_outlook(&self, outlook: Option<Outlook>) {
+        let _ = self.outbox.send(Message::Outlook(outlook.map(Box::new)));
     }
 
     pub(super) fn report(&self) -> Report {
@@ -158,6 +166,7 @@ impl Control {
 struct Parts {
     delay: delay::Delays,
     incidents: incidents::Incidents,
+    ahead: ahead::Braces,
     memory: memory::Memory,
     eviction: eviction::Evictions,
     boost: boost::Boosts,
@@ -175,6 +184,7 @@ struct Loop {
     failed: BTreeMap<String, Health>,
     /// What could not be lifted.
     stuck: Vec<String>,
+    outlook: Option<Outlook>,
 }
 
 impl Loop {
@@ -183,6 +193,7 @@ impl Loop {
         let mut parts = Parts {
             delay: <_>::default(),
             incidents: <_>::default(),
+            ahead: <_>::default(),
             memory: memory::Memory::new(move || drop(waker.send(Message::Stall))),
             eviction: <_>::default(),
             boost: <_>::default(),
@@ -193,6 +204,10 @@ impl Loop {
             let mut done = None;
             match inbox.recv_timeout(next.saturating_sub(start.elapsed())) {
                 Ok(Message::Scene(new, sender)) => (scene, done) = (Some(new), Some(sender)),
+                Ok(Message::Outlook(outlook)) => {
+                    self.outlook = outlook.map(|it| *it);
+                    continue;
+                }
                 Ok(Message::Stall) => parts.memory.stalls.cue(start.elapsed()),
                 Err(RecvTimeoutError::Timeout) => {}
                 Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => break,
@@ -220,6 +235,7 @@ impl Loop {
         parts.delay.tick(&tick, &mut measures);
         parts.incidents.tick(&mut tick, parts.delay.watch.has_probe(), &mut measures);
         measures.excuse(|path| self.failed.contains_key(path));
+        parts.ahead.tick(&tick, self.outlook, &mut measures);
         parts.memory.tick(&mut tick, &mut measures);
         parts.eviction.tick(&mut tick, &mut measures);
         let mut knobs = measures.knobs(&scene.members, |cgroup, knob| tick.owners(cgroup, knob));
@@ -231,7 +247,7 @@ impl Loop {
             (self.failed, self.stuck) = self.apply(&knobs);
             self.plan = (knobs, now);
         }
-        let report = self.describe(parts, scene, measures.culprits);
+        let report = self.describe(parts, scene, measures);
         *self.report.lock().unwrap_or_else(PoisonError::into_inner) = report;
         next
     }

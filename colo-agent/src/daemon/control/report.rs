@@ -8,6 +8,7 @@ use std::{
 use super::{Loop, Parts, Scene};
 use crate::{
     knob::Knob,
+    policy::measures::Measures,
     report::api::{Feature, Health, State},
     sense::delay::Delays,
 };
@@ -21,6 +22,8 @@ pub(in crate::daemon) struct Report {
     pub io: Option<Health>,
     /// Batch workloads that are proven to raise some workload's CPI.
     pub culprits: BTreeSet<String>,
+    /// Whether a CPU peak is forecast.
+    pub is_braced: bool,
     /// What is being done to each workload, in words.
     pub measures: BTreeMap<String, Vec<String>>,
     pub problems: Vec<String>,
@@ -31,12 +34,7 @@ pub(in crate::daemon) struct Report {
 }
 
 impl Loop {
-    pub(super) fn describe(
-        &self,
-        parts: &Parts,
-        scene: &Scene,
-        culprits: BTreeSet<String>,
-    ) -> Report {
+    pub(super) fn describe(&self, parts: &Parts, scene: &Scene, wishes: Measures) -> Report {
         let (mut measures, mut failures) = (BTreeMap::<_, Vec<_>>::new(), BTreeMap::new());
         for ((_, knob), setting) in &self.plan.0 {
             let path = setting.workload.as_str();
@@ -74,7 +72,8 @@ impl Loop {
             features: features.map(feature).into(),
             memory: Some(with_failures("memory", parts.memory.health())),
             io: Some(with_failures("io", Health::ENFORCED)),
-            culprits,
+            culprits: wishes.culprits,
+            is_braced: wishes.is_braced,
             measures,
             problems: self.stuck.clone(),
             nudges: parts.delay.watch.nudges(),

@@ -17,6 +17,8 @@ const LINGER: Duration = Duration::from_secs(60);
 #[derive(Debug, Default)]
 pub(crate) struct Steps {
     levels: BTreeMap<Level, State>,
+    /// Whether a peak is forecast, for which every level goes halfway.
+    pub is_braced: bool,
 }
 
 #[derive(Debug, Default)]
@@ -65,15 +67,22 @@ impl Steps {
         levels
     }
 
-    /// How many steps the level has taken, and for whom.
+    /// How many steps the level has taken, and for whose harm, unless it is for a peak.
     pub(super) fn taken(&self, level: Level) -> (u64, &str) {
-        self.levels.get(&level).map_or((0, ""), |state| (state.taken, &state.culprit))
+        let own = self.levels.get(&level).map_or((0, ""), |state| (state.taken, &state.culprit));
+        own.max((if self.is_braced { STEPS / 2 } else { 0 }, ""))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_forecast_peak_takes_every_level_halfway() {
+        let taken = |is_braced| Steps { is_braced, ..Steps::default() }.taken(Level::default()).0;
+        assert_eq!([taken(false), taken(true)], [0, STEPS / 2]);
+    }
 
     #[test]
     fn the_pace_is_the_clocks_however_often_it_is_asked() {

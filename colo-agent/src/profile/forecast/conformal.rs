@@ -5,13 +5,13 @@
 
 use std::collections::VecDeque;
 
-/// One burst makes every bound of the hour before it miss, so the account keeps this many in hand.
-const RESERVE: f64 = 12.0;
+/// One burst makes every bound of the hour before it miss, so the account keeps some in hand.
+const RESERVE: f64 = 9.0;
 /// How many misses below or above the reserve change the level by a factor of e.
 const TIGHTENS: f64 = 10.0;
-const LOOSENS: f64 = 30.0;
+const LOOSENS: f64 = 15.0;
 /// The most that the level exceeds the miss rate by.
-const LOOSEST: f64 = 2.0;
+const LOOSEST: f64 = 1.3;
 /// A step earns a little less than its share, so that the rate stays under the promise.
 const EARNS: f64 = 0.97;
 /// What is remembered of a long calm, and of a long run of misses that no bound could have covered.

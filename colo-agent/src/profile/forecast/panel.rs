@@ -8,16 +8,16 @@ use super::{DAY, MEMORY, conformal::Errors, history::Facts};
 const SIMPLE: usize = 2;
 const PREDICTORS: usize = 6;
 /// The margin is partly that of the last days, so that it follows a change of regime.
-const LATELY: usize = 2 * DAY;
-const LATELY_WEIGHT: f64 = 0.2;
-const LATELY_LEVEL: f64 = 2.0;
+const LATELY: usize = 4 * DAY;
+const LATELY_WEIGHT: f64 = 0.6;
+
 /// How many steps a predictor's record covers, and how much a slightly better one counts for.
 const RECORD: f64 = 1.5 * DAY as f64;
-const SHARPNESS: i32 = 10;
+const SHARPNESS: i32 = 25;
 /// Bounds are judged by pinball loss at this multiple of the miss rate.
 const JUDGED_AT: f64 = 3.0;
 /// How strongly a restless spell widens the margin.
-const UNREST: f64 = 0.25;
+const UNREST: f64 = 0.3;
 
 /// A level, and the unit in which its errors are reckoned.
 #[derive(Clone, Copy)]
@@ -91,7 +91,7 @@ impl Panel {
             guesses.into_iter().map(|(level, unit)| Guess { level, unit }).collect();
         let bounds = guesses.iter().zip(&self.predictors).map_while(|(guess, predictor)| {
             let margin = (1.0 - LATELY_WEIGHT) * predictor.errors.quantile(level)?
-                + LATELY_WEIGHT * predictor.lately.quantile(level * LATELY_LEVEL)?;
+                + LATELY_WEIGHT * predictor.lately.quantile(level)?;
             Some(guess.level + guess.unit * margin)
         });
         Opinions { bounds: bounds.collect(), guesses }

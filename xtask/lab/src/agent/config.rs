@@ -68,7 +68,7 @@ fn a_good_reload_applies_and_gives_back_what_it_drops() -> Result<()> {
     colo("reload")?.exits(0, &["the limits for wire are not in use"])?;
 
     write_config(&format!(
-        "{NETWORK}enabled = false\n[cpu]\nenabled = false\n{}",
+        "{NETWORK}enabled = false\n[cpu]\nenabled = false\n[memory]\nenabled = false\n{}",
         other.batch_rule()
     ))?;
     agent.cli("reload")?;

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     agent::{assert_competes, assert_explained, assert_yields, find, start_job, workload},
-    fixture::{Agent, Cgroup, Machine, agent::colo_json, colo},
+    fixture::{Agent, Cgroup, Machine, Undo, agent::colo_json, colo},
     harness::{Flavour, Kernel},
     test,
 };
@@ -28,7 +28,14 @@ fn batch_and_jobs_yield_and_all_is_restored() -> Result<()> {
 
     drop(process);
     agent.stop()?;
-    before.assert_unchanged()
+    before.assert_unchanged()?;
+
+    // The newer kernel has no memory controller for cgroup v1.
+    let _memory = Undo::after(
+        "mkdir /run/memory; mount -t cgroup -o memory cgroup /run/memory",
+        "umount /run/memory; rmdir /run/memory",
+    )?;
+    assert_explained(&find(&colo_json("doctor")?["checks"], "name", "memory")?, "cgroup v1")
 }
 // The test below covers the newer kernel.
 test!(batch_and_jobs_yield_and_all_is_restored, kernels(&[Kernel::V6_1]), flavour(Flavour::Hybrid));
@@ -48,9 +55,7 @@ fn a_unit_keeps_its_rank_across_daemon_reload() -> Result<()> {
     assert_competes(&batch, &online)?;
 
     systemd::start_ranking(&(rule("unit", unit) + &rule("unit", weighted)))?;
-    for feature in ["io", "memory"] {
-        assert_explained(&find(&colo_json("status")?["features"], "name", feature)?, "cgroup v1")?;
-    }
+    assert_explained(&find(&colo_json("status")?["features"], "name", "io")?, "cgroup v1")?;
     while_agent_is_paused(|| {
         daemon_reload()?;
         assert_yields(&batch, &online)?;

@@ -45,7 +45,8 @@ fn a_real_stall_is_traced_to_its_cause_and_a_killed_agent_leaves_nothing_held() 
         "modprobe -r null_blk",
     )?;
     let bed = Bed::new()?;
-    let agent = Agent::start(&bed.config(600))?;
+    // Disk priority would cure the stall before any trial.
+    let agent = Agent::start(&(bed.config(600) + "[io]\nenabled = false\n"))?;
     let cpi = feature(&agent, "cpi")?;
     ensure!(cpi["state"] == "unsupported" && cpi["reason"].to_string().contains("PSI"), "{cpi}");
     colo("doctor")?.exits(0, &["no PMU", "pressure"])?;

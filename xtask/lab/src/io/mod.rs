@@ -65,7 +65,7 @@ impl Disk {
                  echo 4096 > size; echo 2 > irqmode; echo {nanos} > completion_nsec; echo 1 > power
                  echo none > /sys/block/{NAME}/queue/scheduler"
             ),
-            format!("echo 0 > {dir}/power; rmdir {dir}; umount /sys/kernel/config"),
+            format!("echo 0 > {dir}/power; rmdir {dir}; umount /sys/kernel/config; rmmod null_blk"),
         )?;
         Ok(Self { _removal: removal })
     }

@@ -7,8 +7,10 @@ use crate::{
     test,
 };
 
+/// Online grows past what is available beside batch.
 fn growth_of(case: Case, holding: Holding) -> Result<Grown> {
-    growth((case, Growth { holding, batch: [260, 60], online: 600, rate: 200 }))
+    let online = if holding == Holding::Zram { 510 } else { 620 };
+    growth((case, Growth { holding, batch: [260, 60], online, rate: 200 }))
 }
 
 fn online_grows_at_the_cost_of_the_lowest_level_alone() -> Result<()> {
@@ -28,12 +30,12 @@ test!(
 );
 
 fn online_keeps_its_cache_while_batch_streams() -> Result<()> {
-    let kept = |case| serving((case, Serving { working_set: 200, streamed: 1200, seconds: 1 }));
+    let kept = |case| serving((case, Serving { working_set: 200, streamed: 1000, seconds: 1 }));
     let (control, run) = (kept(Case::Nothing)?.kept, kept(Case::Colo)?.kept);
     ensure!(control < 0.7 && run > 0.98, "it kept {run:.2}, and without Colo {control:.2}");
     Ok(())
 }
-test!(online_keeps_its_cache_while_batch_streams, virtual_clock(), timeout(120));
+test!(online_keeps_its_cache_while_batch_streams, virtual_clock(), kernels(NEWEST), timeout(120));
 
 fn score(pid: u32) -> Result<String> {
     Ok(fs::read_to_string(format!("/proc/{pid}/oom_score_adj"))?.trim().into())

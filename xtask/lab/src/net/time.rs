@@ -22,9 +22,10 @@ impl Time {
         Self(SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default())
     }
 
-    /// Far enough ahead to start a few flows first. On the virtual clock, idle time costs nothing.
+    /// Far enough ahead to start a few flows first, beside an agent that is starting.
+    /// On the virtual clock, idle time costs nothing.
     pub fn soon() -> Self {
-        Self::now() + ms(500)
+        Self::now() + ms(800)
     }
 
     pub const fn from_nanos(nanos: u64) -> Self {

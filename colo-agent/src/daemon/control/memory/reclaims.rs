@@ -55,8 +55,8 @@ impl Reclaims {
         }
     }
 
-    /// Returns the workloads that had less to give than was asked, or give it too slowly to count on.
-    pub(super) fn collect(&mut self, tick: &Tick) -> Vec<String> {
+    /// Returns the workloads that had nothing to give, or give it too slowly for a node in haste.
+    pub(super) fn collect(&mut self, tick: &Tick, is_in_haste: bool) -> Vec<String> {
         let is_batch =
             |path: &str| tick.scene.members.get(path).is_some_and(|it| it.level.is_some());
         self.running.retain(|path, _| is_batch(path));
@@ -77,7 +77,8 @@ impl Reclaims {
                 barren.push(reclaim.path);
             }
         }
-        let slow = self.running.iter().filter(|(_, (.., since))| tick.now > *since + SLOW);
+        let slow =
+            self.running.iter().filter(|(_, (.., since))| is_in_haste && tick.now > *since + SLOW);
         barren.extend(slow.map(|(path, _)| path.clone()));
         self.tell(tick);
         barren

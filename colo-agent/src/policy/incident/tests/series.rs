@@ -77,9 +77,9 @@ fn series(seed: u64) -> Series {
 
 #[test]
 fn incidents_are_caught_and_a_healthy_week_evicts_nothing() {
-    let seeds = std::env::var("COLO_CPI_SEEDS").map_or(2, |text| text.parse().unwrap());
+    let seeds = std::env::var("COLO_SEEDS").map_or(2, |text| text.parse().unwrap());
     let all: Vec<_> = (1..=seeds).map(series).collect();
-    println!("\nseries: {}", serde_json::to_string(&all).unwrap());
+    println!("\nfigures: {}", serde_json::to_string(&all).unwrap());
 
     let incidents = all.iter().flat_map(|series| &series.incidents);
     let caught = incidents.filter(|incident| incident.seconds_to_catch.is_some()).count();

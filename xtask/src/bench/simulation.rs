@@ -1,0 +1,19 @@
+//! Runs a simulation of a policy. Policies are private to the agent, so each is one of its unit tests.
+
+use std::process::Stdio;
+
+use anyhow::{Context, Result};
+use serde::de::DeserializeOwned;
+
+use crate::host;
+
+/// Returns the figures of each seed.
+pub fn run<T: DeserializeOwned>(test: &str, seeds: usize) -> Result<Vec<T>> {
+    let mut cargo = host::cargo();
+    cargo.args(["test", "--workspace", "--lib", "--quiet", test, "--", "--nocapture"]);
+    // It prints its figures even when it then fails, and the table shows the miss.
+    let output = cargo.env("COLO_SEEDS", seeds.to_string()).stderr(Stdio::inherit()).output()?;
+    let text = String::from_utf8_lossy(&output.stdout);
+    let json = text.lines().find_map(|line| line.strip_prefix("figures: "));
+    Ok(serde_json::from_str(json.with_context(|| format!("{test} printed no figures:\n{text}"))?)?)
+}
