@@ -26,6 +26,7 @@ mod sense;
 mod store;
 mod systemd;
 mod text;
+mod trace;
 mod workload;
 
 /// Makes a property test repeatable.

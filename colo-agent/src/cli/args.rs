@@ -7,6 +7,7 @@ use clap::{ArgGroup, Parser, Subcommand};
 use colo_common::units::{Bandwidth, Class, Level, Rate};
 
 use super::events::Filter;
+use super::replay;
 use crate::config::{self, cgroup_path, check_interface_name};
 use crate::overrides::Cap;
 use crate::paths;
@@ -100,6 +101,10 @@ pub(super) enum Command {
     /// Show or tune what batch may send, and what each workload may send and receive
     #[command(subcommand)]
     Net(NetCommand),
+
+    /// Run the forecaster over a recorded trace, to see what it would lend; needs no agent
+    #[command(after_help = replay::AFTER_HELP)]
+    Replay(replay::Options),
 
     /// Undo every change that an agent left behind; refuses while one runs
     Restore {

@@ -6,6 +6,7 @@ mod events;
 mod net;
 mod output;
 mod page;
+mod replay;
 mod settings;
 mod views;
 mod when;
@@ -63,6 +64,7 @@ fn execute(args: Args) -> Result<(), Failure> {
         Command::Doctor => return doctor(output),
         Command::Check { file } => return check(&file, output),
         Command::Events(filter) => return events::show(&args.state_dir, &filter, output),
+        Command::Replay(options) => return replay::run(&options, output),
         Command::Restore { transient } => return restore(&args.state_dir, transient, output),
         Command::Run { level, command } => return run(&args.socket, level, &command),
         Command::Status => Request::Status,

@@ -1,6 +1,8 @@
 //! The only place where the CLI writes to its standard streams.
 
-use std::io::{self, BufWriter, ErrorKind, StdoutLock, Write};
+use std::io::{self, BufWriter, ErrorKind, IsTerminal, StdoutLock, Write};
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
@@ -37,6 +39,37 @@ impl Output {
 /// Writes a line to standard error. If that fails there is nowhere left to say so.
 pub(super) fn tell(message: &str) {
     let _ = writeln!(io::stderr(), "colo: {}", plain(message));
+}
+
+/// A line on standard error that rewrites itself, if that is a terminal, and goes when dropped.
+pub(super) struct Progress {
+    /// When it may next be written.
+    due: Option<Mutex<Instant>>,
+}
+
+impl Progress {
+    const CLEAR: &str = "\r\x1b[K";
+
+    pub(super) fn new() -> Self {
+        Self { due: io::stderr().is_terminal().then(|| Mutex::new(Instant::now())) }
+    }
+
+    pub(super) fn show(&self, text: &str) {
+        if let Some(Ok(mut due)) = self.due.as_ref().map(Mutex::lock)
+            && Instant::now() >= *due
+        {
+            *due = Instant::now() + Duration::from_millis(100);
+            let _ = write!(io::stderr(), "{}{}", Self::CLEAR, plain(text));
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        if self.due.is_some() {
+            let _ = write!(io::stderr(), "{}", Self::CLEAR);
+        }
+    }
 }
 
 fn print(text: &str) -> Result<(), Failure> {

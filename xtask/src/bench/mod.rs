@@ -12,6 +12,7 @@ mod memory;
 pub mod net;
 mod packet;
 mod peak;
+mod replay;
 mod sandbox;
 mod simulation;
 mod switch;
@@ -48,6 +49,7 @@ const SUITES: &[Suite] = &[
     ("io", io::run),
     ("memory", memory::run),
     ("peak", peak::run),
+    ("replay", replay::run),
 ];
 
 #[derive(clap::Args)]
@@ -65,6 +67,8 @@ pub struct Args {
     net: net::Options,
     #[command(flatten)]
     cache: cache::Options,
+    #[command(flatten)]
+    replay: replay::Options,
 }
 
 /// The lab, which is built only once a suite wants a guest.
@@ -95,6 +99,7 @@ pub struct Bench {
     kernels_chosen: bool,
     net: net::Options,
     cache: cache::Options,
+    replay: replay::Options,
     missed: usize,
     skipped: Vec<&'static str>,
 }
@@ -142,6 +147,7 @@ pub fn run(args: Args) -> Result<bool> {
         kernels_chosen,
         net: args.net,
         cache: args.cache,
+        replay: args.replay,
         missed: 0,
         skipped: Vec::new(),
     };
