@@ -6,14 +6,14 @@
 use std::collections::VecDeque;
 
 /// One burst makes every bound of the hour before it miss, so the account keeps some in hand.
-const RESERVE: f64 = 9.0;
+const RESERVE: f64 = 11.0;
 /// How many misses below or above the reserve change the level by a factor of e.
 const TIGHTENS: f64 = 10.0;
-const LOOSENS: f64 = 15.0;
+const LOOSENS: f64 = 30.0;
 /// The most that the level exceeds the miss rate by.
 const LOOSEST: f64 = 1.3;
 /// A step earns a little less than its share, so that the rate stays under the promise.
-const EARNS: f64 = 0.97;
+const EARNS: f64 = 0.9;
 /// What is remembered of a long calm, and of a long run of misses that no bound could have covered.
 const MOST_SAVED: f64 = 40.0;
 const MOST_OWED: f64 = 60.0;
@@ -47,7 +47,7 @@ const RESORT: usize = 72;
 /// Errors come in runs, so there are fewer independent ones than there seem to be.
 const RUN: f64 = 2.0;
 /// Past the largest error, each factor of e in the level adds this much of the tail's width.
-const BEYOND: f64 = 0.1;
+const BEYOND: f64 = 0.05;
 /// A quantile is the mean of three, whose ranks are this factor apart.
 const BLUR: f64 = 1.6;
 

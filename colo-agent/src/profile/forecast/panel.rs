@@ -6,7 +6,7 @@ use super::{DAY, MEMORY, conformal::Errors, history::Facts};
 
 /// Those that need no model come first.
 const SIMPLE: usize = 2;
-const PREDICTORS: usize = 6;
+const PREDICTORS: usize = 5;
 /// The margin is partly that of the last days, so that it follows a change of regime.
 const LATELY: usize = 4 * DAY;
 const LATELY_WEIGHT: f64 = 0.6;
@@ -14,10 +14,8 @@ const LATELY_WEIGHT: f64 = 0.6;
 /// How many steps a predictor's record covers, and how much a slightly better one counts for.
 const RECORD: f64 = 1.5 * DAY as f64;
 const SHARPNESS: i32 = 25;
-/// Bounds are judged by pinball loss at this multiple of the miss rate.
-const JUDGED_AT: f64 = 3.0;
 /// How strongly a restless spell widens the margin.
-const UNREST: f64 = 0.3;
+const UNREST: f64 = 0.25;
 
 /// A level, and the unit in which its errors are reckoned.
 #[derive(Clone, Copy)]
@@ -59,7 +57,6 @@ pub(super) struct Panel {
     miss_rate: f64,
     predictors: [Predictor; PREDICTORS],
     unrest: Usual,
-    spread: Usual,
 }
 
 impl Panel {
@@ -69,7 +66,7 @@ impl Panel {
             lately: Errors::new(LATELY, miss_rate),
             loss: 0.0,
         });
-        Self { miss_rate, predictors, unrest: Usual::default(), spread: Usual::default() }
+        Self { miss_rate, predictors, unrest: Usual::default() }
     }
 
     /// `trees` is a middling and a high quantile. `level` is the share of errors to leave uncovered.
@@ -79,12 +76,11 @@ impl Panel {
         let unrest = (facts.unrest + 0.02 * self.unrest.with(facts.unrest) + least).powf(UNREST);
         let mut guesses = vec![(facts.now, 1.0), (facts.simple, unrest)];
         if let Some([low, high]) = trees {
-            let (middle, spread) = (low.midpoint(high), (high - low).max(0.0));
+            let middle = low.midpoint(high);
             guesses.extend([
                 (high, 1.0),
                 (middle, unrest),
                 (middle, facts.simple.max(low) + least),
-                (low, spread + 0.7 * self.spread.with(spread) + least),
             ]);
         }
         let guesses: Vec<_> =
@@ -118,7 +114,8 @@ impl Panel {
             predictor.errors.push(error);
             predictor.lately.push(error);
         }
-        let cost = (self.miss_rate * JUDGED_AT).min(0.5);
+        // Pinball loss, by which the true quantile does best.
+        let cost = self.miss_rate;
         for (predictor, bound) in self.predictors.iter_mut().zip(&opinions.bounds) {
             let loss = ((peak - bound) * (1.0 - cost)).max((bound - peak) * cost);
             predictor.loss += (loss - predictor.loss) / RECORD;

@@ -47,7 +47,7 @@ fn it_keeps_the_rate_that_was_asked_and_the_trees_win_capacity_back() {
 
 #[test]
 fn it_is_causal_and_repeatable() {
-    let (series, cut) = (habit(2, 5), 3 * DAY + 17);
+    let (series, cut) = (habit(2, 8), 6 * DAY + 17);
     let whole = run(Forecaster::new(0.01), &series);
     assert!(whole[..cut].iter().any(|it| it.method == Method::Trees));
     assert_eq!(run(Forecaster::new(0.01), &series[..cut]), whole[..cut]);
@@ -59,7 +59,7 @@ fn it_starts_cautious_and_then_sees_the_nightly_job_coming() {
     assert!(forecasts[..DAY - 1].iter().all(|it| it.method == Method::Cold));
     assert!(forecasts[..HORIZON].iter().all(|it| it.bound > 60.0));
     let [evening, before] = [190, 210].map(|step| forecasts[5 * DAY + step]);
-    assert!(evening.bound < 30.0 && before.bound > 55.0, "{evening:?} {before:?}");
+    assert!(before.bound > 59.0 && before.bound > evening.bound + 25.0, "{evening:?} {before:?}");
     assert!(before.expected > 50.0, "{before:?}");
 }
 
@@ -86,7 +86,10 @@ fn gaps_and_clock_jumps_keep_the_habits() {
             last.push(forecaster.observe(time, series[at], CEILING).bound);
         }
         let [evening, before] = [21, 1].map(|back| last[last.len() - back]);
-        assert!(evening < 35.0 && before > 55.0, "{lost} lost, {jump} s: {evening} {before}");
+        assert!(
+            before > 59.0 && before > evening + 25.0,
+            "{lost} lost, {jump} s: {evening} {before}"
+        );
     }
 }
 

@@ -14,11 +14,17 @@ use crate::{
 };
 
 fn batch_and_jobs_yield_and_all_is_restored() -> Result<()> {
+    // The newer kernel has no memory controller for cgroup v1.
+    let _memory = Undo::after(
+        "mkdir /run/memory; mount -t cgroup -o memory cgroup /run/memory",
+        "umount /run/memory; rmdir /run/memory",
+    )?;
     let (batch, online) = (Cgroup::with_weight("batch", 250)?, Cgroup::with_weight("online", 100)?);
     let before = Machine::snapshot()?;
     assert_competes(&batch, &online)?;
 
     let agent = Agent::start(&batch.batch_rule())?;
+    assert_explained(&find(&colo_json("status")?["features"], "name", "memory")?, "cgroup v1")?;
     let status = workload(&batch)?;
     ensure!(status["cpu"]["state"] == "enforced", "{status}");
     assert_yields(&batch, &online)?;
@@ -28,14 +34,7 @@ fn batch_and_jobs_yield_and_all_is_restored() -> Result<()> {
 
     drop(process);
     agent.stop()?;
-    before.assert_unchanged()?;
-
-    // The newer kernel has no memory controller for cgroup v1.
-    let _memory = Undo::after(
-        "mkdir /run/memory; mount -t cgroup -o memory cgroup /run/memory",
-        "umount /run/memory; rmdir /run/memory",
-    )?;
-    assert_explained(&find(&colo_json("doctor")?["checks"], "name", "memory")?, "cgroup v1")
+    before.assert_unchanged()
 }
 // The test below covers the newer kernel.
 test!(batch_and_jobs_yield_and_all_is_restored, kernels(&[Kernel::V6_1]), flavour(Flavour::Hybrid));
