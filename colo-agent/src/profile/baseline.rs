@@ -63,6 +63,11 @@ impl Baseline {
         signal.presumed().map(|mean| Line { mean, reach: signal.margin(mean) })
     }
 
+    /// The line so far and how long it has learnt, once there is any to show.
+    pub(crate) fn progress(&self, signal: Signal) -> Option<(Line, Duration)> {
+        self.has_learnt(Duration::ZERO).then(|| (self.so_far(signal), self.learnt))
+    }
+
     pub(crate) fn has_learnt(&self, time: Duration) -> bool {
         self.learnt >= time && self.samples >= MIN_SAMPLES
     }
@@ -96,13 +101,49 @@ impl Baseline {
     }
 }
 
-/// By application, which is the workload's path.
+/// The baselines of one workload, or of one application.
+pub(crate) type Lines = BTreeMap<Signal, Baseline>;
+
+/// Takes from `others` each baseline that has learnt for longer.
+pub(crate) fn keep_longer(lines: &mut Lines, others: Lines) {
+    // JSON has no other numbers, so one of them would spoil the whole stored history.
+    let is_sound = |it: &Baseline| it.mean.is_finite() && (0.0..f64::MAX).contains(&it.variance);
+    for (signal, other) in others.into_iter().filter(|(_, other)| is_sound(other)) {
+        if lines.get(&signal).is_none_or(|own| own.learnt < other.learnt) {
+            lines.insert(signal, other);
+        }
+    }
+}
+
+/// What the control loop and the profiler leave for each other, by workload.
+#[derive(Debug, Default)]
+pub(crate) struct Exchange {
+    /// Its application's, for a workload that is new.
+    pub stored: BTreeMap<String, Lines>,
+    pub learnt: BTreeMap<String, Lines>,
+}
+
+/// By workload. Instances of one application may differ, so each goes its own way from the stored one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Baselines(BTreeMap<String, BTreeMap<Signal, Baseline>>);
+pub(crate) struct Baselines(BTreeMap<String, Lines>);
 
 impl Baselines {
     pub(crate) fn of(&mut self, source: &Source) -> &mut Baseline {
         self.0.entry(source.workload.clone()).or_default().entry(source.signal).or_default()
+    }
+
+    /// Takes what was stored, and leaves what is known of `workloads`.
+    pub(crate) fn exchange<'a>(
+        &mut self,
+        exchange: &mut Exchange,
+        workloads: impl Iterator<Item = &'a String>,
+    ) {
+        for (path, stored) in std::mem::take(&mut exchange.stored) {
+            keep_longer(self.0.entry(path).or_default(), stored);
+        }
+        exchange
+            .learnt
+            .extend(workloads.filter_map(|it| Some((it.clone(), self.0.get(it)?.clone()))));
     }
 
     /// An application that has stopped may start again, so it is kept while there is room.
@@ -161,6 +202,19 @@ mod tests {
         assert_eq!(all.0.len(), 1);
         let text = serde_json::to_string(&all).unwrap();
         assert_eq!(serde_json::from_str::<Baselines>(&text).unwrap(), all);
+    }
+
+    #[test]
+    fn a_new_workload_starts_from_the_stored_line_unless_it_knows_better() {
+        let source = |workload: &str| Source { workload: workload.into(), signal: Signal::Cpi };
+        let (mut all, paths) = (Baselines::default(), ["new", "old"].map(String::from));
+        *all.of(&source("new")) = taught([9.0]);
+        *all.of(&source("old")) = taught([3.0; 90]);
+        let stored = paths.clone().map(|path| (path, [(Signal::Cpi, taught([2.0; 60]))].into()));
+        let mut exchange = Exchange { stored: stored.into(), ..Exchange::default() };
+        all.exchange(&mut exchange, paths.iter());
+        assert_eq!(paths.map(|path| line(&exchange.learnt[&path][&Signal::Cpi]).mean), [2.0, 3.0]);
+        assert!(exchange.stored.is_empty());
     }
 
     proptest! {

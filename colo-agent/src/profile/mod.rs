@@ -2,4 +2,7 @@
 
 pub(crate) mod baseline;
 pub(crate) mod forecast;
+pub(crate) mod history;
+pub(crate) mod intensity;
 pub(crate) mod signal;
+pub(crate) mod usage;

@@ -1,0 +1,77 @@
+//! How hard an application uses each resource: its mean use over a fixed reference amount.
+//!
+//! The references are what comes with one core of a common server: 64 cores, 256 GiB, 3.2 GB/s of
+//! disk and 25 Gbit/s. They are the same on every node, so coefficients compare across nodes.
+
+use serde::{Deserialize, Serialize};
+
+use super::usage::{Each, Resource};
+
+const REFERENCE: Each<f64> =
+    Each { cpu: 1.0, memory: (4_u64 << 30) as f64, disk: 50e6, network: 400e6 };
+/// With no coefficient this large, it is idle.
+const IDLE: f64 = 0.01;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Kind {
+    Cpu,
+    Memory,
+    Disk,
+    Network,
+    Idle,
+}
+
+/// `None` where the use is unknown.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Intensity(pub Each<Option<f64>>);
+
+impl Intensity {
+    pub(crate) fn of(mean: Each<Option<f64>>) -> Self {
+        Self(Each::from_fn(|resource| Some(mean[resource]? / REFERENCE[resource])))
+    }
+
+    /// Among the resources that are known, if any is.
+    pub(crate) fn dominant(&self) -> Option<Kind> {
+        Some(match self.largest()? {
+            (_, ..IDLE) => Kind::Idle,
+            (Resource::Cpu, _) => Kind::Cpu,
+            (Resource::Memory, _) => Kind::Memory,
+            (Resource::Disk, _) => Kind::Disk,
+            (Resource::Network, _) => Kind::Network,
+        })
+    }
+
+    /// What applications are ranked by.
+    pub(crate) fn size(&self) -> f64 {
+        self.largest().map_or(0.0, |(_, coefficient)| coefficient)
+    }
+
+    fn largest(&self) -> Option<(Resource, f64)> {
+        let known = Resource::ALL.into_iter().filter_map(|it| Some((it, self.0[it]?)));
+        known.max_by(|a, b| a.1.total_cmp(&b.1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_largest_known_coefficient_is_dominant() {
+        let of = |mean: [Option<f64>; 4]| Intensity::of(Each::from_fn(|it| mean[it as usize]));
+        let cases = [
+            ([2.0, 1e9, 1e6, 1e6], Kind::Cpu),
+            ([0.5, 8e9, 1e6, 1e6], Kind::Memory),
+            ([0.5, 1e9, 80e6, 1e6], Kind::Disk),
+            ([0.5, 1e9, 1e6, 1e9], Kind::Network),
+            ([0.001, 1e7, 0.0, 1e3], Kind::Idle),
+        ];
+        for (mean, kind) in cases {
+            assert_eq!(of(mean.map(Some)).dominant(), Some(kind));
+        }
+        let partial = of([None, None, Some(25e6), None]);
+        assert_eq!((partial.0.cpu, partial.0.disk, partial.size()), (None, Some(0.5), 0.5));
+        assert_eq!(of([None; 4]).dominant(), None);
+    }
+}
