@@ -61,6 +61,12 @@ pub(super) enum Command {
     /// Show what the agent enforces, and on which workloads
     Status,
 
+    /// Show what the node and each application use, the forecast, and what can be lent
+    Profile {
+        /// An application, or a workload's cgroup, unit or container [default: all]
+        application: Option<String>,
+    },
+
     /// Show what was done and why, and who changed what, oldest first; needs no agent
     Events(Filter),
 

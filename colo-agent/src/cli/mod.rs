@@ -6,6 +6,7 @@ mod events;
 mod net;
 mod output;
 mod page;
+mod profile;
 mod replay;
 mod settings;
 mod views;
@@ -67,6 +68,7 @@ fn execute(args: Args) -> Result<(), Failure> {
         Command::Replay(options) => return replay::run(&options, output),
         Command::Restore { transient } => return restore(&args.state_dir, transient, output),
         Command::Run { level, command } => return run(&args.socket, level, &command),
+        Command::Profile { application } => return profile(&args.socket, application, output),
         Command::Status => Request::Status,
         Command::Off { feature } => Request::Off { feature },
         Command::On { feature } => Request::On { feature },
@@ -109,9 +111,18 @@ fn present(response: Response, output: Output) -> Result<(), Failure> {
     match response {
         Response::Status(status) => output.report(&status, views::status),
         Response::Net(report) => output.report(&report, net::view),
+        Response::Profiles(report) => output.report(&*report, profile::all),
         Response::Done { notes } => output.done(&notes),
         Response::Invalid { message } => Err(Failure::invalid(message)),
         Response::Failed { message } => Err(Failure::failed(message)),
+    }
+}
+
+fn profile(socket: &Path, application: Option<String>, output: Output) -> Result<(), Failure> {
+    let is_of_one = application.is_some();
+    match client::call(socket, &Request::Profile { application })? {
+        Response::Profiles(report) if is_of_one => output.report(&*report, profile::one),
+        other => present(other, output),
     }
 }
 
@@ -142,8 +153,9 @@ fn restore(state_dir: &Path, transient: bool, output: Output) -> Result<(), Fail
 fn run(socket: &Path, level: Level, command: &[OsString]) -> Result<(), Failure> {
     let (program, arguments) =
         command.split_first().ok_or_else(|| Failure::invalid("name a command to run"))?;
+    let request = Request::Run { level, program: Some(crate::workload::program_of(command)) };
     // Standard output belongs to the command, with or without --json.
-    present(client::call(socket, &Request::Run { level })?, Output { json: false })?;
+    present(client::call(socket, &request)?, Output { json: false })?;
 
     let error = process::Command::new(program).args(arguments).exec();
     let (code, fix) = match error.kind() {

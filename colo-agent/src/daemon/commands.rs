@@ -15,7 +15,7 @@ use crate::{
     report::{
         api::{FeatureName, Mode, Request, Response, State, Status, WorkloadStatus},
         events::Event,
-        server::Caller,
+        server::{Call, Caller},
     },
     text::plain,
 };
@@ -41,14 +41,15 @@ impl From<anyhow::Error> for Refusal {
 }
 
 impl Engine {
-    pub(super) fn handle(&mut self, request: Request, caller: Caller) -> Response {
+    pub(super) fn handle(&mut self, Call { request, caller, reply }: Call) {
         let outcome = match request {
-            Request::Status => return Response::Status(self.status()),
-            Request::NetShow => return Response::Net(self.net_report()),
+            Request::Status => return drop(reply.send(Response::Status(self.status()))),
+            Request::NetShow => return drop(reply.send(Response::Net(self.net_report()))),
+            Request::Profile { application } => return self.profiler.query(application, reply),
             Request::Off { feature } => self.turn_off(feature, caller),
             Request::On { feature } => self.turn_on(feature, caller),
             Request::Reload => self.reload(Some(caller)),
-            Request::Run { level } => self.start_job(level, caller),
+            Request::Run { level, program } => self.start_job(level, program.as_deref(), caller),
             Request::ClassSet { cgroup, class, level } => {
                 self.set_class(&cgroup, class, level, caller)
             }
@@ -60,11 +61,12 @@ impl Engine {
             Request::NetLimit { workload, caps } => self.set_caps(&workload, caps, caller),
             Request::NetLimitReset { workload } => self.reset_caps(&workload, caller),
         };
-        match outcome {
+        self.log.flush();
+        drop(reply.send(match outcome {
             Ok(notes) => Response::Done { notes },
             Err(Refusal::Invalid(message)) => Response::Invalid { message },
             Err(Refusal::Failed(error)) => Response::Failed { message: format!("{error:#}") },
-        }
+        }));
     }
 
     fn status(&self) -> Status {
@@ -124,7 +126,7 @@ impl Engine {
         Ok(Vec::new())
     }
 
-    fn start_job(&mut self, level: Level, caller: Caller) -> Outcome {
+    fn start_job(&mut self, level: Level, program: Option<&str>, caller: Caller) -> Outcome {
         let Some(enforcer) = &mut self.enforcer else {
             return Ok(vec![
                 "the agent is in a dry run, so the command runs as it would without Colo".into(),
@@ -135,7 +137,7 @@ impl Engine {
                 "the agent cannot see this process: run `colo run` in its pid namespace"
             )
         })?;
-        let path = enforcer.start_job(&self.hierarchies, pid, level)?;
+        let path = enforcer.start_job(&self.hierarchies, pid, level, program)?;
         self.log.record(
             Event::command(format!("colo run --level {level}")).about(&path).by(Some(caller)),
         );

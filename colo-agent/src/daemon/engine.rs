@@ -2,7 +2,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::mpsc::{Receiver, RecvTimeoutError},
+    sync::{
+        Arc,
+        mpsc::{Receiver, RecvTimeoutError},
+    },
     time::{Duration, Instant},
 };
 
@@ -14,6 +17,7 @@ use super::{
     Options,
     control::{Control, Report},
     network::Network,
+    profiler::Profiler,
     wake::Wake,
 };
 use crate::{
@@ -24,7 +28,7 @@ use crate::{
     overrides::Overrides,
     paths::{self, BATCH_SLICE},
     report::{
-        api::{Feature, FeatureName, Health, Request, State},
+        api::{Feature, FeatureName, Health, State},
         events::{Event, Log},
     },
     sense::links::Change,
@@ -61,7 +65,7 @@ pub(super) struct Engine {
 
     pub hierarchies: Hierarchies,
     pub tree: Tree,
-    containers: Containers,
+    pub containers: Containers,
     vitals: (Instant, Vitals),
     pub inventory: Inventory,
     last_job: Option<Instant>,
@@ -75,6 +79,7 @@ pub(super) struct Engine {
     pub memory: super::memory::Memory,
     /// `None` while there is no forecast.
     pub outlook: Option<crate::policy::lend::Outlook>,
+    pub profiler: Profiler,
     pub control: Control,
     /// The control loop's, as of the last pass.
     pub report: Report,
@@ -99,9 +104,11 @@ impl Engine {
         let enforcer =
             (!options.dry_run).then(|| Enforcer::open(lock, &options.state_dir, log.clone()));
         let hierarchies = Hierarchies::find()?;
+        let baselines = Arc::default();
         Ok(Self {
             enforcer: enforcer.transpose()?,
-            control: Control::start(options.dry_run, &log)?,
+            control: Control::start(options.dry_run, &log, Arc::clone(&baselines))?,
+            profiler: Profiler::start(&options, &hierarchies, baselines, &log)?,
             report: Report::default(),
             cache: <_>::default(),
             outlook: None,
@@ -145,14 +152,7 @@ impl Engine {
                 match inbox.recv_timeout(due - now) {
                     Ok(Wake::Cgroups) => stale.cgroups = true,
                     Ok(Wake::Network(change)) => stale.network = stale.network.max(Some(change)),
-                    Ok(Wake::Call(call)) => {
-                        let is_query = matches!(call.request, Request::Status | Request::NetShow);
-                        let response = self.handle(call.request, call.caller);
-                        if !is_query {
-                            self.log.flush();
-                        }
-                        drop(call.reply.send(response));
-                    }
+                    Ok(Wake::Call(call)) => self.handle(call),
                     Ok(Wake::Reload) => drop(self.reload(None)),
                     Ok(Wake::Stop) | Err(RecvTimeoutError::Disconnected) => return self.stop(),
                     Err(RecvTimeoutError::Timeout) => {}
@@ -183,6 +183,10 @@ impl Engine {
         let undo = if keep { Enforcer::undo_transient } else { Enforcer::undo_all };
         let mut problems = self.control.stop();
         problems.extend(self.enforcer.as_mut().map(undo).unwrap_or_default());
+        if !self.profiler.stop() {
+            self.log
+                .record(Event::warning("the latest profiles are not saved: the disk is too slow"));
+        }
         let how = if keep { ", leaving protection in force" } else { "" };
         self.log.record(Event::state(format!("colo-agent stopped{how}")));
         ensure!(
@@ -207,6 +211,7 @@ impl Engine {
         if let Some(enforcer) = &mut self.enforcer {
             enforcer.reap_jobs(self.armed);
         }
+        self.reconcile_profiles(stale.cgroups);
         // Transient measures rest on controllers that the pass below may disable, so they go first.
         let scene = self.scene();
         self.control.set_outlook(self.outlook);
@@ -233,10 +238,13 @@ impl Engine {
     fn discover(&mut self) -> bool {
         self.tree.forget_removed();
         let mut found = self.classify(None);
-        self.containers.refresh(&found.containers);
-        if self.config.workloads.iter().any(|rule| rule.selector.needs_containers())
-            && self.containers.await_first(&found.containers)
-        {
+        let has_rules = self.config.workloads.iter().any(|rule| rule.selector.needs_containers());
+        if has_rules || !self.config.forecast.enabled {
+            self.containers.refresh(&found.containers);
+        } else {
+            self.containers.learn_names(found.workloads.iter().map(|it| it.path.as_str()));
+        }
+        if has_rules && self.containers.await_first(&found.containers) {
             found = self.classify(None);
         }
         let known: BTreeSet<_> = self.inventory.batch().map(|(w, _)| (&w.path, w.id)).collect();
@@ -288,6 +296,7 @@ impl Engine {
             ("cache", self.cache.health()),
             ("io", self.report.io.iter().cloned().fold(self.io.health(), Health::or_worse)),
             ("memory", self.memory.health(self.report.memory.as_ref())),
+            ("forecast", self.profiler.health()),
         ];
         let own = own.map(|(name, health)| Feature { name: name.into(), health });
         let all = own.into_iter().chain(self.report.features.clone());
@@ -317,7 +326,11 @@ impl Engine {
             .chain(&self.inventory.warnings)
             .chain(&self.io.plan.warnings)
             .chain(&self.network.warnings);
-        all.cloned().chain(self.slice_warning()).chain(self.not_undone()).collect()
+        all.cloned()
+            .chain(self.profiler.warnings())
+            .chain(self.slice_warning())
+            .chain(self.not_undone())
+            .collect()
     }
 
     pub(super) fn not_undone(&self) -> impl Iterator<Item = String> {

@@ -9,6 +9,7 @@ mod io;
 mod limits;
 mod memory;
 mod network;
+mod profiler;
 mod scene;
 mod wake;
 

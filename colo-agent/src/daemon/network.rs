@@ -26,6 +26,7 @@ use crate::{
     sense::{
         links::{self, Change, DefaultRoutes, Hardware, Links},
         traffic::{Meter, Subject},
+        usage::Paced,
     },
 };
 
@@ -140,6 +141,7 @@ impl Engine {
 
     pub(super) fn sample_traffic(&mut self) {
         let totals = self.enforcer.as_mut().map(Enforcer::traffic).unwrap_or_default();
+        self.profiler.set_traffic(Paced::of(&totals, Instant::now()));
         self.network.meter.sample(Instant::now(), totals);
     }
 

@@ -27,11 +27,13 @@ impl Enforcer {
         hierarchies: &Hierarchies,
         pid: i32,
         level: Level,
+        program: Option<&str>,
     ) -> Result<String> {
         // The pid alone could name a job whose children outlived it.
         let process = Process::new(pid).context("cannot find the calling process")?;
         let started = process.stat().context("cannot find the calling process")?.starttime;
-        let path = format!("{BATCH_SLICE}/{}", job_name(level, &format!("{pid}-{started}")));
+        let path =
+            format!("{BATCH_SLICE}/{}", job_name(level, &format!("{pid}-{started}"), program));
 
         if let Some(manager) = Manager::connect() {
             manager.start_scope(cgroup::name(&path), BATCH_SLICE, pid.cast_unsigned())?;

@@ -5,6 +5,7 @@
 //! is a pass with an empty plan.
 
 mod aside;
+mod background;
 mod controllers;
 mod cpu;
 mod datapath;
@@ -35,6 +36,7 @@ use anyhow::Result;
 
 pub(crate) use self::{
     aside::Aside,
+    background::Background,
     errand::Errand,
     evict::probe_eviction,
     network::probe_network,

@@ -30,6 +30,8 @@ pub(super) struct Policy {
 
 impl Policy {
     pub(super) const LOWEST_REAL_TIME: Self = Self { policy: libc::SCHED_FIFO, priority: 1 };
+    pub(super) const NORMAL: Self = Self { policy: libc::SCHED_OTHER, priority: 0 };
+    pub(super) const IDLE: Self = Self { policy: libc::SCHED_IDLE, priority: 0 };
 
     /// `None` if the thread is gone. libc's wrappers are stubs under musl.
     fn of(thread: i32) -> Option<Self> {

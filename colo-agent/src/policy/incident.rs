@@ -60,7 +60,7 @@ pub(crate) trait Witness {
 
 #[derive(Default)]
 pub(crate) struct Incidents {
-    baselines: Baselines,
+    pub baselines: Baselines,
     watches: BTreeMap<Source, Watch>,
     holds: BTreeMap<Source, Hold>,
     trial: Option<Trial>,

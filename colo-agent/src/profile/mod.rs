@@ -1,5 +1,6 @@
 //! What history says of each application. Pure: no I/O and no clock.
 
+pub(crate) mod application;
 pub(crate) mod baseline;
 pub(crate) mod forecast;
 pub(crate) mod history;

@@ -17,10 +17,16 @@ use crate::{config::Limits, overrides::Caps};
 pub(crate) enum Request {
     Status,
     NetShow,
+    /// With no application, of all of them.
+    Profile {
+        application: Option<String>,
+    },
     Reload,
     /// Moves the calling process into a new batch cgroup.
     Run {
         level: Level,
+        /// What its profile is to be known by.
+        program: Option<String>,
     },
     ClassSet {
         cgroup: String,
@@ -79,7 +85,7 @@ impl std::fmt::Display for FeatureName {
 
 impl Request {
     pub(crate) fn is_read_only(&self) -> bool {
-        matches!(self, Self::Status | Self::NetShow)
+        matches!(self, Self::Status | Self::NetShow | Self::Profile { .. })
     }
 }
 
@@ -88,6 +94,7 @@ impl Request {
 pub(crate) enum Response {
     Status(Status),
     Net(NetReport),
+    Profiles(Box<super::profile::Profiles>),
     /// The change is in force, but for whatever `notes` say.
     Done {
         notes: Vec<String>,

@@ -3,4 +3,5 @@
 pub(crate) mod api;
 pub(crate) mod client;
 pub(crate) mod events;
+pub(crate) mod profile;
 pub(crate) mod server;

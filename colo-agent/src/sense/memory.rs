@@ -112,11 +112,13 @@ pub(crate) fn limits_met(cgroup: &Cgroup) -> u64 {
 /// The anonymous and shared memory of a cgroup's processes. What a process took before it came into
 /// the cgroup, or before the controller did, is charged elsewhere and shows only here.
 pub(crate) fn resident(cgroup: &Cgroup) -> u64 {
-    let of = |pid| {
-        let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-        Some(kilobytes(&status, "RssAnon:")? + kilobytes(&status, "RssShmem:")?)
-    };
-    cgroup.processes().into_iter().take(MAX_PROCESSES).filter_map(of).sum()
+    cgroup.processes().into_iter().take(MAX_PROCESSES).filter_map(of_process).sum()
+}
+
+/// One process's part in [`resident`].
+pub(super) fn of_process(pid: i32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    Some(kilobytes(&status, "RssAnon:")? + kilobytes(&status, "RssShmem:")?)
 }
 
 /// `root` is that of cgroup v2.

@@ -14,3 +14,4 @@ pub(crate) mod quota;
 pub(crate) mod resctrl;
 pub(crate) mod tc;
 pub(crate) mod traffic;
+pub(crate) mod usage;

@@ -15,7 +15,7 @@ use colo_common::{
 use super::{
     Inventory, Source, Vitals, Workload,
     containers::{Catalog, Runtime},
-    job_level,
+    jobs::job_level,
 };
 use crate::{
     cgroup,

@@ -18,7 +18,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::config::Container;
+use crate::{cgroup, config::Container};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a new agent waits for its first answers.
@@ -55,6 +55,12 @@ impl Runtime {
         }
     }
 
+    /// Under live-restore, containers outlast a dockerd that the operator stopped, and a mere
+    /// look for names must not start it again.
+    fn was_stopped(self, run: &Path) -> bool {
+        self == Self::Docker && !run.join("docker.pid").exists()
+    }
+
     fn fix(self) -> &'static str {
         match self {
             Self::Docker => "check that `docker ps` works through that socket",
@@ -82,6 +88,12 @@ impl Catalog {
         self.0.get(&runtime)?.containers.get(id)
     }
 
+    /// The name of the container whose own cgroup is at `path`.
+    pub(crate) fn name_of(&self, path: &str) -> Option<&str> {
+        let (runtime, id) = Runtime::of_cgroup(cgroup::name(path))?;
+        Some(&self.get(runtime, id)?.name)
+    }
+
     pub(super) fn problem(&self, runtime: Runtime) -> Option<String> {
         self.0.get(&runtime)?.problem.clone()
     }
@@ -100,6 +112,7 @@ pub(crate) struct Containers {
     catalog: Shared,
     workers: Vec<(Runtime, Sender<BTreeSet<String>>)>,
     has_waited: bool,
+    run: PathBuf,
 }
 
 impl Containers {
@@ -120,7 +133,7 @@ impl Containers {
                 .spawn(move || worker.run(&inbox, on_change))?;
             workers.push((runtime, sender));
         }
-        Ok(Self { catalog, workers, has_waited: false })
+        Ok(Self { catalog, workers, has_waited: false, run: run.into() })
     }
 
     /// Tells the workers what the latest walk saw. Never blocks.
@@ -128,6 +141,19 @@ impl Containers {
         for (runtime, worker) in &self.workers {
             let _ = worker.send(running.get(runtime).cloned().unwrap_or_default());
         }
+    }
+
+    /// In place of [`Self::refresh`] where only profiles want names. A runtime is asked only until it
+    /// has named each container, and Docker only while it runs.
+    pub(crate) fn learn_names<'a>(&self, paths: impl Iterator<Item = &'a str>) {
+        let (catalog, mut unnamed) = (self.current(), Running::new());
+        let paths = paths.filter(|path| !path.contains("kubepods"));
+        for (runtime, id) in paths.filter_map(|path| Runtime::of_cgroup(cgroup::name(path))) {
+            if catalog.get(runtime, id).is_none() && !runtime.was_stopped(&self.run) {
+                unnamed.entry(runtime).or_default().insert(id.into());
+            }
+        }
+        self.refresh(&unnamed);
     }
 
     /// On its first call only, gives the runtimes a moment to answer, so that a new agent does not
@@ -171,7 +197,9 @@ impl Worker {
             // A container that is listed already may have been renamed before it was started.
             let is_new = !latest.is_subset(&running);
             running = latest;
-            if running.is_empty() || (!is_new && self.was_stopped() && self.knows(&running)) {
+            if running.is_empty()
+                || (!is_new && self.runtime.was_stopped(&self.run) && self.knows(&running))
+            {
                 pause = PERIOD;
             } else if is_new || asked_at.elapsed() >= pause {
                 if self.ask() {
@@ -185,12 +213,6 @@ impl Worker {
                 };
             }
         }
-    }
-
-    /// Under live-restore, containers outlast a dockerd that the operator stopped, and a mere
-    /// look for renames must not start it again.
-    fn was_stopped(&self) -> bool {
-        self.runtime == Runtime::Docker && !self.run.join("docker.pid").exists()
     }
 
     fn knows(&self, ids: &BTreeSet<String>) -> bool {

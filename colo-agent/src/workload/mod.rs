@@ -3,6 +3,7 @@
 mod changes;
 mod classify;
 mod containers;
+mod jobs;
 mod members;
 mod tree;
 mod vital;
@@ -12,6 +13,7 @@ use colo_common::units::{Class, Level};
 pub(crate) use self::{
     classify::{Rules, classify},
     containers::Containers,
+    jobs::{job_name, job_program, program_of},
     members::{Member, Members},
     tree::{Tree, Watcher},
     vital::Vitals,
@@ -75,15 +77,4 @@ impl Inventory {
     pub(crate) fn batch(&self) -> impl Iterator<Item = (&Workload, Level)> {
         self.workloads.iter().filter_map(|workload| Some((workload, workload.level?)))
     }
-}
-
-const JOB_PREFIX: &str = "colo-run-level";
-
-/// The name of a `colo run` job's cgroup. It holds the level, so a new agent needs no record of it.
-pub(crate) fn job_name(level: Level, unique: &str) -> String {
-    format!("{JOB_PREFIX}{level}-{unique}.scope")
-}
-
-pub(crate) fn job_level(name: &str) -> Option<Level> {
-    name.strip_prefix(JOB_PREFIX)?.split_once('-')?.0.parse().ok()
 }

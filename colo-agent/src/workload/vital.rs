@@ -53,7 +53,9 @@ impl Vitals {
                 })
                 .map(move |group| (group.pathname.trim_start_matches('/').to_owned(), name.clone()))
                 // A job may bring an sshd of its own, as MPI does.
-                .filter(|(path, _)| !path.split('/').any(|name| super::job_level(name).is_some()))
+                .filter(|(path, _)| {
+                    !path.split('/').any(|name| super::jobs::job_level(name).is_some())
+                })
         });
         Self(cgroups.collect())
     }

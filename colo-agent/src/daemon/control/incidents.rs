@@ -5,6 +5,7 @@ mod witness;
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::{Arc, Mutex},
     time::Duration,
 };
 
@@ -19,7 +20,10 @@ use crate::{
         incident::{self, Settings},
         measures::Measures,
     },
-    profile::signal::{Signal, Source},
+    profile::{
+        baseline::Exchange,
+        signal::{Signal, Source},
+    },
     report::api::{FeatureName, Health, State},
     sense::{
         perf::{Orders, Survey},
@@ -29,6 +33,8 @@ use crate::{
 
 /// How often the lists of whom to sample are renewed.
 const ROLL_CALL: Duration = Duration::from_secs(1);
+/// How often the profiler is given the baselines to store.
+const EXCHANGE: Duration = Duration::from_secs(5);
 
 /// What exists only while the feature is on.
 struct Senses {
@@ -58,9 +64,15 @@ pub(super) struct Incidents {
     senses: Option<Senses>,
     off: Option<Health>,
     hybrid: bool,
+    baselines: Arc<Mutex<Exchange>>,
+    next_exchange: Duration,
 }
 
 impl Incidents {
+    pub(super) fn new(baselines: Arc<Mutex<Exchange>>) -> Self {
+        Self { baselines, ..Self::default() }
+    }
+
     /// With the probe, waiting for a CPU is answered by what the probe saw, and needs no trial.
     pub(super) fn tick(&mut self, tick: &mut Tick, has_probe: bool, measures: &mut Measures) {
         let (now, scene) = (tick.now, tick.scene);
@@ -94,6 +106,14 @@ impl Incidents {
         if now >= senses.next_roll_call || tick.is_new_scene || is_new_trial {
             senses.next_roll_call = now + ROLL_CALL;
             roll_call(&mut self.policy, senses, tick, has_probe);
+            // If the profiler has the lock, the next roll call will do.
+            if let Ok(mut exchange) = self.baselines.try_lock()
+                && (now >= self.next_exchange || !exchange.stored.is_empty())
+            {
+                self.next_exchange = now + EXCHANGE;
+                let online = scene.members.online().map(|member| &member.path);
+                self.policy.baselines.exchange(&mut exchange, online);
+            }
         }
         self.policy.state(&settings, measures);
         tick.next = self.policy.due().map_or(tick.next, |due| due.min(tick.next));

@@ -33,6 +33,7 @@ use crate::{
     enforce::{Enforcer, Transient},
     knob::{Knob, Knobs},
     policy::{lend::Outlook, measures::Measures},
+    profile::baseline::Exchange,
     report::{
         api::{FeatureName, Health},
         events::{Event, Log},
@@ -111,7 +112,7 @@ pub(super) struct Control {
 }
 
 impl Control {
-    pub(super) fn start(dry_run: bool, log: &Log) -> Result<Self> {
+    pub(super) fn start(dry_run: bool, log: &Log, baselines: Arc<Mutex<Exchange>>) -> Result<Self> {
         let (log, echo) = log.detached()?;
         let (outbox, inbox) = mpsc::channel();
         let report = Arc::default();
@@ -125,7 +126,7 @@ impl Control {
             outlook: None,
         };
         let waker = outbox.clone();
-        let run = move || state.run(&inbox, waker);
+        let run = move || state.run(&inbox, waker, baselines);
         let thread = thread::Builder::new().name("control".into()).spawn(run)?;
         Ok(Self { outbox, report, scene: None, thread, echo })
     }
@@ -188,12 +189,17 @@ struct Loop {
 }
 
 impl Loop {
-    fn run(mut self, inbox: &Receiver<Message>, waker: Sender<Message>) -> Vec<String> {
+    fn run(
+        mut self,
+        inbox: &Receiver<Message>,
+        waker: Sender<Message>,
+        baselines: Arc<Mutex<Exchange>>,
+    ) -> Vec<String> {
         let start = Instant::now();
         let mut parts = Parts {
             delay: <_>::default(),
-            incidents: <_>::default(),
             ahead: <_>::default(),
+            incidents: incidents::Incidents::new(baselines),
             memory: memory::Memory::new(move || drop(waker.send(Message::Stall))),
             eviction: <_>::default(),
             boost: <_>::default(),

@@ -73,7 +73,8 @@ fn a_cgroup_that_holds_a_vital_process_stays_online() {
 
 #[test]
 fn everything_in_the_batch_slice_is_batch_at_the_level_in_its_name() {
-    let job = format!("colo.slice/{}", super::super::job_name(Level::new(1).unwrap(), "77"));
+    let job =
+        format!("colo.slice/{}", super::super::job_name(Level::new(1).unwrap(), "77-1", None));
     let found = inventory(&[&job, "colo.slice/other.service/sub"], &[], &[]);
     assert_eq!(levels(&found), [("colo.slice", 3), (&job, 1), ("colo.slice/other.service", 3)]);
 }

@@ -110,6 +110,21 @@ fn a_late_listing_is_retried_and_the_last_answer_outlives_the_runtime() {
 }
 
 #[test]
+fn profiles_get_names_with_no_rule_and_wake_no_stopped_docker() {
+    let run = TempDir::new().unwrap();
+    serve(&run, Runtime::Podman, vec![ok(&json!([{"Id": id('a'), "Names": ["web"]}]))]);
+    let stopped_docker = UnixListener::bind(run.path().join("docker.sock")).unwrap();
+    let (containers, changes) = start(&run);
+    let paths = [format!("machine.slice/libpod-{}.scope", id('a')), format!("docker/{}", id('b'))];
+    containers.learn_names(paths.iter().map(String::as_str));
+    changes.recv_timeout(LONG).unwrap();
+    assert_eq!(containers.current().name_of(&paths[0]), Some("web"));
+
+    stopped_docker.set_nonblocking(true).unwrap();
+    assert!(stopped_docker.accept().is_err(), "a stopped runtime was woken");
+}
+
+#[test]
 fn a_bad_huge_or_missing_answer_is_an_error_that_says_which() {
     let run = TempDir::new().unwrap();
     let cases = [

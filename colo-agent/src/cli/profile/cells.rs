@@ -1,0 +1,80 @@
+//! Amounts, names and sparklines, each of a bounded width.
+
+use unicode_width::UnicodeWidthStr;
+
+use crate::{
+    cli::page::or_dash,
+    profile::usage::Resource,
+    report::profile::{Profile, Use},
+    text::plain,
+};
+
+const NAME_WIDTH: usize = 27;
+const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+
+pub(super) fn label(resource: Resource) -> &'static str {
+    match resource {
+        Resource::Cpu => "CPU, cores",
+        Resource::Memory => "memory, B",
+        Resource::Disk => "disk, B/s",
+        Resource::Network => "network, bit/s",
+    }
+}
+
+/// In six characters at most, without the unit.
+pub(super) fn amount(resource: Resource, mut value: f64) -> String {
+    let (base, prefixes) = match resource {
+        Resource::Memory => (1024.0, ["", "Ki", "Mi", "Gi", "Ti"]),
+        _ => (1000.0, ["", "k", "M", "G", "T"]),
+    };
+    let mut power = 0;
+    while value >= 999.5 && power + 1 < prefixes.len() {
+        (value, power) = (value / base, power + 1);
+    }
+    let is_whole = power == 0 && resource != Resource::Cpu;
+    let places = if is_whole { 0 } else { usize::from(value < 99.95) + usize::from(value < 9.995) };
+    format!("{value:.places$}{}", prefixes[power])
+}
+
+pub(super) fn figure(resource: Resource, usage: &Use) -> String {
+    let mark = if usage.estimated { "~" } else { "" };
+    or_dash(usage.now.map(|now| format!("{mark}{}", amount(resource, now))))
+}
+
+/// From zero to the peak, with a dot where nothing is known. Next to nothing stays at the bottom.
+pub(super) fn sparkline(resource: Resource, points: &[Option<f64>], width: usize) -> String {
+    let least = if resource == Resource::Cpu { 0.05 } else { 1e6 };
+    let top = points.iter().flatten().copied().fold(least, f64::max);
+    let bar = |points: &[Option<f64>]| {
+        let Some(peak) = points.iter().flatten().copied().reduce(f64::max) else { return '·' };
+        BARS[(1..8).filter(|eighths| peak / top * 8.0 > f64::from(*eighths)).count()]
+    };
+    points.chunks(points.len().div_ceil(width).max(1)).map(bar).collect()
+}
+
+/// A long one loses its middle. Several instances are counted after it.
+pub(super) fn name(profile: &Profile) -> String {
+    let count = if profile.instances > 1 { format!(" ({})", profile.instances) } else { "".into() };
+    let mut name = plain(&profile.name).into_owned();
+    if name.width() + count.len() <= NAME_WIDTH {
+        return name + &count;
+    }
+    let mut tail = name.split_off(name.floor_char_boundary(name.len() / 2));
+    while name.width() + 1 + tail.width() + count.len() > NAME_WIDTH.max(1 + count.len()) {
+        if tail.width() > name.width() || name.is_empty() {
+            tail.remove(0);
+        } else {
+            name.pop();
+        }
+    }
+    format!("{name}…{tail}{count}")
+}
+
+pub(super) fn span(seconds: u64) -> String {
+    match seconds {
+        0..120 => format!("{seconds} s"),
+        120..7200 => format!("{} min", seconds / 60),
+        7200..172_800 => format!("{} hours", seconds / 3600),
+        _ => format!("{:.1} days", seconds as f64 / 86_400.0),
+    }
+}

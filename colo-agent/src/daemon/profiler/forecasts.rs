@@ -1,0 +1,235 @@
+//! Runs the forecasters over each new step, and after a restart over all the stored ones.
+//!
+//! They are handed to a thread of idle priority and handed back, a few at a time and the node's
+//! first. Until they are back, the last forecast stands.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::{Duration, Instant},
+};
+
+use crate::{
+    enforce::Background,
+    profile::{
+        forecast::{Forecast, Forecaster},
+        history::{History, Series, Step},
+        usage::Resource,
+    },
+};
+
+/// What is forecast, in the order of each pair here.
+pub(super) const RESOURCES: [Resource; 2] = [Resource::Cpu, Resource::Memory];
+/// This many of the largest applications get trees, and keep them while among twice as many.
+const WITH_TREES: usize = 4;
+const PER_JOB: usize = 32;
+/// How long the stored steps may take, before a cold forecast stands in.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// An application's name, or `None` for the node's online total.
+type Key = Option<String>;
+
+struct Model {
+    forecasters: [Forecaster; 2],
+    has_trees: bool,
+    /// How many of its series' steps it has seen.
+    fed: u64,
+}
+
+struct Task {
+    key: Key,
+    model: Model,
+    steps: Vec<Step>,
+    ceilings: [f64; 2],
+    latest: [Option<Forecast>; 2],
+}
+
+impl Task {
+    fn run(mut self) -> Self {
+        for (index, forecaster) in self.model.forecasters.iter_mut().enumerate() {
+            for step in &self.steps {
+                if let Some(used) = step.amount(RESOURCES[index]) {
+                    let ceiling = self.ceilings[index];
+                    self.latest[index] = Some(forecaster.observe(step.time(), used, ceiling));
+                }
+            }
+        }
+        self
+    }
+}
+
+pub(super) struct Forecasts {
+    miss_rate: f64,
+    began: Instant,
+    /// Those that are not at work.
+    models: BTreeMap<Key, Model>,
+    /// With how many steps each rests on.
+    latest: BTreeMap<Key, (u64, [Option<Forecast>; 2])>,
+    job: Option<Background<Vec<Task>>>,
+    /// The step in which a job last failed. There is no other in that step.
+    failed_in: Option<u32>,
+    /// The largest applications, largest first, and the step in which they were.
+    largest: (Option<u32>, Vec<String>),
+}
+
+impl Forecasts {
+    pub(super) fn new(miss_rate: f64) -> Self {
+        let (models, latest, largest) = <_>::default();
+        Self {
+            miss_rate,
+            began: Instant::now(),
+            models,
+            latest,
+            job: None,
+            failed_in: None,
+            largest,
+        }
+    }
+
+    /// `capacity` is the node's.
+    pub(super) fn tick(&mut self, history: &History, running: &BTreeSet<&str>, capacity: [f64; 2]) {
+        if let Some(job) = &mut self.job {
+            let Some(outcome) = job.poll() else { return };
+            self.failed_in = outcome.is_err().then_some(history.step());
+            for Task { key, model, latest, .. } in outcome.unwrap_or_default() {
+                self.latest.insert(key.clone(), (model.fed, latest));
+                self.models.insert(key, model);
+            }
+            self.job = None;
+        }
+        let is_wanted = |key: &Key| key.as_deref().is_none_or(|name| running.contains(name));
+        self.models.retain(|key, _| is_wanted(key));
+        self.latest.retain(|key, _| is_wanted(key));
+        if self.failed_in == Some(history.step()) {
+            return;
+        }
+        let mut tasks = Vec::from_iter(self.task(None, &history.node.online, true, capacity));
+        if tasks.is_empty() {
+            tasks = self.of_applications(history, running);
+        }
+        if !tasks.is_empty() {
+            let work = move || tasks.into_iter().map(Task::run).collect();
+            self.job = Background::start("forecast", work).ok();
+            self.failed_in = self.job.is_none().then_some(history.step());
+        }
+    }
+
+    fn of_applications(&mut self, history: &History, running: &BTreeSet<&str>) -> Vec<Task> {
+        let known = running.iter().filter_map(|it| Some((*it, history.applications.get(*it)?)));
+        if self.largest.0 != Some(history.step()) || self.largest.1.len() < WITH_TREES {
+            let mut sizes: Vec<_> =
+                known.clone().map(|(name, it)| (it.intensity().size(), name)).collect();
+            sizes.sort_by(|a, b| b.0.total_cmp(&a.0));
+            let names = sizes.into_iter().take(2 * WITH_TREES).map(|(_, name)| name.into());
+            self.largest = (Some(history.step()), names.collect());
+        }
+        let tasks = known.filter_map(|(name, application)| {
+            let key = Some(name.to_owned());
+            let had_trees = self.models.get(&key).is_some_and(|model| model.has_trees);
+            let rank = self.largest.1.iter().position(|large| large == name);
+            let has_trees = rank.is_some_and(|rank| had_trees || rank < WITH_TREES);
+            self.task(key, &application.series, has_trees, [0.0; 2])
+        });
+        tasks.take(PER_JOB).collect()
+    }
+
+    /// `None` if there is no step that its model has not seen.
+    fn task(
+        &mut self,
+        key: Key,
+        series: &Series,
+        has_trees: bool,
+        ceilings: [f64; 2],
+    ) -> Option<Task> {
+        let fed = self.models.get(&key).map_or(0, |model| model.fed);
+        series.after(fed).next()?;
+        let kept = self.models.remove(&key).filter(|model| model.has_trees == has_trees);
+        let mut model = kept.unwrap_or_else(|| {
+            let new = if has_trees { Forecaster::new } else { Forecaster::without_trees };
+            Model { forecasters: RESOURCES.map(|_| new(self.miss_rate)), has_trees, fed: 0 }
+        });
+        let steps = series.after(std::mem::replace(&mut model.fed, series.finished())).collect();
+        let latest = self.latest.get(&key).map_or([None; 2], |(_, latest)| *latest);
+        Some(Task { key, model, steps, ceilings, latest })
+    }
+
+    /// The latest that rests on all of `series`, or all but its last step.
+    pub(super) fn of(&self, application: Option<&str>, series: &Series) -> [Option<Forecast>; 2] {
+        let latest = self.latest.get(&application.map(Into::into));
+        let fresh = latest.filter(|(fed, _)| series.finished().saturating_sub(*fed) <= 1);
+        fresh.map_or([None; 2], |(_, latest)| *latest)
+    }
+
+    /// Whether the node's first forecast is worth waiting for.
+    pub(super) fn is_starting(&self) -> bool {
+        self.job.is_some() && !self.latest.contains_key(&None) && self.began.elapsed() < PATIENCE
+    }
+
+    /// What a forecaster makes of `used` alone.
+    pub(super) fn cold(&self, used: f64, ceiling: f64) -> Forecast {
+        Forecaster::without_trees(self.miss_rate).observe(0, used, ceiling)
+    }
+
+    /// Whether the node's forecast has stopped following its `series`.
+    pub(super) fn is_behind(&self, series: &Series) -> bool {
+        self.failed_in.is_some()
+            || (self.latest.contains_key(&None) && self.of(None, series) == [None; 2])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::profile::{
+        forecast::STEP,
+        usage::{Classes, sample},
+    };
+
+    const NAMES: [&str; 6] = ["a", "b", "c", "d", "e", "f"];
+
+    fn live(history: &mut History, step: i32) {
+        let (cores, span) = (2.0 + (f64::from(step) / 9.0).sin(), Duration::from_secs(300));
+        let usage = |scale: f64| sample([Some(cores * scale), Some(1e9), None, None]);
+        history.add_node(&Classes::split(usage(1.0), sample([Some(0.0); 4])), span);
+        for (name, scale) in NAMES.into_iter().zip(1..) {
+            history.add(name, &usage(f64::from(scale)), span, |_| true);
+        }
+        history.advance(i64::from(step + 1) * STEP);
+    }
+
+    fn settle(forecasts: &mut Forecasts, history: &History, running: &[&str]) {
+        let running = running.iter().copied().collect();
+        loop {
+            forecasts.tick(history, &running, [8.0, 8e9]);
+            if forecasts.job.is_none() {
+                break;
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    #[test]
+    fn a_restart_comes_to_the_same_forecast_and_only_the_largest_get_trees() {
+        let (mut history, mut running) = (History::default(), Forecasts::new(0.01));
+        for step in 0..100 {
+            live(&mut history, step);
+            if step % 25 == 24 {
+                settle(&mut running, &history, &NAMES);
+            }
+        }
+        let mut restarted = Forecasts::new(0.01);
+        settle(&mut restarted, &history, &NAMES);
+        assert_eq!(restarted.latest, running.latest);
+        let [cpu, _] = restarted.of(None, &history.node.online);
+        assert!((1.0..=8.0).contains(&cpu.unwrap().bound), "{cpu:?}");
+        let with_trees = restarted.models.iter().filter(|(_, model)| model.has_trees);
+        let with_trees: Vec<_> = with_trees.map(|(key, _)| key.as_deref().unwrap_or("")).collect();
+        assert_eq!(with_trees, ["", "c", "d", "e", "f"]);
+
+        settle(&mut restarted, &history, &["a"]);
+        assert_eq!(restarted.models.len(), 2);
+        live(&mut history, 100);
+        assert!(!restarted.is_behind(&history.node.online));
+        live(&mut history, 101);
+        assert!(restarted.is_behind(&history.node.online));
+    }
+}

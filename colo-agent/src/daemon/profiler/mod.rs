@@ -1,0 +1,196 @@
+//! The profiler: on a thread of its own it samples use, keeps the history, and says what can be lent.
+//!
+//! The engine never waits for it, but for a moment at a stop. It in turn leaves the disk and the
+//! training to other threads.
+
+mod archive;
+mod forecasts;
+mod sampler;
+mod view;
+mod worker;
+
+use std::{
+    sync::{
+        Arc, Mutex, MutexGuard, PoisonError,
+        mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TrySendError},
+    },
+    thread::{self, JoinHandle},
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use tokio::sync::oneshot;
+
+use self::{sampler::Subject, worker::Worker};
+use super::{Options, engine::Engine};
+use crate::{
+    cgroup::Hierarchies,
+    config,
+    policy::lend::Outlook,
+    profile::{application, baseline::Exchange},
+    report::{
+        api::{FeatureName, Health, Response},
+        events::Log,
+    },
+    sense::usage::Paced,
+};
+
+/// An outlook older than this is withdrawn.
+const SILENCE: Duration = Duration::from_secs(30);
+/// How long a stop waits for the history to be saved.
+const PATIENCE: Duration = Duration::from_secs(5);
+const MAX_WAITING: usize = 32;
+
+/// What the engine tells the profiler.
+#[derive(Clone, Debug, Default, PartialEq)]
+struct Scene {
+    config: config::Forecast,
+    /// Why nothing is to be forecast, if so.
+    off: Option<Health>,
+    subjects: Vec<Subject>,
+}
+
+/// What the profiler tells the engine.
+#[derive(Clone)]
+struct Digest {
+    at: Instant,
+    outlook: Option<Outlook>,
+    health: Health,
+    warnings: Vec<String>,
+}
+
+/// Only the latest of each counts. The lock is held for no longer than a copy takes.
+struct Board {
+    scene: Option<Scene>,
+    paced: Option<Paced>,
+    digest: Digest,
+}
+
+#[derive(Clone)]
+struct Shared(Arc<Mutex<Board>>);
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Board> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+enum Message {
+    NewScene,
+    Query(Option<String>, oneshot::Sender<Response>),
+}
+
+/// The engine's end.
+pub(super) struct Profiler {
+    outbox: SyncSender<Message>,
+    board: Shared,
+    scene: Option<Scene>,
+    thread: JoinHandle<()>,
+    /// Closes when the thread ends.
+    ended: Receiver<()>,
+}
+
+impl Profiler {
+    /// Reads and writes nothing before its first scene.
+    pub(super) fn start(
+        options: &Options,
+        hierarchies: &Hierarchies,
+        baselines: Arc<Mutex<Exchange>>,
+        log: &Log,
+    ) -> Result<Self> {
+        let ((outbox, inbox), (running, ended)) =
+            (mpsc::sync_channel(MAX_WAITING), mpsc::channel());
+        let (at, health) = (Instant::now(), Health::ENFORCED);
+        let digest = Digest { at, outlook: None, health, warnings: Vec::new() };
+        let board = Shared(Arc::new(Mutex::new(Board { scene: None, paced: None, digest })));
+        let worker = Worker {
+            state_dir: options.state_dir.clone(),
+            hierarchies: hierarchies.clone(),
+            board: board.clone(),
+            baselines,
+        };
+        let log = log.clone();
+        let thread = thread::Builder::new().name("profiler".into()).spawn(move || {
+            worker.run(&inbox, log);
+            drop(running);
+        })?;
+        Ok(Self { outbox, board, scene: None, thread, ended })
+    }
+
+    pub(super) fn set_traffic(&self, paced: Paced) {
+        self.board.lock().paced = Some(paced);
+    }
+
+    /// The answer goes straight to the caller.
+    pub(super) fn query(&self, application: Option<String>, reply: oneshot::Sender<Response>) {
+        if let Err(TrySendError::Full(unsent) | TrySendError::Disconnected(unsent)) =
+            self.outbox.try_send(Message::Query(application, reply))
+            && let Message::Query(_, reply) = unsent
+        {
+            let message = "the profiler is not answering: see `forecast` in `colo status`".into();
+            drop(reply.send(Response::Failed { message }));
+        }
+    }
+
+    pub(super) fn health(&self) -> Health {
+        self.fault().unwrap_or_else(|| self.board.lock().digest.health.clone())
+    }
+
+    pub(super) fn warnings(&self) -> Vec<String> {
+        self.board.lock().digest.warnings.clone()
+    }
+
+    /// Why there is no outlook, if that is certain.
+    fn fault(&self) -> Option<Health> {
+        let at = self.board.lock().digest.at;
+        if let Some(off) = self.scene.as_ref().and_then(|scene| scene.off.clone()) {
+            Some(off)
+        } else if self.thread.is_finished() {
+            Some(Health::unsupported("the profiler has crashed", "restart the agent"))
+        } else {
+            let fix = "see whether the state directory's disk, or a read under /proc, hangs";
+            (at.elapsed() > SILENCE).then(|| Health::unsupported("the profiler is silent", fix))
+        }
+    }
+
+    /// Saves the history. Returns whether that ended in time.
+    pub(super) fn stop(self) -> bool {
+        drop(self.outbox);
+        self.ended.recv_timeout(PATIENCE) != Err(RecvTimeoutError::Timeout)
+    }
+}
+
+impl Engine {
+    pub(super) fn reconcile_profiles(&mut self, workloads_are_fresh: bool) {
+        if workloads_are_fresh {
+            let scene = Some(self.profiler_scene());
+            let profiler = &mut self.profiler;
+            if scene != profiler.scene {
+                profiler.scene = scene.clone();
+                profiler.board.lock().scene = scene;
+                drop(profiler.outbox.try_send(Message::NewScene));
+            }
+        }
+        let outlook = self.profiler.board.lock().digest.outlook;
+        self.outlook = outlook.filter(|_| self.profiler.fault().is_none());
+    }
+
+    fn profiler_scene(&self) -> Scene {
+        let (config, catalog) = (self.config.forecast.clone(), self.containers.current());
+        let subjects = self.inventory.workloads.iter().map(|workload| {
+            let container = catalog.name_of(&workload.path);
+            Subject {
+                path: workload.path.clone(),
+                id: workload.id,
+                application: application::name(&workload.path, container),
+                container: container.map(Into::into),
+                is_batch: workload.level.is_some(),
+            }
+        });
+        Scene {
+            off: self.why_switched_off(FeatureName::Forecast, config.enabled),
+            subjects: subjects.collect(),
+            config,
+        }
+    }
+}

@@ -1,0 +1,111 @@
+//! What the whole node has used.
+
+use std::{collections::BTreeSet, fs, path::Path, time::Instant};
+
+use super::{Count, Origin, Reading, rate};
+use crate::{
+    profile::usage::{Figure, Usage},
+    sense::{
+        disks::{self, Device},
+        io::Counters,
+        memory,
+    },
+};
+
+pub(super) const LOOPBACK: &str = "lo";
+
+/// The devices at the bottom of each stack, so that no byte counts twice.
+#[derive(Debug, Default)]
+pub(crate) struct Devices {
+    pub(super) disks: Vec<Device>,
+    nics: BTreeSet<String>,
+}
+
+impl Devices {
+    pub(crate) fn find() -> Self {
+        let disks = disks::find(Path::new(disks::SYS_BLOCK));
+        let links = fs::read_dir("/sys/class/net").into_iter().flatten().flatten();
+        let nics = links.filter(|link| link.path().join("device").exists());
+        Self {
+            disks: disks.iter().map(|disk| disk.device).collect(),
+            nics: nics.filter_map(|link| link.file_name().into_string().ok()).collect(),
+        }
+    }
+
+    pub(super) fn disk_bytes(&self, counters: &Counters) -> f64 {
+        let flows = self.disks.iter().flat_map(|disk| counters.get(*disk));
+        flows.fold(0.0, |sum, flow| sum + flow.bytes as f64)
+    }
+
+    fn disk(&self) -> Option<Count> {
+        let origin = Origin::Devices(crc32fast::hash(format!("{:?}", self.disks).as_bytes()));
+        Some(Count::now(Figure::measured(self.disk_bytes(&Counters::of_disks()?)), origin))
+    }
+
+    /// With no NIC, as in a container, every other link counts, and some traffic twice.
+    fn network(&self) -> Option<Count> {
+        let text = fs::read_to_string("/proc/net/dev").ok()?;
+        let estimated = self.nics.is_empty();
+        let counts = |name| if estimated { name != LOOPBACK } else { self.nics.contains(name) };
+        let (mut value, mut names) = (0.0, crc32fast::Hasher::new());
+        for (name, bits) in links(&text).filter(|(name, _)| counts(*name)) {
+            value += bits;
+            names.update(name.as_bytes());
+        }
+        Some(Count::now(Figure { value, estimated }, Origin::Devices(names.finalize())))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Node {
+    pub cores: f64,
+    /// In bytes.
+    pub memory: f64,
+    /// Its count of CPU time is of the time that was idle.
+    reading: Reading,
+}
+
+impl Node {
+    pub(crate) fn read(devices: &Devices) -> Option<Self> {
+        let (cpus, ticks) = idle_ticks(&fs::read_to_string("/proc/stat").ok()?)?;
+        let idle = Figure::measured(ticks / procfs::ticks_per_second() as f64);
+        let cpu = Some(Count::now(idle, Origin::Cpus(cpus)));
+        let memory::Node { total, available, active_cache, .. } = memory::Node::read()?;
+        let used = (total.saturating_sub(available) + active_cache).min(total);
+        let memory = Some(Figure::measured(used as f64));
+        let (disk, network) = (devices.disk(), devices.network());
+        let reading = Reading { at: Instant::now(), cpu, memory, disk, network };
+        Some(Self { cores: cpus as f64, memory: total as f64, reading })
+    }
+
+    pub(crate) fn at(&self) -> Instant {
+        self.reading.at
+    }
+
+    /// A tickless kernel times idleness exactly, and only samples the rest, which a service that
+    /// runs in short bursts escapes. So use is all that was not idle.
+    pub(crate) fn since(&self, earlier: &Self) -> Usage {
+        let idle = rate(earlier.reading.cpu, self.reading.cpu);
+        let cpu = idle.map(|_| Figure::measured(self.cores).less(idle));
+        Usage { cpu, ..self.reading.since(&earlier.reading) }
+    }
+}
+
+/// From `/proc/stat`: the number of CPUs, and their time idle or waiting for a disk.
+pub(super) fn idle_ticks(text: &str) -> Option<(usize, f64)> {
+    let mut lines = text.lines();
+    let mut totals = lines.next()?.strip_prefix("cpu ")?.split_whitespace().skip(3);
+    let mut next = || totals.next()?.parse::<u64>().ok();
+    let ticks = next()? as f64 + next()? as f64;
+    let cpus = lines.take_while(|line| line.starts_with("cpu")).count();
+    (cpus > 0).then_some((cpus, ticks))
+}
+
+/// From `net/dev`: each link, with the bits that it has received and sent.
+pub(super) fn links(text: &str) -> impl Iterator<Item = (&str, f64)> {
+    text.lines().filter_map(|line| {
+        let (name, figures) = line.split_once(':')?;
+        let mut figures = figures.split_whitespace().map(|word| word.parse::<u64>().ok());
+        Some((name.trim(), (figures.next()?? as f64 + figures.nth(7)?? as f64) * 8.0))
+    })
+}
