@@ -53,7 +53,7 @@ impl Knob {
 
     /// Whether it moves every few seconds while it is held. Only its start and end are then events.
     pub(crate) fn is_restless(self) -> bool {
-        matches!(self, Self::IoMax(..))
+        matches!(self, Self::IoMax(..) | Self::High)
     }
 }
 

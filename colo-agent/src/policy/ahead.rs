@@ -21,7 +21,7 @@ const NEAR: f64 = 0.8;
 /// How much a workload may grow between two reviews.
 const GROWTH: f64 = 1.25;
 /// A limit moves only by more than this share, so that it is not rewritten at every review.
-const SLACK: f64 = 0.1;
+const SLACK: f64 = 0.15;
 
 /// One batch workload's use of one resource.
 #[derive(Clone, Copy)]
@@ -45,8 +45,11 @@ struct Brace {
 pub(crate) struct Ahead {
     /// The share of the capacity by which the forecast must pass online's recent peak.
     rise: f64,
-    /// Online's peak in this half hour and in the last, and when this one began.
-    recent: ([f64; 2], Duration),
+    /// Online's peak in this half hour and in the two before, and when this one began. That covers
+    /// the hour that the forecast remembers, so a spike that is over is not taken for a coming one.
+    recent: ([f64; 3], Duration),
+    /// Until it has watched for an hour, it does not know what a rise is.
+    first_seen: Option<Duration>,
     brace: Option<Brace>,
     limits: BTreeMap<String, f64>,
 }
@@ -62,18 +65,29 @@ impl Ahead {
     }
 
     fn new(rise: f64) -> Self {
-        Self { rise, recent: <_>::default(), brace: None, limits: BTreeMap::new() }
+        Self {
+            rise,
+            recent: <_>::default(),
+            first_seen: None,
+            brace: None,
+            limits: BTreeMap::new(),
+        }
     }
 
     /// Returns whether a peak is coming or under way.
     pub(crate) fn observe(&mut self, now: Duration, offer: &Offer) -> bool {
         let (supply, (peaks, began)) = (offer.supply, &mut self.recent);
         if now >= *began + HOUR / 2 {
-            (*peaks, *began) = ([0.0, peaks[0]], now);
+            (*peaks, *began) = ([0.0, peaks[0], peaks[1]], now);
         }
         peaks[0] = peaks[0].max(supply.online);
-        let (recent, rise) = (peaks[0].max(peaks[1]), self.rise * supply.capacity);
-        if supply.forecast.method != Method::Cold && supply.forecast.expected >= recent + rise {
+        let (recent, rise) =
+            (peaks.iter().copied().fold(0.0, f64::max), self.rise * supply.capacity);
+        let has_watched = now >= *self.first_seen.get_or_insert(now) + HOUR;
+        if has_watched
+            && supply.forecast.method != Method::Cold
+            && supply.forecast.expected >= recent + rise
+        {
             self.brace
                 .get_or_insert(Brace { since: now, base: recent, warned_at: now })
                 .warned_at = now;

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use colo_lab::{
     harness::{Job, Spec},
     incident::{self, Hardware},
@@ -10,7 +10,7 @@ use colo_lab::{
 use serde::{Deserialize, Serialize};
 
 use super::{Bench, Table, simulation};
-use crate::{guest, host};
+use crate::guest;
 
 const SEEDS: usize = 20;
 const MIN_CAUGHT: f64 = 0.95;

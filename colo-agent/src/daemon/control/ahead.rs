@@ -196,11 +196,11 @@ mod tests {
             Some(Outlook { cpu: offer(8.0, 8.0 * share), memory: offer(1e9, 1e9 * share) })
         };
         assert_eq!(turn(0, outlook(0.0)), (false, vec![]));
-        turn(20, outlook(0.75));
+        turn(3620, outlook(0.75));
         assert_eq!(
-            turn(40, outlook(0.75)),
+            turn(3640, outlook(0.75)),
             (true, vec!["200000 100000".into(), (900 * MIB).to_string()])
         );
-        assert_eq!(turn(41, None), (false, vec![]));
+        assert_eq!(turn(3641, None), (false, vec![]));
     }
 }

@@ -171,8 +171,9 @@ impl Forecasts {
 
     /// Whether the node's forecast has stopped following its `series`.
     pub(super) fn is_behind(&self, series: &Series) -> bool {
-        self.failed_in.is_some()
-            || (self.latest.contains_key(&None) && self.of(None, series) == [None; 2])
+        let is_due = self.latest.contains_key(&None)
+            || (self.job.is_some() && self.began.elapsed() > 60 * PATIENCE);
+        self.failed_in.is_some() || (is_due && self.of(None, series) == [None; 2])
     }
 }
 

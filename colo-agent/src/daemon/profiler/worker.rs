@@ -34,6 +34,7 @@ use crate::{
 const TICK: Duration = Duration::from_secs(1);
 /// However fast workloads come and go, passes are this far apart.
 const REST: Duration = Duration::from_millis(200);
+const CPU_MEAN: Duration = Duration::from_secs(60);
 
 pub(super) struct Worker {
     pub state_dir: PathBuf,
@@ -52,6 +53,8 @@ pub(super) struct Live {
     pub outlook: Option<Outlook>,
     archive: Archive,
     lender: Lender,
+    /// Online's recent mean. One sample is too short to lend by.
+    online_cpu: Option<f64>,
     began: Instant,
     /// Whether the node's last finished step is recent, and no relic of an earlier agent's.
     is_current: bool,
@@ -135,6 +138,7 @@ impl Live {
             outlook: None,
             archive,
             lender: Lender::default(),
+            online_cpu: None,
             began: Instant::now(),
         }
     }
@@ -174,6 +178,9 @@ impl Live {
         }
         if let Some(span) = span {
             self.history.add_node(&self.sampler.usage, span);
+            let weight = span.div_duration_f64(CPU_MEAN).min(1.0);
+            let mean = |now: f64| self.online_cpu.map_or(now, |mean| mean + weight * (now - mean));
+            self.online_cpu = self.sampler.usage.online.cpu.map(|now| mean(now.value));
             if let Some([cpu, memory]) = self.supplies() {
                 let config = &self.scene.config;
                 self.outlook = Some(self.lender.update(self.began.elapsed(), config, cpu, memory));
@@ -193,7 +200,8 @@ impl Live {
         let latest = forecasts.of(None, series);
         let supply = |index: usize, capacity: f64| {
             let resource = RESOURCES[index];
-            let online = usage.online[resource]?.value;
+            let online =
+                self.online_cpu.filter(|_| index == 0).unwrap_or(usage.online[resource]?.value);
             let cold = || forecasts.cold(series.so_far()[resource].unwrap_or(online), capacity);
             Some(Supply {
                 capacity,

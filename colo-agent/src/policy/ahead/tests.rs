@@ -19,19 +19,21 @@ fn it_braces_from_the_warning_until_the_peak_is_over() {
     let mut at = |minute, online, expected| {
         ahead.observe(minutes(minute), &offer(online, expected, Method::Trees))
     };
-    assert!(!at(0, 20.0, 25.0) && at(5, 20.0, 70.0));
-    assert!(at(65, 70.0, 70.0) && at(200, 70.0, 70.0) && !at(205, 20.0, 22.0));
-    assert!(!at(210, 20.0, 70.0), "a peak no higher than the last hour's is no news");
-    assert!(!at(250, 20.0, 20.0) && !at(290, 20.0, 20.0) && at(295, 20.0, 70.0));
+    assert!(!at(0, 5.0, 20.0) && !at(30, 20.0, 20.0), "services that are loading are no peak");
+    assert!(!at(60, 20.0, 25.0) && at(65, 20.0, 70.0));
+    assert!(at(125, 70.0, 70.0) && at(200, 70.0, 70.0) && !at(205, 20.0, 22.0));
+    assert!(!at(230, 20.0, 70.0) && !at(260, 20.0, 70.0), "the last hour's peak is no news");
+    assert!(!at(290, 20.0, 20.0) && at(295, 20.0, 70.0));
     assert!(at(900, 70.0, 70.0) && !at(1020, 70.0, 70.0), "it ends even if the peak does not");
-    assert!(!Ahead::of_cpu().observe(minutes(0), &offer(20.0, 70.0, Method::Cold)));
+    let mut cold = Ahead::of_cpu();
+    assert!(![0, 90].iter().any(|it| cold.observe(minutes(*it), &offer(20.0, 70.0, Method::Cold))));
 }
 
 #[test]
 fn the_lowest_level_gives_way_and_batch_within_its_allowance_is_left_alone() {
     let limits = |used: [f64; 2]| {
         let (mut ahead, offer) = (Ahead::of_cpu(), offer(20.0, 70.0, Method::Simple));
-        ahead.observe(minutes(0), &offer);
+        assert!(!ahead.observe(minutes(0), &offer) && ahead.observe(minutes(60), &offer));
         let claim =
             |path, level, used| Claim { path, level: Level::new(level).unwrap(), used, least: 1.0 };
         ahead.review(&offer, vec![claim("first", 1, used[0]), claim("last", 5, used[1])]);

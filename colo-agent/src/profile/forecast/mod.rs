@@ -62,6 +62,8 @@ struct Pending {
 pub(crate) struct Forecaster {
     history: History,
     last_time: Option<i64>,
+    /// How many seconds the clock has gone back, and not yet made up.
+    behind: i64,
     /// How many steps have had a sample.
     seen: usize,
     /// `None` if it is never to train.
@@ -82,6 +84,7 @@ impl Forecaster {
         Self {
             history: History::default(),
             last_time: None,
+            behind: 0,
             seen: 0,
             trains_at: None,
             models: None,
@@ -124,11 +127,14 @@ impl Forecaster {
         Forecast { bound, expected: expected.max(0.0).min(bound), method }
     }
 
-    /// A clock that goes back skips nothing. Whole weeks are left out of a gap, which keeps the
+    /// A clock that goes back skips nothing, and neither does its correction. Whole weeks are left
+    /// out of a gap, which keeps the
     /// habits in phase, and lets a clock that leaps by years lose no more than a week.
     fn steps_skipped(&mut self, time: i64) -> usize {
-        let elapsed = self.last_time.replace(time).map_or(0, |last| time.saturating_sub(last));
-        usize::try_from(elapsed.saturating_sub(STEP / 2) / STEP).unwrap_or(0) % WEEK
+        let elapsed = self.last_time.replace(time).map_or(STEP, |last| time.saturating_sub(last));
+        let extra = elapsed.saturating_sub(STEP).saturating_sub(self.behind);
+        self.behind = extra.min(0).saturating_neg();
+        usize::try_from(extra.saturating_add(STEP / 2) / STEP).unwrap_or(0) % WEEK
     }
 
     /// Adds a step to the history, and settles the bounds that it bears on.

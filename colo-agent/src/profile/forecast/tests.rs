@@ -77,12 +77,13 @@ fn a_level_shift_is_covered_within_hours_and_the_trees_give_way() {
 #[test]
 fn gaps_and_clock_jumps_keep_the_habits() {
     let (series, week) = (habit(5, 6), 7 * 86_400);
-    for (lost, jump) in [(100, 0), (0, -400 * week), (0, 400 * week)] {
+    let cases = [(100, 0, 0), (0, -400 * week, 9999), (0, 400 * week, 9999), (0, -28_800, 1310)];
+    for (lost, jump, mended_at) in cases {
         let (mut forecaster, mut last) = (Forecaster::new(0.01), Vec::new());
         for (at, step) in
             (0..5 * DAY + 211).zip(0..).filter(|(at, _)| !(1200..1200 + lost).contains(at))
         {
-            let time = step * STEP + if at > 1300 { jump } else { 0 };
+            let time = step * STEP + if (1300..mended_at).contains(&at) { jump } else { 0 };
             last.push(forecaster.observe(time, series[at], CEILING).bound);
         }
         let [evening, before] = [21, 1].map(|back| last[last.len() - back]);
