@@ -135,16 +135,17 @@ impl Sampler {
         let inside = self.inside(path);
         let followed = self.followed.get_mut(path)?;
         let earlier = std::mem::replace(&mut followed.last, reading);
-        let Some(reading) = reading else {
-            followed.usage = None;
-            (followed.pause, followed.due) = (FIRST_PAUSE, now + WHILE_EMPTY);
-            return None;
-        };
+        // A cgroup is often seen a moment before its first process enters it.
+        if earlier.is_some() != reading.is_some() {
+            followed.pause = FIRST_PAUSE;
+        }
         followed.due = now + followed.pause;
         let own = Duration::from_millis((crc32fast::hash(path.as_bytes()) % 10_000).into());
-        followed.pause = (followed.pause * 3).min(PERIOD + own);
+        let longest = if reading.is_some() { PERIOD + own } else { WHILE_EMPTY };
+        followed.pause = (followed.pause * 3).min(longest);
 
-        let earlier = earlier?;
+        followed.usage = None;
+        let (earlier, reading) = earlier.zip(reading)?;
         let gross = reading.since(&earlier);
         let usage = Each::from_fn(|resource| match inside {
             // Packets are counted by workload, and the rest by cgroup.

@@ -1,4 +1,4 @@
-//! Answers `colo profile`. With 512 applications the answer is about 2 MiB at most.
+//! Answers `colo profile`. With 512 applications the answer is a few MiB at most.
 
 use std::collections::BTreeMap;
 
