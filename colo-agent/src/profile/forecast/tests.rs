@@ -49,7 +49,11 @@ fn it_keeps_the_rate_that_was_asked_and_the_trees_win_capacity_back() {
 fn it_is_causal_and_repeatable() {
     let (series, cut) = (habit(2, 8), 6 * DAY + 17);
     let whole = run(Forecaster::new(0.01), &series);
-    assert!(whole[..cut].iter().any(|it| it.method == Method::Trees));
+    assert_ne!(
+        run(Forecaster::without_trees(0.01), &series[..cut]),
+        whole[..cut],
+        "no trees spoke"
+    );
     assert_eq!(run(Forecaster::new(0.01), &series[..cut]), whole[..cut]);
 }
 
