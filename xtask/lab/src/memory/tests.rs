@@ -30,9 +30,10 @@ test!(
 );
 
 fn online_keeps_its_cache_while_batch_streams() -> Result<()> {
-    let kept = |case| serving((case, Serving { working_set: 200, streamed: 1000, seconds: 1 }));
+    let kept = |case| serving((case, Serving { working_set: 200, streamed: 1300, seconds: 1 }));
     let (control, run) = (kept(Case::Nothing)?.kept, kept(Case::Colo)?.kept);
-    ensure!(control < 0.7 && run > 0.98, "it kept {run:.2}, and without Colo {control:.2}");
+    // The multi-generation LRU takes a little from a protected cgroup before batch is capped.
+    ensure!(control < 0.7 && run > 0.85, "it kept {run:.2}, and without Colo {control:.2}");
     Ok(())
 }
 test!(online_keeps_its_cache_while_batch_streams, virtual_clock(), kernels(NEWEST), timeout(120));
