@@ -77,8 +77,6 @@ pub(super) struct Engine {
     pub cache: super::cache::Cache,
     pub io: super::io::Io,
     pub memory: super::memory::Memory,
-    /// `None` while there is no forecast.
-    pub outlook: Option<crate::policy::lend::Outlook>,
     pub profiler: Profiler,
     pub control: Control,
     /// The control loop's, as of the last pass.
@@ -111,7 +109,6 @@ impl Engine {
             profiler: Profiler::start(&options, &hierarchies, baselines, &log)?,
             report: Report::default(),
             cache: <_>::default(),
-            outlook: None,
             io: <_>::default(),
             memory: super::memory::Memory::new(),
             options,
@@ -211,16 +208,18 @@ impl Engine {
         if let Some(enforcer) = &mut self.enforcer {
             enforcer.reap_jobs(self.armed);
         }
-        self.reconcile_profiles(stale.cgroups);
+        if stale.cgroups {
+            self.reconcile_profiles();
+        }
         // Transient measures rest on controllers that the pass below may disable, so they go first.
         let scene = self.scene();
-        self.control.set_outlook(self.outlook);
+        self.control.set_outlook(self.profiler.outlook());
         self.control.set(&scene);
         self.report = self.control.report();
         self.reconcile_cpu();
         self.reconcile_memory(&scene.members);
         self.reconcile_cache(&self.report.culprits.clone());
-        self.reconcile_io();
+        self.reconcile_io(&scene.members);
         self.finish_pass(false);
         if let Some(change) = stale.network {
             self.reconcile_network(change);

@@ -55,7 +55,7 @@ impl Io {
 }
 
 impl Engine {
-    pub(super) fn reconcile_io(&mut self) {
+    pub(super) fn reconcile_io(&mut self, members: &Members) {
         let (mut plan, mut watched, mut delegate) = <(Plan, Watched, BTreeSet<_>)>::default();
         let mut failed = BTreeMap::new();
         let mut health =
@@ -66,14 +66,13 @@ impl Engine {
             });
         let root = self.hierarchies.unified.clone().and_then(Cgroup::at);
         if let Some(root) = root.filter(|_| health.state <= State::Degraded) {
-            let members = Members::of(&self.inventory, &root.dir);
             let owners = |cgroup: &Cgroup, knob: Knob| match &self.enforcer {
                 Some(enforcer) => enforcer.owners(cgroup, knob),
                 None => knob.read(cgroup),
             };
-            plan = io::plan(&self.config.io, &watched.disks, (&root, &members), owners);
+            plan = io::plan(&self.config.io, &watched.disks, (&root, members), owners);
             if !watched.disks.is_empty() {
-                (delegate, failed) = place(&root, &members, &mut plan, &mut watched);
+                (delegate, failed) = place(&root, members, &mut plan, &mut watched);
             }
             health = io::summary(&plan.disks).or_worse(health);
         }

@@ -17,7 +17,7 @@ use crate::{
         shelter::{self, Shelters},
     },
     report::{
-        api::{FeatureName, Health, State},
+        api::{FeatureName, Health},
         events::Event,
     },
     sense::memory::{self, Layout, Node, Usage},
@@ -117,7 +117,7 @@ impl Engine {
             failed.extend(enforcer.apply_controller(CONTROLLER, &delegate, &plan));
         }
         let worst = Health::of_parts(failed.iter().map(|(path, health)| (path.as_str(), health)));
-        let worst = worst.map(|worst| Health { state: State::Degraded, ..worst });
+        let worst = worst.map(Health::into_degraded);
         self.memory.health = off.unwrap_or(worst.into_iter().fold(support, Health::or_worse));
         self.memory.plan = plan;
     }

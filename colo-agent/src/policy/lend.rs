@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::whole;
 use crate::{config, profile::forecast::Forecast};
 
 /// How much of the capacity the allowance may gain in a second: 2% a minute.
@@ -46,7 +47,6 @@ pub(crate) struct Lender {
 
 impl Lender {
     /// `now` is on the monotonic clock.
-    #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it is bytes")]
     pub(crate) fn update(
         &mut self,
         now: Duration,
@@ -65,7 +65,7 @@ impl Lender {
         };
         let outlook = Outlook {
             cpu: offer(cpu, cpu.capacity * config.cpu_reserve.fraction(), |it| it.cpu),
-            memory: offer(memory, config.memory_reserve.of(memory.capacity as u64) as f64, |it| {
+            memory: offer(memory, config.memory_reserve.of(whole(memory.capacity)) as f64, |it| {
                 it.memory
             }),
         };

@@ -14,3 +14,9 @@ pub(crate) mod measures;
 pub(crate) mod memory;
 pub(crate) mod network;
 pub(crate) mod rein;
+
+/// Rounds down, and makes 0 of a negative amount.
+#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
+pub(crate) fn whole(amount: f64) -> u64 {
+    amount as u64
+}

@@ -194,6 +194,11 @@ impl Health {
         })
     }
 
+    /// The same reason and fix, for a part whose failure only weakens the whole.
+    pub(crate) fn into_degraded(self) -> Self {
+        Self { state: State::Degraded, ..self }
+    }
+
     /// Keeps whichever is worse; of two equals, the first.
     pub(crate) fn or_worse(self, other: Self) -> Self {
         if other.state > self.state { other } else { self }

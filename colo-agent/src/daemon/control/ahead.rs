@@ -11,6 +11,7 @@ use crate::{
         ahead::{Ahead, Claim},
         lend::{Offer, Outlook},
         measures::Measures,
+        whole,
     },
     report::{api::FeatureName, events::Event},
     sense::memory::{Node, Usage},
@@ -135,11 +136,6 @@ impl Braces {
         });
         self.memory.policy.review(offer, claims.collect());
     }
-}
-
-#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
-fn whole(amount: f64) -> u64 {
-    amount as u64
 }
 
 #[cfg(test)]

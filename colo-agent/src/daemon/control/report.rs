@@ -9,7 +9,7 @@ use super::{Loop, Parts, Scene};
 use crate::{
     knob::Knob,
     policy::measures::Measures,
-    report::api::{Feature, Health, State},
+    report::api::{Feature, Health},
     sense::delay::Delays,
 };
 
@@ -54,7 +54,7 @@ impl Loop {
         let with_failures = |name: &str, health: Health| {
             let own = failures.iter().filter(|((feature, _), _)| *feature == name);
             let worst = Health::of_parts(own.map(|((_, path), why)| (*path, *why)));
-            let worst = worst.map(|worst| Health { state: State::Degraded, ..worst });
+            let worst = worst.map(Health::into_degraded);
             worst.into_iter().fold(health, Health::or_worse)
         };
         let features = [

@@ -158,21 +158,23 @@ impl Profiler {
         drop(self.outbox);
         self.ended.recv_timeout(PATIENCE) != Err(RecvTimeoutError::Timeout)
     }
+
+    /// `None` while there is no forecast.
+    pub(super) fn outlook(&self) -> Option<Outlook> {
+        let outlook = self.board.lock().digest.outlook;
+        outlook.filter(|_| self.fault().is_none())
+    }
 }
 
 impl Engine {
-    pub(super) fn reconcile_profiles(&mut self, workloads_are_fresh: bool) {
-        if workloads_are_fresh {
-            let scene = Some(self.profiler_scene());
-            let profiler = &mut self.profiler;
-            if scene != profiler.scene {
-                profiler.scene = scene.clone();
-                profiler.board.lock().scene = scene;
-                drop(profiler.outbox.try_send(Message::NewScene));
-            }
+    pub(super) fn reconcile_profiles(&mut self) {
+        let scene = Some(self.profiler_scene());
+        let profiler = &mut self.profiler;
+        if scene != profiler.scene {
+            profiler.scene = scene.clone();
+            profiler.board.lock().scene = scene;
+            drop(profiler.outbox.try_send(Message::NewScene));
         }
-        let outlook = self.profiler.board.lock().digest.outlook;
-        self.outlook = outlook.filter(|_| self.profiler.fault().is_none());
     }
 
     fn profiler_scene(&self) -> Scene {

@@ -13,13 +13,13 @@ use colo_common::units::format_bytes;
 
 use super::{
     MIB, cache_floor,
-    track::{Held, TRIM_REST, Track, bytes},
+    track::{Held, TRIM_REST, Track},
     trend::Trend,
 };
 use crate::{
     cgroup,
     config::Memory,
-    policy::measures::Measures,
+    policy::{measures::Measures, whole},
     sense::memory::{Node, Usage},
     workload::{Member, Members},
 };
@@ -182,7 +182,7 @@ impl Ladder {
 
     fn standing(&self, view: &View) -> Standing {
         let (node, fall) = (view.node, self.trend.fall());
-        let ((headroom, line), coming) = (view.config.lines(node.total), bytes(fall * HORIZON));
+        let ((headroom, line), coming) = (view.config.lines(node.total), whole(fall * HORIZON));
         let cache: u64 = self.tracks.values().map(|track| track.own.cache).sum();
         let floor = cache_floor(node.total);
         // Stalls show that the kernel's figures flatter, so they count as a shortfall.
@@ -255,7 +255,7 @@ impl Ladder {
                 held.at = now;
             }
 
-            let prevented = bytes(track.growth * HORIZON);
+            let prevented = whole(track.growth * HORIZON);
             swap_free -= swapped;
             of_available = of_available.saturating_sub(swapped + prevented);
             of_free = of_free.saturating_sub(taken);
@@ -321,7 +321,7 @@ fn evidence(view: &View, standing: Standing) -> String {
         format_bytes(free),
     );
     if standing.fall >= MIB as f64 {
-        text += &format!(", falling by {}/s", format_bytes(bytes(standing.fall)));
+        text += &format!(", falling by {}/s", format_bytes(whole(standing.fall)));
     }
     if view.stalled_for.is_some() {
         text += ", and online work waits for memory";

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::MIB;
-use crate::sense::memory::Usage;
+use crate::{policy::whole, sense::memory::Usage};
 
 /// The kernel charges in batches, so a smaller rise says nothing.
 const NOISE: u64 = MIB;
@@ -84,12 +84,7 @@ impl Track {
         self.trim_at = now + TRIM_EVERY;
         let takeable = self.own.cache + if has_swap { self.own.swappable } else { 0 };
         let ease = (1.0 - self.stall_share / TRIM_PRESSURE).max(0.0);
-        let amount = bytes((takeable.saturating_sub(TRIM_KEEPS) / one_in) as f64 * ease);
+        let amount = whole((takeable.saturating_sub(TRIM_KEEPS) / one_in) as f64 * ease);
         (amount >= MIB).then_some(amount)
     }
-}
-
-#[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
-pub(super) fn bytes(amount: f64) -> u64 {
-    amount as u64
 }

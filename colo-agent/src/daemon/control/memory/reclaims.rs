@@ -8,10 +8,7 @@ use super::Tick;
 use crate::{
     enforce::{Errand, Reclaimed},
     policy::memory::ladder::Reclaim,
-    report::{
-        api::{Health, State},
-        events::Event,
-    },
+    report::{api::Health, events::Event},
 };
 
 /// One that is stuck leaves threads for the other workloads.
@@ -69,8 +66,7 @@ impl Reclaims {
             match &outcome {
                 Ok(reclaimed) => self.account(&reclaim).untold += reclaimed.bytes,
                 Err(error) => {
-                    let health = Health { state: State::Degraded, ..Health::failed(error) };
-                    self.trouble = Some((tick.now, health));
+                    self.trouble = Some((tick.now, Health::failed(error).into_degraded()));
                 }
             }
             if !outcome.is_ok_and(|reclaimed| !reclaimed.is_short) {

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{HORIZON, Standing, Track, View, bytes, evidence, percent};
+use super::{HORIZON, Standing, Track, View, evidence, percent, whole};
 use crate::policy::eviction::{Cause, Need};
 
 /// From the decision to evict until the victim's memory is back, in seconds.
@@ -30,7 +30,7 @@ pub(super) fn of(
     // Batch's own growth is for caps and freezes to stop.
     let growth: f64 = tracks.values().map(|track| track.growth).sum();
     let fall = (standing.fall - growth).max(0.0);
-    let wanted = standing.line.max(bottom + bytes(fall * KILL_LEAD));
+    let wanted = standing.line.max(bottom + whole(fall * KILL_LEAD));
     if left >= wanted {
         return None;
     }
@@ -41,7 +41,7 @@ pub(super) fn of(
     };
     (!candidates.is_empty()).then(|| Need {
         cause: Cause::Memory,
-        amount: wanted - left + bytes(fall * HORIZON),
+        amount: wanted - left + whole(fall * HORIZON),
         candidates,
         within: (seconds < LEISURE).then(|| Duration::from_secs_f64(seconds)),
         evidence: evidence(view, standing),
