@@ -7,6 +7,8 @@
 
 #[cfg(feature = "std")]
 mod btf;
+#[cfg(feature = "cluster")]
+pub mod cluster;
 pub mod kernel;
 
 #[cfg(feature = "std")]

@@ -1,0 +1,30 @@
+//! Labels, annotations and resource names. Other programs are written against them.
+
+/// In millicores.
+pub const BATCH_CPU: &str = "kubernetes.io/batch-cpu";
+/// In bytes.
+pub const BATCH_MEMORY: &str = "kubernetes.io/batch-memory";
+
+/// The scheduler that consults the extender.
+pub const SCHEDULER: &str = "colo";
+
+/// On a node: `true` makes it lend.
+pub const COLOCATION: &str = "colo.dev/colocation";
+/// On a node: `observe` or `off`.
+pub const MODE: &str = "colo.dev/mode";
+
+/// On a pod: `batch` or `online`.
+pub const CLASS: &str = "colo.dev/class";
+/// On a pod: 1 to 5.
+pub const LEVEL: &str = "colo.dev/level";
+/// On a pod: the application whose profile it shares.
+pub const APP: &str = "colo.dev/app";
+
+/// The key of the agents' config in their ConfigMap.
+pub const CONFIG_KEY: &str = "colo.toml";
+/// An annotation of that ConfigMap, by which an uninstall directs the agents.
+pub const UNINSTALL: &str = "colo.dev/uninstall";
+/// A value of [`UNINSTALL`]: lend no more, and go on protecting.
+pub const DRAIN: &str = "drain";
+/// A value of [`UNINSTALL`]: put the node back as it was.
+pub const RESTORE: &str = "restore";
