@@ -5,6 +5,8 @@ mod classify;
 mod containers;
 mod jobs;
 mod members;
+#[allow(dead_code)]
+mod nri;
 mod tree;
 mod vital;
 
