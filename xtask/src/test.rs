@@ -1,20 +1,17 @@
 //! `cargo xtask test`: the unit tests, then the kernel tests in guests.
 
+mod kernel;
+
 use std::{
-    collections::BTreeMap,
     env, fmt,
     io::{BufRead, BufReader},
     process::Stdio,
-    time::Instant,
 };
 
 use anyhow::{Context, Result};
-use colo_lab::harness::{self, Event, Job, Kernel, Outcome, Spec};
+use colo_lab::harness::{Kernel, Outcome};
 
-use crate::{
-    guest::{Lab, Profile},
-    host,
-};
+use crate::host;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -26,6 +23,9 @@ pub struct Args {
     /// Leave out the unit tests
     #[arg(long)]
     kernel_only: bool,
+    /// Also run the tests that are marked long
+    #[arg(long)]
+    long: bool,
 }
 
 /// Returns whether the run passed.
@@ -34,8 +34,14 @@ pub fn run(args: &Args) -> Result<bool> {
     if !args.kernel_only {
         unit_tests(&args.filter, &mut tally)?;
     }
-    kernel_tests(args, &mut tally)?;
+    kernel::run(args, &mut tally)?;
 
+    for name in &tally.left_out {
+        println!("left out: {name}");
+    }
+    if !tally.left_out.is_empty() {
+        println!("{} left out as long; --long runs them", tally.left_out.len());
+    }
     let objection = tally.objection(env::var("CI").is_ok_and(|value| value == "true"));
     if let Some(objection) = objection {
         eprintln!("{objection}");
@@ -62,55 +68,12 @@ fn unit_tests(filters: &[String], tally: &mut Tally) -> Result<()> {
     Ok(())
 }
 
-fn kernel_tests(args: &Args, tally: &mut Tally) -> Result<()> {
-    let mut boots = BTreeMap::<Spec, Vec<Job>>::new();
-    for test in harness::tests() {
-        let job = test.job();
-        if args.filter.is_empty() || args.filter.iter().any(|filter| job.name.contains(filter)) {
-            for spec in test.specs().filter(|spec| args.kernel.contains(&spec.kernel)) {
-                boots.entry(spec).or_default().push(job.clone());
-            }
-        }
-    }
-    if boots.is_empty() {
-        return Ok(());
-    }
-
-    let lab =
-        Lab::prepare(if args.kernel_only { Profile::Dev } else { Profile::Tested }, &args.kernel)?;
-    let mut failures = Vec::new();
-    for (spec, jobs) in &boots {
-        println!("\nrunning {} in a guest: {spec}", jobs.len());
-        let mut started = Instant::now();
-        lab.watch(spec, jobs, |job, event| {
-            let name = format!("[{}] {}", spec.kernel, job.name);
-            match event {
-                Event::Progress(text) => println!("     {name}: {text}"),
-                Event::Retired => println!("     that test left something behind; booting again"),
-                Event::Finished(outcome) => {
-                    if matches!(outcome, Outcome::Failed(_)) {
-                        failures.push(name.clone());
-                    }
-                    let seconds = started.elapsed().as_secs_f64();
-                    println!("test {name} ({seconds:.1} s) ... {}", tally.add(outcome));
-                    started = Instant::now();
-                }
-            }
-            Ok(())
-        })?;
-    }
-    println!();
-    for name in failures {
-        println!("failed: {name}");
-    }
-    Ok(())
-}
-
 #[derive(Default)]
 struct Tally {
     passed: u32,
     failed: u32,
     skipped: u32,
+    left_out: Vec<String>,
 }
 
 impl Tally {
@@ -123,6 +86,11 @@ impl Tally {
         };
         *count += 1;
         verdict
+    }
+
+    /// Notes a long test that this run was not asked for.
+    fn leave_out(&mut self, name: impl Into<String>) {
+        self.left_out.push(name.into());
     }
 
     /// Counts a line such as `test result: ok. 3 passed; 0 failed; 1 ignored; ...`.
@@ -145,6 +113,9 @@ impl Tally {
             Self { failed: 1.., .. } => Some("Some tests failed."),
             Self { skipped: 1.., .. } if in_ci => {
                 Some("With CI=true, a skipped test fails the run.")
+            }
+            Self { passed: 0, skipped: 0, .. } if !self.left_out.is_empty() => {
+                Some("Only long tests match the filter: add --long.")
             }
             Self { passed: 0, skipped: 0, .. } => Some("No test matches the filter."),
             _ => None,
@@ -174,12 +145,21 @@ mod tests {
     #[test]
     fn a_run_fails_for_a_failure_for_no_tests_and_for_a_skip_in_ci() {
         let passes = |passed, failed, skipped, in_ci| {
-            Tally { passed, failed, skipped }.objection(in_ci).is_none()
+            Tally { passed, failed, skipped, ..Tally::default() }.objection(in_ci).is_none()
         };
         assert!(passes(1, 0, 0, true));
         assert!(passes(1, 0, 1, false));
         assert!(!passes(1, 0, 1, true));
         assert!(!passes(1, 1, 0, false));
         assert!(!passes(0, 0, 0, false));
+    }
+
+    #[test]
+    fn a_long_test_that_is_left_out_neither_passes_nor_fails() {
+        let mut tally = Tally::default();
+        tally.leave_out("soak");
+        assert!(tally.objection(true).is_some_and(|why| why.contains("--long")));
+        tally.passed = 1;
+        assert_eq!(tally.objection(true), None);
     }
 }

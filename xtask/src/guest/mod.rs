@@ -45,8 +45,6 @@ pub fn set_up(kernels: &[Kernel]) -> Result<()> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Profile {
     Dev,
-    /// As `Dev`, with the features that the unit tests have just been built with.
-    Tested,
     Release,
 }
 
@@ -54,7 +52,7 @@ impl Profile {
     /// What cargo calls it, and its directory.
     pub fn names(self) -> (&'static str, &'static str) {
         match self {
-            Self::Dev | Self::Tested => ("dev", "debug"),
+            Self::Dev => ("dev", "debug"),
             Self::Release => ("release", "release"),
         }
     }
@@ -81,7 +79,7 @@ impl Lab {
             Some(_) => build.args(["--package", LAB, "--package", "xtask"]),
             None => build.arg("--workspace").args(PRODUCT.map(|binary| format!("--bin={binary}"))),
         };
-        host::run(build.args((profile == Profile::Tested).then_some("--tests")))?;
+        host::run(&mut build)?;
 
         let binaries = tempfile::Builder::new().prefix("guest-").tempdir_in(host::target())?;
         let product = PRODUCT.map(|binary| (given.as_ref().unwrap_or(&built), binary));

@@ -25,7 +25,7 @@ fn a_cgroup_is_batch_when_it_appears_and_when_it_comes_back() -> Result<()> {
     agent.stop()?;
     host.assert_competes(&second)
 }
-test!(a_cgroup_is_batch_when_it_appears_and_when_it_comes_back);
+test!(a_cgroup_is_batch_when_it_appears_and_when_it_comes_back, long_on_oldest());
 
 fn an_owner_overwriting_cpu_idle_is_corrected() -> Result<()> {
     let host = Host::new()?;

@@ -92,7 +92,7 @@ fn a_dry_run_reports_but_changes_nothing() -> Result<()> {
     host.assert_competes(&host.batch)?;
     before.assert_unchanged()
 }
-test!(a_dry_run_reports_but_changes_nothing);
+test!(a_dry_run_reports_but_changes_nothing, long_on_oldest());
 
 fn with_no_batch_rule_nothing_changes() -> Result<()> {
     let _host = Host::new()?;

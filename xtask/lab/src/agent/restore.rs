@@ -50,7 +50,7 @@ fn priority_outlives_sigkill_and_adoption_keeps_the_first_originals() -> Result<
     host.enforce()?.stop()?;
     before.assert_unchanged()
 }
-test!(priority_outlives_sigkill_and_adoption_keeps_the_first_originals);
+test!(priority_outlives_sigkill_and_adoption_keeps_the_first_originals, long_on_oldest());
 
 fn an_agent_with_nothing_to_protect_undoes_what_a_killed_one_left() -> Result<()> {
     let host = Host::new()?;
@@ -69,7 +69,7 @@ fn controllers_that_the_agent_enabled_are_disabled_again() -> Result<()> {
     agent.stop()?;
     before.assert_unchanged()
 }
-test!(controllers_that_the_agent_enabled_are_disabled_again);
+test!(controllers_that_the_agent_enabled_are_disabled_again, long_on_oldest());
 
 fn a_cgroup_that_was_idle_before_stays_idle() -> Result<()> {
     let host = Host::new()?;

@@ -23,7 +23,7 @@ fn the_command_is_batch_and_gets_its_signals() -> Result<()> {
     ensure!(job.exit_status()?.signal() == Some(libc::SIGTERM));
     wait_until("the agent removes the empty cgroup", || Ok(!cgroup.path().exists()))
 }
-test!(the_command_is_batch_and_gets_its_signals);
+test!(the_command_is_batch_and_gets_its_signals, long_on_oldest());
 
 fn input_output_arguments_and_the_exit_code_pass_through() -> Result<()> {
     let _host = Host::new()?;

@@ -79,6 +79,7 @@ pub fn call_with_json<P: DeserializeOwned, R: Serialize>(
 pub struct Test {
     name: fn() -> &'static str,
     kernels: &'static [Kernel],
+    long_on: &'static [Kernel],
     spec: Spec,
     timeout: Duration,
 }
@@ -90,6 +91,7 @@ impl Test {
         Self {
             name,
             kernels: &Kernel::ALL,
+            long_on: &[],
             spec: Spec::new(Kernel::V6_12),
             timeout: Job::DEFAULT_TIMEOUT,
         }
@@ -97,6 +99,16 @@ impl Test {
 
     pub const fn kernels(self, kernels: &'static [Kernel]) -> Self {
         Self { kernels, ..self }
+    }
+
+    /// Runs only under `cargo xtask test --long`.
+    pub const fn long(self) -> Self {
+        Self { long_on: &Kernel::ALL, ..self }
+    }
+
+    /// Repeats on the oldest kernel only under `--long`, as other tests cover what differs there.
+    pub const fn long_on_oldest(self) -> Self {
+        Self { long_on: &[Kernel::V6_1], ..self }
     }
 
     pub const fn virtual_clock(self) -> Self {
@@ -126,6 +138,10 @@ impl Test {
 
     pub fn specs(&self) -> impl Iterator<Item = Spec> {
         self.kernels.iter().map(|&kernel| Spec { kernel, ..self.spec })
+    }
+
+    pub fn is_long_on(&self, kernel: Kernel) -> bool {
+        self.long_on.contains(&kernel)
     }
 
     pub fn job(&self) -> Job {

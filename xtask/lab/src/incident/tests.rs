@@ -131,5 +131,6 @@ fn counters_clear_batch_of_a_slowdown_and_then_convict_the_guilty_alone() -> Res
 test!(
     counters_clear_batch_of_a_slowdown_and_then_convict_the_guilty_alone,
     virtual_clock(),
-    timeout(180)
+    timeout(180),
+    long_on_oldest()
 );

@@ -55,7 +55,7 @@ fn cgroups_and_veths_made_after_the_start() -> Result<()> {
     let pod = bed.network.pod(Attach::Routed { nat: false })?;
     bed.expect_classified("a new veth", Path::new(&pod, &bed.network.receiver))
 }
-test!(cgroups_and_veths_made_after_the_start, virtual_clock());
+test!(cgroups_and_veths_made_after_the_start, virtual_clock(), long_on_oldest());
 
 fn traffic_within_the_host_is_not_charged() -> Result<()> {
     let bed = Bed::new()?;

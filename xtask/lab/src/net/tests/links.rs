@@ -211,7 +211,7 @@ fn senders_are_classified_under_wireguard() -> Result<()> {
         )
     })
 }
-test!(senders_are_classified_under_wireguard, virtual_clock());
+test!(senders_are_classified_under_wireguard, virtual_clock(), long_on_oldest());
 
 fn uplinks_have_their_own_limits_and_may_come_and_go() -> Result<()> {
     let bed = Bed::new()?;

@@ -55,7 +55,7 @@ fn batch_never_exceeds_its_ceiling_even_at_first() -> Result<()> {
     }
     Ok(())
 }
-test!(batch_never_exceeds_its_ceiling_even_at_first, virtual_clock());
+test!(batch_never_exceeds_its_ceiling_even_at_first, virtual_clock(), long_on_oldest());
 
 fn small_batch_packets_survive_a_batch_flood() -> Result<()> {
     let bed = Bed::new()?;
