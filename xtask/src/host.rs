@@ -68,6 +68,25 @@ pub fn install(packages: &[&str]) -> Result<()> {
         .stdout(Stdio::null()))
 }
 
+/// Downloads packages, each given as `NAME/SUITE`, and unpacks them as `tree` in `directory`.
+/// Uses the machine's own mirror and keys, and leaves its package lists alone.
+pub fn unpack(packages: &[&str], directory: &Path) -> Result<()> {
+    const UNPACK: &str = r#"
+        mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Codename: bookworm' 'Origin: Debian' | head -n 1)
+        for package; do echo "deb $mirror ${package#*/} main"; done | sort -u > sources.list
+        mkdir -p lists/partial
+        apt() {
+            apt-get -qq -o Dir::Etc::SourceList="$PWD/sources.list" -o Dir::Etc::SourceParts=- \
+                -o Dir::State::Lists="$PWD/lists" -o Dir::Cache="$PWD" "$@"
+        }
+        apt update
+        apt download "$@"
+        for file in *.deb; do dpkg-deb --extract "$file" tree; done
+    "#;
+    output(Command::new("sh").args(["-ec", UNPACK, "sh"]).args(packages).current_dir(directory))
+        .map(drop)
+}
+
 pub fn update_package_lists() -> Result<()> {
     run(apt_as_root().arg("update"))
 }

@@ -2,6 +2,7 @@
 
 mod bench;
 mod bpf;
+mod cluster;
 mod demo;
 mod guest;
 mod host;
@@ -33,6 +34,9 @@ enum Task {
     /// The batch process of `bench cache`
     #[command(hide = true)]
     CacheHog { bytes: usize, cpus: Vec<usize> },
+    /// The first process of a cluster test's namespaces
+    #[command(hide = true)]
+    ClusterJob { directory: std::path::PathBuf },
 }
 
 fn main() -> Result<ExitCode> {
@@ -45,6 +49,7 @@ fn main() -> Result<ExitCode> {
         Task::Bench(args) => passed = bench::run(args)?,
         Task::Demo(args) => demo::run(args)?,
         Task::CacheHog { bytes, cpus } => bench::cache::hog(bytes, &cpus)?,
+        Task::ClusterJob { directory } => cluster::job(&directory)?,
     }
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
@@ -57,6 +62,7 @@ fn set_up() -> Result<()> {
             scope.spawn(|| guest::set_up(&Kernel::ALL)),
             scope.spawn(|| guest::disk::fetch().map(drop)),
             scope.spawn(|| bpf::Tools::set_up().map(drop)),
+            scope.spawn(cluster::set_up),
         ];
         parts
             .into_iter()

@@ -35,6 +35,7 @@ pub fn run(args: &Args) -> Result<bool> {
         unit_tests(&args.filter, &mut tally)?;
     }
     kernel::run(args, &mut tally)?;
+    crate::cluster::test(&args.filter, args.long, |outcome| tally.add(outcome))?;
 
     for name in &tally.left_out {
         println!("left out: {name}");

@@ -3,6 +3,7 @@
 
 mod agent;
 pub mod boost;
+pub mod cluster;
 pub mod cpu;
 mod eviction;
 pub mod fixture;

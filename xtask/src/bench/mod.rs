@@ -26,6 +26,7 @@ use serde::{Serialize, de::DeserializeOwned};
 
 pub use self::table::Table;
 use crate::{
+    cluster::Cluster,
     guest::{Lab, Profile},
     host,
 };
@@ -89,6 +90,11 @@ impl Guests {
 
     pub fn run<R: DeserializeOwned>(&self, spec: &Spec, jobs: &[Job]) -> Result<Vec<R>> {
         self.get()?.run(spec, jobs)
+    }
+
+    /// Runs a scenario natively, in the sandbox of a cluster test.
+    pub fn in_cluster<R: DeserializeOwned>(&self, job: &Job) -> Result<R> {
+        Cluster::prepare(self.profile)?.run(job)?.output()
     }
 }
 

@@ -12,18 +12,6 @@ use anyhow::{Context, Result};
 use crate::host;
 
 const PROGRAM: &str = "qemu-system-x86_64";
-/// Uses the machine's own mirror and keys, and leaves its package lists alone.
-const FETCH: &str = r#"
-    mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Codename: bookworm' 'Origin: Debian' | head -n 1)
-    echo "deb $mirror bookworm-backports main" > sources.list
-    mkdir -p lists/partial
-    set -- -qq -o Dir::Etc::SourceList="$PWD/sources.list" -o Dir::Etc::SourceParts=- \
-        -o Dir::State::Lists="$PWD/lists" -o Dir::Cache="$PWD"
-    apt-get "$@" update
-    apt-get "$@" download qemu-system-x86/bookworm-backports
-    dpkg-deb --extract qemu-system-x86_*.deb tree
-    tree/usr/bin/qemu-system-x86_64 --version
-"#;
 
 pub fn path() -> &'static PathBuf {
     static PATH: OnceLock<PathBuf> = OnceLock::new();
@@ -42,9 +30,11 @@ fn fetch() -> Result<PathBuf> {
     if !program.exists() {
         eprintln!("Downloading QEMU from Debian's backports into {}", host::target().display());
         let work = tempfile::tempdir_in(host::target())?;
-        host::output(Command::new("sh").args(["-ec", FETCH]).current_dir(work.path()))
+        let unpacked = work.path().join("tree/usr/bin").join(PROGRAM);
+        host::unpack(&["qemu-system-x86/bookworm-backports"], work.path())
+            .and_then(|()| host::output(Command::new(&unpacked).arg("--version")))
             .context("cannot get a newer QEMU")?;
-        fs::rename(work.path().join("tree/usr/bin").join(PROGRAM), &program)?;
+        fs::rename(unpacked, &program)?;
     }
     Ok(program)
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, bail};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::name_of;
+use super::{name_of, registry};
 
 /// Where the guest's init mounts the shared directory.
 pub(super) const SHARE: &str = "/run/share";
@@ -45,6 +45,17 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    /// Runs the job in this process.
+    pub(crate) fn of(job: Job) -> Self {
+        match registry::call(&job.name, job.params) {
+            Ok(value) => Self::Passed(value),
+            Err(error) => match error.downcast::<Skip>() {
+                Ok(Skip(reason)) => Self::Skipped(reason),
+                Err(error) => Self::Failed(format!("{error:#}")),
+            },
+        }
+    }
+
     /// The scenario's result; anything else is an error.
     pub fn output<R: DeserializeOwned>(self) -> Result<R> {
         match self {

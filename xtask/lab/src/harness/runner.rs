@@ -14,7 +14,7 @@ use std::{
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::{Event, JOBS_FILE, Job, Outcome, Skip, protocol::SHARE, registry};
+use super::{Event, JOBS_FILE, Job, Outcome, protocol::SHARE, registry};
 use crate::fixture::{self, Deadline, Machine};
 
 /// The kernel argument by which the lab knows that the machine is its own.
@@ -89,14 +89,7 @@ fn supervise(index: usize, job: &Job) -> Result<Outcome> {
 }
 
 fn run_job(job: Job) -> Result<()> {
-    let outcome = match registry::call(&job.name, job.params) {
-        Ok(value) => Outcome::Passed(value),
-        Err(error) => match error.downcast::<Skip>() {
-            Ok(Skip(reason)) => Outcome::Skipped(reason),
-            Err(error) => Outcome::Failed(format!("{error:#}")),
-        },
-    };
-    Ok(fs::write(OUTCOME_FILE, serde_json::to_vec(&outcome)?)?)
+    Ok(fs::write(OUTCOME_FILE, serde_json::to_vec(&Outcome::of(job))?)?)
 }
 
 fn logs() -> Result<String> {

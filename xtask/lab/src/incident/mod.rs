@@ -87,7 +87,7 @@ fn latency(requests: &Requests, period: &Range<Duration>) -> Result<Duration> {
     let within = requests.iter().filter(|(start, _)| period.contains(start));
     let lengths: Vec<_> = within.map(|(_, length)| *length).collect();
     ensure!(!lengths.is_empty(), "the service served nothing in {period:?}");
-    Ok(lengths.iter().sum::<Duration>() / lengths.len().try_into()?)
+    Ok(lengths.iter().sum::<Duration>() / u32::try_from(lengths.len())?)
 }
 
 /// The workloads of which the record has an event that begins so.
