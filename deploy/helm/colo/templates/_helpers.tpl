@@ -1,0 +1,73 @@
+{{/* Names are fixed, since a cluster has room for one Colo: a second release is refused. */}}
+
+{{/* Takes the root and a component's name. */}}
+{{- define "colo.selector" -}}
+app.kubernetes.io/name: colo
+app.kubernetes.io/component: {{ index . 1 }}
+{{- end }}
+
+{{/* Takes the root and a component's name. */}}
+{{- define "colo.labels" -}}
+{{ include "colo.selector" . }}
+app.kubernetes.io/version: {{ (first .).Chart.AppVersion | quote }}
+{{- end }}
+
+{{- define "colo.image" -}}
+image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+{{- end }}
+
+{{/* Takes the root and the values of a component. */}}
+{{- define "colo.placement" -}}
+{{- $values := index . 1 -}}
+nodeSelector:
+  {{- merge (dict "kubernetes.io/os" "linux") ($values.nodeSelector | default dict) | toYaml | nindent 2 }}
+{{- with pick $values "tolerations" "affinity" "priorityClassName" }}
+{{ toYaml . }}
+{{- end }}
+{{- with (first .).Values.imagePullSecrets }}
+imagePullSecrets:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* Entries of a container's `env`. */}}
+{{- define "colo.apiServer" -}}
+{{- if .Values.apiServer.host -}}
+- name: KUBERNETES_SERVICE_HOST
+  value: {{ .Values.apiServer.host | quote }}
+- name: KUBERNETES_SERVICE_PORT
+  value: {{ .Values.apiServer.port | quote }}
+{{- end }}
+{{- end }}
+
+{{/* The rest of a container that needs nothing of its node. */}}
+{{- define "colo.unprivileged" -}}
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities:
+    drop: [ALL]
+  seccompProfile:
+    type: RuntimeDefault
+{{- with include "colo.apiServer" . }}
+env:
+  {{- . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the root, a component's name, and a role's kind and name. */}}
+{{- define "colo.binding" -}}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ index . 2 }}
+  name: {{ index . 3 }}
+subjects:
+  - kind: ServiceAccount
+    name: colo-{{ index . 1 }}
+    namespace: {{ (first .).Release.Namespace | quote }}
+{{- end }}

@@ -1,0 +1,90 @@
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: colo-agent
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "colo.labels" (list . "agent") | nindent 4 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "colo.selector" (list . "agent") | nindent 6 }}
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # One agent a node: the new one adopts what the old one leaves in force.
+      maxSurge: 0
+      maxUnavailable: {{ .Values.agent.maxUnavailable }}
+  template:
+    metadata:
+      labels:
+        {{- include "colo.labels" (list . "agent") | nindent 8 }}
+    spec:
+      serviceAccountName: colo-agent
+      hostPID: true
+      hostNetwork: true
+      {{- include "colo.placement" (list . .Values.agent) | nindent 6 }}
+      containers:
+        - name: agent
+          {{- include "colo.image" . | nindent 10 }}
+          command:
+            - colo-agent
+            - --node=$(NODE_NAME)
+            - --config-map={{ .Release.Namespace }}/colo
+            - --keep-on-exit
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+            {{- with include "colo.apiServer" . }}
+            {{- . | nindent 12 }}
+            {{- end }}
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            privileged: true
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+          resources:
+            {{- toYaml .Values.agent.resources | nindent 12 }}
+          # Each probe starts a process, so there is no readiness probe: started is ready.
+          # Neither depends on the API server.
+          startupProbe:
+            exec:
+              command: [colo, status]
+            periodSeconds: 2
+            timeoutSeconds: 20
+            failureThreshold: 90
+          livenessProbe:
+            exec:
+              command: [colo, status]
+            periodSeconds: 60
+            timeoutSeconds: 20
+            failureThreshold: 2
+          volumeMounts:
+            # Cgroups, pins and resctrl. A BPF filesystem that the agent mounts must outlive it.
+            - name: sys-fs
+              mountPath: /sys/fs
+              mountPropagation: Bidirectional
+            - name: state
+              mountPath: /var/lib/colo
+            {{- range list "colo" "nri" }}
+            - name: run-{{ . }}
+              mountPath: /run/{{ . }}
+            {{- end }}
+      volumes:
+        - name: sys-fs
+          hostPath:
+            path: /sys/fs
+            type: Directory
+        - name: state
+          hostPath:
+            path: /var/lib/colo
+            type: DirectoryOrCreate
+        # NRI's directory and not its socket, which may be absent or be made anew.
+        {{- range list "colo" "nri" }}
+        - name: run-{{ . }}
+          hostPath:
+            path: /run/{{ . }}
+            type: DirectoryOrCreate
+        {{- end }}

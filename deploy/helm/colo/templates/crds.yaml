@@ -1,0 +1,2 @@
+{{- /* Not in crds/, which Helm never upgrades. */ -}}
+{{ .Files.Get "files/crds.yaml" }}

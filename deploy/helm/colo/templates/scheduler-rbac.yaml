@@ -1,0 +1,75 @@
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: colo-scheduler
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "colo.labels" (list $ "scheduler") | nindent 4 }}
+{{- /* What a scheduler reads grows with each version, and the cluster's own roles keep step. */}}
+{{- range list "kube-scheduler" "volume-scheduler" }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: colo-{{ . }}
+  labels:
+    {{- include "colo.labels" (list $ "scheduler") | nindent 4 }}
+{{ include "colo.binding" (list $ "scheduler" "ClusterRole" (print "system:" .)) }}
+{{- end }}
+---
+# The extender's.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: colo-scheduler
+  labels:
+    {{- include "colo.labels" (list $ "scheduler") | nindent 4 }}
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [list, watch]
+  # An annotation makes the scheduler try a rejected pod again.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch]
+  - apiGroups: [colo.dev]
+    resources: [nodereports]
+    verbs: [list, watch]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [colo]
+    verbs: [get, list, watch, patch]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: colo-scheduler
+  labels:
+    {{- include "colo.labels" (list $ "scheduler") | nindent 4 }}
+{{ include "colo.binding" (list $ "scheduler" "ClusterRole" "colo-scheduler") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: colo-scheduler
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "colo.labels" (list $ "scheduler") | nindent 4 }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [colo-scheduler]
+    verbs: [get, update]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [colo-webhook]
+    verbs: [get, update]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: colo-scheduler
+  namespace: {{ $.Release.Namespace | quote }}
+  labels:
+    {{- include "colo.labels" (list $ "scheduler") | nindent 4 }}
+{{ include "colo.binding" (list $ "scheduler" "Role" "colo-scheduler") }}

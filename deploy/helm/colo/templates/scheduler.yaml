@@ -1,0 +1,108 @@
+{{- $config := .Files.Get "files/scheduler.yaml" -}}
+{{- $scheduler := .Values.scheduler -}}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: colo-scheduler
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "colo.labels" (list . "scheduler") | nindent 4 }}
+data:
+  scheduler.yaml: |
+    {{- trim $config | nindent 4 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: colo-scheduler
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "colo.labels" (list . "scheduler") | nindent 4 }}
+spec:
+  replicas: 1
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # The old pod serves the webhook until the new one does, unless it holds the host's ports.
+      maxSurge: {{ $scheduler.hostNetwork | ternary 0 1 }}
+      maxUnavailable: {{ $scheduler.hostNetwork | ternary 1 0 }}
+  selector:
+    matchLabels:
+      {{- include "colo.selector" (list . "scheduler") | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "colo.labels" (list . "scheduler") | nindent 8 }}
+      annotations:
+        # The scheduler reads its config once.
+        colo.dev/config-hash: {{ sha256sum $config | quote }}
+        kubectl.kubernetes.io/default-container: extender
+    spec:
+      serviceAccountName: colo-scheduler
+      hostNetwork: {{ $scheduler.hostNetwork }}
+      {{- include "colo.placement" (list . $scheduler) | nindent 6 }}
+      containers:
+        - name: extender
+          {{- include "colo.image" . | nindent 10 }}
+          command:
+            - colo-extender
+            - serve
+            # The scheduler's calls stay on the pod's loopback.
+            - --listen=127.0.0.1:8888
+            - --webhook-listen={{ .Values.webhook.ipv6 | ternary "[::]" "0.0.0.0" }}:{{ .Values.webhook.port }}
+            - --webhook=colo
+            - --secret={{ .Release.Namespace }}/colo-webhook
+            - --service=colo-webhook
+            {{- with .Values.webhook.host }}
+            - {{ print "--webhook-host=" . | quote }}
+            {{- end }}
+          ports:
+            - name: webhook
+              containerPort: {{ .Values.webhook.port }}
+          # Goes on answering until the API server has seen it leave the Service.
+          lifecycle:
+            preStop:
+              sleep: {seconds: 3}
+          readinessProbe:
+            httpGet: {scheme: HTTPS, port: webhook, path: /readyz}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {scheme: HTTPS, port: webhook, path: /livez}
+            initialDelaySeconds: 30
+            periodSeconds: 20
+            timeoutSeconds: 10
+          resources:
+            {{- toYaml .Values.extender.resources | nindent 12 }}
+          {{- include "colo.unprivileged" . | nindent 10 }}
+        - name: scheduler
+          {{- /* A managed cluster's version has a suffix that upstream's tags lack. */}}
+          {{- $version := regexFind "^v[0-9]+[.][0-9]+[.][0-9]+" .Capabilities.KubeVersion.Version }}
+          image: {{ printf "%s:%s" $scheduler.image.repository ($scheduler.image.tag | default $version) | quote }}
+          imagePullPolicy: {{ $scheduler.image.pullPolicy }}
+          command:
+            - kube-scheduler
+            - --config=/etc/colo/scheduler.yaml
+            - --leader-elect=true
+            - --leader-elect-resource-name=colo-scheduler
+            - --leader-elect-resource-namespace={{ .Release.Namespace }}
+            - --secure-port={{ $scheduler.healthPort }}
+            # Spares it a role in kube-system.
+            - --authentication-skip-lookup=true
+          # No readiness probe: the webhook's Service should depend on the extender alone.
+          livenessProbe:
+            httpGet: {scheme: HTTPS, port: {{ $scheduler.healthPort }}, path: /healthz}
+            initialDelaySeconds: 30
+            periodSeconds: 20
+            timeoutSeconds: 10
+          resources:
+            {{- toYaml $scheduler.resources | nindent 12 }}
+          volumeMounts:
+            - name: config
+              mountPath: /etc/colo
+              readOnly: true
+          {{- include "colo.unprivileged" . | nindent 10 }}
+      volumes:
+        - name: config
+          configMap:
+            name: colo-scheduler

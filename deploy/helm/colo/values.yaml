@@ -1,0 +1,70 @@
+# Colo's own image, which deploy/Dockerfile builds.
+image:
+  repository: colo
+  # Default: the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+# The agents' colo.toml. They apply a change without a restart.
+config: ""
+
+# Where Colo's pods reach the API server, if not by the Service `kubernetes`.
+apiServer:
+  host: ""
+  port: 443
+
+agent:
+  nodeSelector: {}
+  tolerations:
+    - operator: Exists
+  priorityClassName: system-node-critical
+  # No limit: the agent is needed most when the node is short.
+  resources:
+    requests:
+      cpu: 50m
+      memory: 64Mi
+  # How many nodes an upgrade takes at a time. Protection holds while an agent is replaced.
+  maxUnavailable: 10%
+
+# One pod runs the stock kube-scheduler and the extender.
+scheduler:
+  image:
+    repository: registry.k8s.io/kube-scheduler
+    # Default: the cluster's version.
+    tag: ""
+    pullPolicy: IfNotPresent
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+  priorityClassName: system-cluster-critical
+  # For a control plane that cannot reach pods' addresses.
+  hostNetwork: false
+  # Not 10259, which the cluster's own scheduler may hold on the host's network.
+  healthPort: 10269
+  resources:
+    requests:
+      cpu: 100m
+      memory: 128Mi
+
+extender:
+  resources:
+    requests:
+      cpu: 50m
+      memory: 64Mi
+
+webhook:
+  port: 9443
+  # Listen on IPv6, for a cluster whose pods have that first.
+  ipv6: false
+  # A name or address at which the API server reaches the port, if not by the Service.
+  host: ""
+  timeoutSeconds: 10
+
+uninstall:
+  # Evict the batch pods that remain, rather than refuse.
+  evict: false
+  # How long agents get to answer, at each of two steps.
+  agentSeconds: 30
+  # How long evicted pods get to end.
+  evictSeconds: 180
