@@ -4,12 +4,14 @@
 //! decode and to hold. They are for reading: a write is a patch.
 
 mod amounts;
+mod metadata;
 pub mod names;
 mod node;
 mod pod;
 mod report;
 
 pub use amounts::{Amounts, Quantities, parse_quantity};
+pub use metadata::lean_metadata;
 pub use node::{Mode, Node};
 pub use pod::{Container, Pod, PodSpec, Resources};
 pub use report::{

@@ -9,6 +9,7 @@ use super::{Quantities, names};
 #[derive(Clone, Debug, Default, Deserialize, Resource)]
 #[resource(inherit = v1::Node)]
 pub struct Node {
+    #[serde(deserialize_with = "super::lean_metadata")]
     pub metadata: ObjectMeta,
     #[serde(default)]
     pub status: NodeStatus,

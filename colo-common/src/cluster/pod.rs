@@ -14,6 +14,7 @@ const CRITICAL: i32 = 2_000_000_000;
 #[resource(inherit = v1::Pod)]
 #[serde(default)]
 pub struct Pod {
+    #[serde(deserialize_with = "super::lean_metadata")]
     pub metadata: ObjectMeta,
     pub spec: PodSpec,
     pub status: PodStatus,
