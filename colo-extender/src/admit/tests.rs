@@ -1,0 +1,192 @@
+use colo_common::cluster::{
+    Amounts, Pod,
+    names::{BATCH_CPU, BATCH_MEMORY, CLASS, LEVEL},
+};
+use k8s_openapi::ByteString;
+use proptest::prelude::*;
+use serde_json::{Value, json};
+
+use super::review;
+use crate::cache::testing::{from, seeded};
+
+fn batch(spec: Value) -> Value {
+    json!({"kind": "Pod", "metadata": {"labels": {CLASS: "Batch"}}, "spec": spec})
+}
+
+fn ask(request: Value) -> Value {
+    review(from(json!({"request": request})))["response"].take()
+}
+
+fn create(pod: &Value) -> Value {
+    ask(json!({"uid": "u", "operation": "CREATE", "namespace": "ns", "object": pod}))
+}
+
+/// The pod as patched, and the warnings.
+fn admit(pod: &Value) -> (Value, String) {
+    let (response, mut pod) = (create(pod), pod.clone());
+    assert_eq!(response["allowed"], true, "{response}");
+    let patch: Option<ByteString> = from(response["patch"].clone());
+    for step in patch.map_or(Vec::new(), |it| serde_json::from_slice::<Vec<Value>>(&it.0).unwrap())
+    {
+        let (parent, key) = step["path"].as_str().unwrap().rsplit_once('/').unwrap();
+        let parent = pod.pointer_mut(parent).unwrap().as_object_mut().unwrap();
+        match step.get("value") {
+            Some(value) => parent.insert(key.into(), value.clone()),
+            None => parent.remove(key),
+        };
+    }
+    (pod, response["warnings"].to_string())
+}
+
+#[test]
+fn requests_and_limits_become_batch_resources_and_the_rest_stays() {
+    let resources = json!({
+        "requests": {"cpu": "0.25", "memory": "1G", "ephemeral-storage": "1Gi"},
+        "limits": {"cpu": "2", "memory": "1.5Gi"},
+    });
+    let (pod, warnings) = admit(&batch(json!({"containers": [{"resources": resources}]})));
+    let resources = json!({
+        "requests": {"cpu": "0", "memory": "0", "ephemeral-storage": "1Gi", BATCH_CPU: "250", BATCH_MEMORY: "1000000000"},
+        "limits": {"cpu": "0", "memory": "0", BATCH_CPU: "2000", BATCH_MEMORY: "1536Mi"},
+    });
+    assert_eq!(
+        pod["spec"],
+        json!({"schedulerName": "colo", "containers": [{"resources": resources}]})
+    );
+    assert_eq!(warnings, "[]");
+}
+
+#[test]
+fn a_default_does_not_replace_a_batch_resource() {
+    let resources =
+        json!({"requests": {BATCH_CPU: "2k", "cpu": "100m"}, "limits": {"cpu": "500m"}});
+    let (pod, warnings) = admit(&batch(json!({"containers": [{"resources": resources}]})));
+    let resources = &pod["spec"]["containers"][0]["resources"];
+    assert_eq!(resources["requests"], json!({BATCH_CPU: "2k", "cpu": "0", "memory": "0"}));
+    assert_eq!(resources["limits"], json!({"cpu": "0", "memory": "0"}));
+    assert!(warnings.contains("requests no memory") && !warnings.contains("no cpu"));
+}
+
+#[test]
+fn a_pods_own_resources_go_to_its_containers() {
+    let (pod, warnings) = admit(&batch(json!({
+        "resources": {"requests": {"cpu": "2"}, "limits": {"cpu": "3"}},
+        "initContainers": [{}],
+        "containers": [{"resources": {"requests": {"cpu": "100m"}, "limits": {"cpu": "500m"}}}, {}],
+    })));
+    let cpu = |list: &str, at: usize| {
+        ["requests", "limits"].map(|it| pod["spec"][list][at]["resources"][it][BATCH_CPU].clone())
+    };
+    assert_eq!(cpu("containers", 0), ["500", "500"]);
+    assert_eq!(cpu("containers", 1), ["1500", "3000"]);
+    assert_eq!(cpu("initContainers", 0), ["0", "3000"]);
+    assert!(pod["spec"].get("resources").is_none() && warnings.contains("not their sum"));
+}
+
+#[test]
+fn the_downward_api_still_tells_the_truth() {
+    let of = |resource: &str, divisor: &str| json!({"resourceFieldRef": {"containerName": "c", "resource": resource, "divisor": divisor}});
+    let env = [
+        of("limits.cpu", "0"),
+        of("limits.cpu", "1m"),
+        of("requests.memory", "1Mi"),
+        of("limits.memory", "1"),
+    ];
+    let (pod, _) = admit(&batch(json!({
+        "containers": [{
+            "name": "c",
+            "resources": {"requests": {"memory": "1Gi"}, "limits": {"cpu": "1500m"}},
+            "env": env.iter().map(|it| json!({"valueFrom": it})).collect::<Value>(),
+        }],
+        "volumes": [{"projected": {"sources": [{"downwardAPI": {"items": [env[1]]}}]}}],
+    })));
+    let expected =
+        json!([{"value": "2"}, {"value": "1500"}, {"value": "1024"}, {"valueFrom": env[3]}]);
+    assert_eq!(pod["spec"]["containers"][0]["env"], expected);
+    let file = &pod["spec"]["volumes"][0]["projected"]["sources"][0]["downwardAPI"]["items"][0];
+    assert_eq!(file["fieldRef"]["fieldPath"], "metadata.annotations['colo.dev/amount-1500']");
+    assert_eq!(pod["metadata"]["annotations"], json!({"colo.dev/amount-1500": "1500"}));
+}
+
+#[test]
+fn a_refusal_names_its_cause() {
+    let cause = |pod: &Value| create(pod)["status"]["message"].to_string();
+    let mut pod = batch(json!({"containers": [{"resources": {"limits": {"cpu": "-1"}}}]}));
+    assert!(cause(&pod).contains("resources.limits.cpu is not an amount"));
+    pod["metadata"]["labels"][LEVEL] = "6".into();
+    assert!(cause(&pod).contains("colo.dev/level=6: not a level"));
+    pod["metadata"]["labels"][CLASS] = "bacth".into();
+    assert!(cause(&pod).contains("colo.dev/class=bacth: unknown class"));
+}
+
+#[test]
+fn an_update_is_never_patched_and_is_refused_only_for_a_new_fault() {
+    let good = batch(json!({"containers": [{}]}));
+    let mut bad = good.clone();
+    bad["metadata"]["labels"][LEVEL] = "0".into();
+    for (old, new, allowed) in [(&good, &bad, false), (&bad, &bad, true), (&bad, &good, true)] {
+        let response =
+            ask(json!({"uid": "u", "operation": "UPDATE", "object": new, "oldObject": old}));
+        assert_eq!((&response["allowed"], response.get("patch")), (&json!(allowed), None));
+    }
+}
+
+#[test]
+fn online_and_exempt_pods_are_left_alone() {
+    let mut pod = batch(json!({"priority": 2_000_000_000, "containers": [{}]}));
+    let warning = r#"["critical pods are never batch, so colo.dev/class is ignored"]"#;
+    assert_eq!(admit(&pod), (pod.clone(), warning.into()));
+    pod["spec"]["priority"] = 0.into();
+    pod["metadata"]["labels"][CLASS] = "online".into();
+    assert_eq!(admit(&pod), (pod.clone(), "[]".into()));
+}
+
+/// As the API server hands it over: a request is at most its limit, and defaults to it.
+fn container() -> impl Strategy<Value = Value> {
+    let amounts = || (prop::option::of(1..5000_u64), prop::option::of(0..5000_u64));
+    (amounts(), amounts(), any::<bool>()).prop_map(|(cpu, memory, sidecar)| {
+        let mut container = json!({"restartPolicy": sidecar.then_some("Always")});
+        for (name, unit, (request, more)) in [("cpu", "m", cpu), ("memory", "Ki", memory)] {
+            let Some(request) = request else { continue };
+            container["resources"]["requests"][name] = format!("{request}{unit}").into();
+            if let Some(more) = more {
+                container["resources"]["limits"][name] = format!("{}{unit}", request + more).into();
+            }
+        }
+        container
+    })
+}
+
+fn junk() -> impl Strategy<Value = Value> {
+    let key = "containers|resources|requests|limits|cpu|env|valueFrom|volumes|downwardAPI|items";
+    let leaf = prop_oneof![Just(Value::Null), Just(json!(1)), "[0-9m-]{0,3}".prop_map(Value::from)];
+    leaf.prop_recursive(5, 30, 3, move |inner| {
+        prop_oneof![
+            prop::collection::vec(inner.clone(), 0..3).prop_map(Value::from),
+            prop::collection::btree_map(key, inner, 0..3).prop_map(|it| json!(it)),
+        ]
+    })
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn a_pod_asks_for_as_much_after_as_before_and_a_second_call_changes_nothing(
+        init in prop::collection::vec(container(), 0..4),
+        main in prop::collection::vec(container(), 1..4),
+    ) {
+        let pod = batch(json!({"initContainers": init, "containers": main}));
+        let (converted, _) = admit(&pod);
+        let (before, after): (Pod, Pod) = (from(pod), from(converted.clone()));
+        prop_assert_eq!(after.batch_requests(), before.peak(|it| it.requests.ordinary()));
+        prop_assert_eq!(after.peak(|it| it.limits.batch()), before.peak(|it| it.limits.ordinary()));
+        prop_assert_eq!(after.peak(|it| it.requests.ordinary() + it.limits.ordinary()), Amounts::default());
+        prop_assert_eq!(create(&converted)["patch"].take(), Value::Null);
+    }
+
+    #[test]
+    fn any_shape_gets_a_verdict(spec in junk()) {
+        prop_assert!(create(&batch(spec))["allowed"].is_boolean());
+    }
+}

@@ -1,0 +1,89 @@
+//! What the extender knows of the cluster: a small record for each node, pod and application.
+//!
+//! Objects are decoded, folded in and dropped. A fresh list updates the records in place, marking
+//! each, and then sweeps the unmarked, so it neither doubles the memory nor leaves a gap.
+//! Nothing here does I/O or reads a clock, but for `watch`.
+
+mod apps;
+mod nodes;
+mod pods;
+#[cfg(test)]
+pub mod testing;
+#[cfg(test)]
+mod tests;
+mod waiting;
+mod watch;
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Instant,
+};
+
+use self::{apps::Apps, pods::PodRecord, waiting::Waiting};
+pub use self::{
+    apps::Character,
+    nodes::{Health, NodeRecord},
+    pods::weight,
+    waiting::PodName,
+    watch::follow,
+};
+
+#[derive(Clone, Default)]
+pub struct Cache(Arc<Mutex<Cluster>>);
+
+impl Cache {
+    pub fn lock(&self) -> MutexGuard<'_, Cluster> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Default)]
+pub struct Cluster {
+    /// By name. A record lasts while a Node, a report or a pod bears the name.
+    pub nodes: HashMap<Arc<str>, NodeRecord>,
+    /// By UID, those of any class that hold a place on a node.
+    pods: HashMap<Box<str>, PodRecord>,
+    /// The pods whose place was guessed, oldest first.
+    guesses: VecDeque<(Instant, Box<str>)>,
+    pub apps: Apps,
+    pub waiting: Waiting,
+    node_list: Listing,
+    report_list: Listing,
+    pod_list: Listing,
+}
+
+/// How far the listing of one kind has come.
+#[derive(Default)]
+struct Listing {
+    /// Counts the lists begun. A record bears the round that last saw its object.
+    round: u32,
+    ever_finished: bool,
+}
+
+impl Cluster {
+    /// A kind that has not yet been read in full.
+    pub fn unlisted(&self) -> Option<&'static str> {
+        [("nodes", &self.node_list), ("nodereports", &self.report_list), ("pods", &self.pod_list)]
+            .into_iter()
+            .find_map(|(kind, list)| (!list.ever_finished).then_some(kind))
+    }
+
+    /// Forgets what has expired, and gives the next pod to wake.
+    pub fn tick(&mut self, now: Instant) -> Option<PodName> {
+        self.expire_guesses(now);
+        if self.unlisted().is_some() { None } else { self.waiting.next(now) }
+    }
+
+    /// Changes a node's record, which is made if need be and dropped once empty.
+    fn edit(&mut self, name: &str, change: impl FnOnce(&mut NodeRecord, &mut Apps)) -> Arc<str> {
+        let known = self.nodes.get_key_value(name);
+        let name = known.map_or_else(|| name.into(), |(name, _)| name.clone());
+        let node = self.nodes.entry(name.clone()).or_default();
+        change(node, &mut self.apps);
+        if node.is_empty() {
+            self.nodes.remove(&name);
+        }
+        name
+    }
+}

@@ -1,0 +1,119 @@
+//! The pods that the filter left with no node, and when each is due another try.
+//!
+//! All are due when a node opens, once a second at most and in the order of their rejection. A pod
+//! that has been woken is not due again until it has been rejected again.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    time::{Duration, Instant},
+};
+
+use colo_common::cluster::Pod;
+
+const ROUSE_EVERY: Duration = Duration::from_secs(1);
+/// The scheduler retries every pod within five minutes, so one unheard of for this long is gone.
+const FORGET_AFTER: Duration = Duration::from_secs(15 * 60);
+/// Beyond this many, a pod is left to the scheduler's own retry.
+const MAX_WAITING: usize = 100_000;
+/// A sample is at least 5% of the nodes, and each begins where the last ended.
+pub(super) const MAX_RESAMPLES: u8 = 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct PodName {
+    pub uid: String,
+    pub namespace: String,
+    pub name: String,
+}
+
+impl PodName {
+    pub fn of(pod: &Pod) -> Self {
+        let text = |field: &Option<String>| field.clone().unwrap_or_default();
+        let meta = &pod.metadata;
+        Self { uid: text(&meta.uid), namespace: text(&meta.namespace), name: text(&meta.name) }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum State {
+    Asleep,
+    Due,
+    Woken,
+}
+
+struct Waiter {
+    pod: PodName,
+    rejected: Instant,
+    state: State,
+    resamples: u8,
+}
+
+#[derive(Default)]
+pub struct Waiting {
+    by_uid: HashMap<String, Waiter>,
+    due: VecDeque<String>,
+    opened: bool,
+    roused: Option<Instant>,
+}
+
+impl Waiting {
+    pub fn rejected(&mut self, pod: PodName, now: Instant) {
+        if let Some(waiter) = self.by_uid.get_mut(&pod.uid) {
+            (waiter.rejected, waiter.state) = (now, State::Asleep);
+        } else if self.by_uid.len() < MAX_WAITING {
+            let waiter = Waiter { pod, rejected: now, state: State::Asleep, resamples: 0 };
+            self.by_uid.insert(waiter.pod.uid.clone(), waiter);
+        }
+    }
+
+    /// Asks for another try, since a node that the scheduler did not look at may do.
+    pub fn resample(&mut self, uid: &str) {
+        if let Some(waiter) = self.by_uid.get_mut(uid).filter(|it| it.resamples < MAX_RESAMPLES) {
+            waiter.resamples += 1;
+            self.call(uid);
+        }
+    }
+
+    /// Puts the pod at the back of the queue.
+    pub fn call(&mut self, uid: &str) {
+        if let Some(waiter) = self.by_uid.get_mut(uid).filter(|it| it.state != State::Due) {
+            waiter.state = State::Due;
+            self.due.push_back(uid.into());
+        }
+    }
+
+    pub fn forget(&mut self, uid: &str) {
+        self.by_uid.remove(uid);
+    }
+
+    pub(super) fn node_opened(&mut self) {
+        self.opened = true;
+    }
+
+    pub(super) fn next(&mut self, now: Instant) -> Option<PodName> {
+        let pause = if self.opened { ROUSE_EVERY } else { FORGET_AFTER };
+        if self.roused.is_none_or(|last| last + pause <= now) {
+            self.roused = Some(now);
+            self.by_uid.retain(|_, waiter| now < waiter.rejected + FORGET_AFTER);
+            if std::mem::take(&mut self.opened) {
+                self.rouse();
+            }
+        }
+        while let Some(uid) = self.due.pop_front() {
+            if let Some(waiter) = self.by_uid.get_mut(&uid).filter(|it| it.state == State::Due) {
+                waiter.state = State::Woken;
+                return Some(waiter.pod.clone());
+            }
+        }
+        None
+    }
+
+    fn rouse(&mut self) {
+        let mut asleep: Vec<_> =
+            self.by_uid.values_mut().filter(|it| it.state == State::Asleep).collect();
+        asleep.sort_unstable_by_key(|waiter| waiter.rejected);
+        for waiter in asleep {
+            (waiter.state, waiter.resamples) = (State::Due, 0);
+            self.due.push_back(waiter.pod.uid.clone());
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Keeps the cache in step with the API server.
+
+use std::{
+    fmt::Debug,
+    pin::pin,
+    time::{Duration, Instant},
+};
+
+use futures_util::StreamExt;
+use jiff::Timestamp;
+use kube::{
+    Api, Client, Resource,
+    runtime::watcher::{Config, Event, watcher},
+};
+use serde::de::DeserializeOwned;
+use tokio::time::sleep;
+use tracing::{info, warn};
+
+use super::{Cache, Cluster};
+
+/// A page is held twice as text and once decoded, so its size sets the peak of memory.
+const PAGE: u32 = 250;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+/// Short, since every report is stale three minutes after the last that was seen.
+const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+
+/// Never returns.
+pub async fn follow(client: &Client, cache: &Cache) {
+    let all = Config::default().page_size(PAGE);
+    let running = all.clone().fields("status.phase!=Succeeded,status.phase!=Failed");
+    tokio::join!(
+        follow_kind(client, all.clone(), cache, Cluster::on_node),
+        follow_kind(client, running, cache, Cluster::on_pod),
+        follow_kind(client, all, cache, |cluster, event, now| {
+            cluster.on_report(event, now, Timestamp::now());
+        }),
+    );
+}
+
+async fn follow_kind<K>(
+    client: &Client,
+    config: Config,
+    cache: &Cache,
+    fold: impl Fn(&mut Cluster, Event<K>, Instant),
+) where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    let kind = K::plural(&());
+    let mut events = pin!(watcher(Api::<K>::all(client.clone()), config));
+    let mut pause = FIRST_PAUSE;
+    while let Some(event) = events.next().await {
+        match event {
+            Ok(event) => {
+                match event {
+                    // It comes before the list is asked for, so it is no sign of health.
+                    Event::Init => {}
+                    Event::InitDone => info!("listed the {kind}"),
+                    _ => pause = FIRST_PAUSE,
+                }
+                fold(&mut cache.lock(), event, Instant::now());
+            }
+            Err(error) => {
+                warn!("cannot follow the {kind}, and will try again: {error}{}", advice(&error));
+                sleep(pause).await;
+                pause = LONGEST_PAUSE.min(pause * 2);
+            }
+        }
+    }
+}
+
+fn advice(error: &kube::runtime::watcher::Error) -> &'static str {
+    use kube::runtime::watcher::Error::InitialListFailed;
+    match error {
+        InitialListFailed(kube::Error::Api(status)) if status.code == 404 => {
+            "; run `colo-extender crds | kubectl apply -f -`"
+        }
+        _ => "",
+    }
+}

@@ -1,0 +1,96 @@
+//! Which nodes may take a batch pod now. Any other pod passes everywhere.
+//!
+//! A reason holds no name or figure, so that the scheduler counts the nodes that share it.
+
+use std::{collections::HashMap, time::Instant};
+
+use colo_common::cluster::{Lending, Pod, Watermark};
+
+use super::Filtered;
+use crate::cache::{Cluster, Health, NodeRecord, PodName};
+
+/// The scheduler looks at every node until it has found at least this many that fit.
+pub(super) const SMALLEST_SAMPLE: usize = 100;
+
+/// Why the node takes no batch pod.
+pub fn objection(node: Option<&NodeRecord>, now: Instant) -> Option<&'static str> {
+    let Some(NodeRecord { object: Some(object), report, .. }) = node else {
+        return Some("colo-extender has not seen the node yet");
+    };
+    object.mode.objection().or_else(|| {
+        let Some(report) = report else {
+            return Some("the node has no NodeReport (is colo-agent running there?)");
+        };
+        match &report.health {
+            None => Some("the node's NodeReport cannot be read"),
+            Some(_) if report.fresh_until <= now => {
+                Some("the node's NodeReport is stale (is colo-agent running there?)")
+            }
+            Some(health) => complaint(health),
+        }
+    })
+}
+
+fn complaint(health: &Health) -> Option<&'static str> {
+    Some(match (health.state, health.memory, health.cpu) {
+        (Lending::Draining, ..) => "the node is draining its batch pods",
+        (Lending::Observing | Lending::Restored, ..) => {
+            "the node's agent is not lending (see its NodeReport)"
+        }
+        (_, Watermark::Eviction, _) => "the node is above its memory eviction watermark",
+        (_, _, Watermark::Eviction) => "the node is above its CPU eviction watermark",
+        (_, Watermark::Scheduling, _) => "the node is above its memory scheduling watermark",
+        (_, _, Watermark::Scheduling) => "the node is above its CPU scheduling watermark",
+        _ if health.interference => "the node's online work is suffering interference",
+        _ => return None,
+    })
+}
+
+pub(super) fn run<'a>(
+    cluster: &'a mut Cluster,
+    pod: &Pod,
+    mut names: Vec<&'a str>,
+    now: Instant,
+) -> Filtered<'a> {
+    if !pod.is_batch() {
+        return Filtered { node_names: names, ..Filtered::default() };
+    }
+    if cluster.unlisted().is_some() {
+        return Filtered { error: "colo-extender is still reading the cluster", ..<_>::default() };
+    }
+    cluster.unguess(pod);
+    let sampled = names.len() >= SMALLEST_SAMPLE;
+    let mut failed = HashMap::new();
+    names.retain(|name| {
+        let reason = objection(cluster.nodes.get(*name), now);
+        failed.extend(reason.map(|reason| (*name, reason)));
+        reason.is_none()
+    });
+
+    let id = PodName::of(pod);
+    if let [first, others @ ..] = names.as_slice() {
+        cluster.waiting.forget(&id.uid);
+        // With one node left, no score is asked for.
+        if others.is_empty() {
+            cluster.guess(pod, first, now);
+        }
+    } else {
+        cluster.waiting.rejected(id.clone(), now);
+        if sampled && cluster.nodes.values().any(|node| objection(Some(node), now).is_none()) {
+            cluster.waiting.resample(&id.uid);
+        }
+        failed.extend(futile_to_preempt(cluster, now));
+    }
+    Filtered { node_names: names, failed_and_unresolvable_nodes: failed, error: "" }
+}
+
+/// Left with no node, the scheduler preempts on those that were too full to be candidates, unless
+/// they are named too. Where a node is closed, its pods would die for nothing.
+fn futile_to_preempt(
+    cluster: &Cluster,
+    now: Instant,
+) -> impl Iterator<Item = (&str, &'static str)> {
+    let holds_batch = |node: &NodeRecord| node.residents.iter().any(|pod| !pod.batch.is_zero());
+    let nodes = cluster.nodes.iter().filter(move |it| it.1.object.is_some() && holds_batch(it.1));
+    nodes.filter_map(move |(name, node)| Some((&**name, objection(Some(node), now)?)))
+}

@@ -1,0 +1,73 @@
+//! The verbs that kube-scheduler calls. Its keys are PascalCase.
+
+mod filter;
+mod score;
+#[cfg(test)]
+mod tests;
+
+use std::{collections::HashMap, time::Instant};
+
+use axum::{
+    Json, Router,
+    extract::State,
+    response::{IntoResponse, Response},
+    routing::post,
+};
+use colo_common::cluster::Pod;
+use serde::{Deserialize, Serialize};
+
+pub use self::filter::objection;
+use crate::{
+    cache::Cache,
+    http::{Payload, Refusal},
+};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Args<'a> {
+    pod: Pod,
+    #[serde(borrow)]
+    node_names: Option<Vec<&'a str>>,
+}
+
+#[derive(Debug, Default, Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Filtered<'a> {
+    node_names: Vec<&'a str>,
+    /// Unresolvable, since preempting a pod cures none of these.
+    failed_and_unresolvable_nodes: HashMap<&'a str, &'static str>,
+    /// The scheduler shows it, and tries again within seconds.
+    error: &'static str,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Scored<'a> {
+    host: &'a str,
+    score: u8,
+}
+
+pub fn routes(cache: Cache) -> Router {
+    Router::new()
+        .route("/filter", post(filter))
+        .route("/prioritize", post(prioritize))
+        .with_state(cache)
+}
+
+fn parse(body: &Payload) -> Result<(Pod, Vec<&str>), Refusal> {
+    let Args { pod, node_names } = body.parse()?;
+    let missing = || Refusal::bad("NodeNames is missing; set the extender's nodeCacheCapable");
+    Ok((pod, node_names.ok_or_else(missing)?))
+}
+
+async fn filter(State(cache): State<Cache>, body: Payload) -> Result<Response, Refusal> {
+    let (pod, names) = parse(&body)?;
+    let mut cluster = cache.lock();
+    Ok(Json(filter::run(&mut cluster, &pod, names, Instant::now())).into_response())
+}
+
+async fn prioritize(State(cache): State<Cache>, body: Payload) -> Result<Response, Refusal> {
+    let (pod, names) = parse(&body)?;
+    let scores = score::run(&mut cache.lock(), &pod, &names, Instant::now());
+    Ok(Json(scores).into_response())
+}

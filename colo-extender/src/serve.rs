@@ -1,0 +1,102 @@
+//! `colo-extender serve`: wires the watches, the listeners and the certificate together.
+
+use std::{future::pending, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use axum::{
+    Router,
+    http::StatusCode,
+    routing::{get, post},
+};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+    sync::watch,
+    time::timeout,
+};
+use tracing::info;
+
+use crate::{
+    admit,
+    cache::{self, Cache},
+    http::{self, Payload},
+    schedule,
+    tls::{self, Keeper},
+    wake,
+};
+
+/// How long requests in flight get to finish after a signal.
+const GRACE: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// [default: $KUBECONFIG, ~/.kube/config, or the pod's service account]
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// Where to answer in plain HTTP. Callers are not authenticated, so keep it on loopback
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8888")]
+    listen: SocketAddr,
+    #[command(flatten)]
+    webhook: Option<tls::Options>,
+}
+
+pub async fn run(options: Options) -> Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let client = crate::connect(options.kubeconfig.as_deref()).await?;
+    let cache = Cache::default();
+    let keeper = options.webhook.map(|options| Arc::new(Keeper::new(client.clone(), options)));
+    let (stop, stopping) = watch::channel(());
+
+    let both = common_routes(cache.clone(), keeper.clone());
+    if let Some(keeper) = &keeper {
+        let listener = bind(keeper.address(), "--webhook-listen").await?;
+        tokio::spawn(http::serve(listener, Some(keeper.clone()), both.clone(), stopping.clone()));
+    }
+    let all = both.merge(schedule::routes(cache.clone()));
+    tokio::spawn(http::serve(bind(options.listen, "--listen").await?, None, all, stopping));
+
+    let certify = async {
+        match &keeper {
+            Some(keeper) => keeper.run().await,
+            None => pending().await,
+        }
+    };
+    // These run on the main thread, so that decoding a long list holds up no request.
+    tokio::select! {
+        () = cache::follow(&client, &cache) => {}
+        () = wake::run(&client, &cache) => {}
+        () = certify => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    info!("stopping");
+    stop.send_replace(());
+    let _ = timeout(GRACE, stop.closed()).await;
+    Ok(())
+}
+
+async fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
+    let failed = || format!("cannot listen on {address}; free it, or change {flag}");
+    let listener = TcpListener::bind(address).await.with_context(failed)?;
+    info!("listening on {} ({flag})", listener.local_addr()?);
+    Ok(listener)
+}
+
+/// What may be offered beyond the pod: none of it changes the extender's state.
+fn common_routes(cache: Cache, keeper: Option<Arc<Keeper>>) -> Router {
+    let ready = move || async move {
+        if let Some(kind) = cache.lock().unlisted() {
+            (StatusCode::SERVICE_UNAVAILABLE, format!("still listing {kind}\n"))
+        } else if keeper.is_some_and(|keeper| keeper.acceptor().is_none()) {
+            (StatusCode::SERVICE_UNAVAILABLE, "the webhook has no certificate yet\n".into())
+        } else {
+            (StatusCode::OK, "ok\n".into())
+        }
+    };
+    let admit = |body: Payload| async move { body.parse().map(admit::review).map(axum::Json) };
+    Router::new()
+        .route("/admit", post(admit))
+        .route("/readyz", get(ready))
+        .route("/livez", get(|| async { "ok\n" }))
+}
