@@ -24,6 +24,9 @@ pub(crate) enum Knob {
     CostQos(Device),
     Low,
     High,
+    /// `cpu.max` and `memory.max`, as a pod's own limits. They are ceilings: a lower value stands.
+    CpuLimit,
+    MemoryLimit,
 }
 
 impl Knob {
@@ -31,7 +34,7 @@ impl Knob {
         match self {
             Self::Freeze => "cgroup.freeze",
             Self::Cpus => "cpuset.cpus",
-            Self::Quota => "cpu.max",
+            Self::Quota | Self::CpuLimit => "cpu.max",
             Self::Burst => "cpu.max.burst",
             Self::IoWeight => "io.weight",
             Self::IoMax(..) => "io.max",
@@ -39,6 +42,7 @@ impl Knob {
             Self::CostQos(_) => "io.cost.qos",
             Self::Low => "memory.low",
             Self::High => "memory.high",
+            Self::MemoryLimit => "memory.max",
         }
     }
 
@@ -49,6 +53,21 @@ impl Knob {
     /// `None` if the cgroup is gone, or lacks the controller.
     pub(crate) fn read(self, cgroup: &Cgroup) -> Option<String> {
         Reader::default().read(cgroup, self)
+    }
+
+    pub(crate) fn is_limit(self) -> bool {
+        matches!(self, Self::CpuLimit | Self::MemoryLimit)
+    }
+
+    /// Whether a file that holds `current` need not be written to give `wanted`. So a throttle,
+    /// which lowers the same file as a limit, is left in force.
+    pub(crate) fn is_met(self, current: &str, wanted: &str) -> bool {
+        let amount = |text: &str| match self {
+            Self::CpuLimit => text.parse::<Quota>().ok()?.millicores(),
+            Self::MemoryLimit => text.parse().ok(),
+            _ => None,
+        };
+        current == wanted || amount(current).zip(amount(wanted)).is_some_and(|(a, b)| a <= b)
     }
 
     /// Whether it moves every few seconds while it is held. Only its start and end are then events.
@@ -98,10 +117,16 @@ pub(crate) struct Quota {
 impl Quota {
     /// The least that the kernel takes.
     const MIN_MICROS: u64 = 1000;
+    /// What a new cgroup has.
+    pub(crate) const NONE: Self = Self { micros: None, period: 100_000 };
+
+    fn millicores(self) -> Option<u64> {
+        self.micros?.saturating_mul(1000).checked_div(self.period)
+    }
 
     /// This quota, lowered to `millicores` unless it is lower already.
     pub(crate) fn at_most(self, millicores: u64) -> Self {
-        let micros = (self.period * millicores / 1000).max(Self::MIN_MICROS);
+        let micros = (self.period.saturating_mul(millicores) / 1000).max(Self::MIN_MICROS);
         Self { micros: Some(self.micros.map_or(micros, |own| own.min(micros))), ..self }
     }
 }
@@ -141,6 +166,18 @@ mod tests {
         assert_eq!(reader.read(&other, max(IoLimit::Wbps)), None);
         assert_eq!(reader.read(&one, max(IoLimit::Wbps)).unwrap(), "max");
         assert_eq!(reader.read(&one, Knob::Freeze), None);
+    }
+
+    #[test]
+    fn a_limit_is_met_by_anything_lower_and_other_knobs_only_by_their_value() {
+        for (current, is_met) in [("max 100000", false), ("1000 100000", true), ("900 1000", false)]
+        {
+            assert_eq!(Knob::CpuLimit.is_met(current, "50000 100000"), is_met, "{current}");
+            assert!(!Knob::Quota.is_met(current, "50000 100000"));
+        }
+        assert!(
+            Knob::MemoryLimit.is_met("4096", "8192") && !Knob::MemoryLimit.is_met("max", "8192")
+        );
     }
 
     #[test]

@@ -24,8 +24,8 @@ use crate::{
     store::{self, LoadError},
 };
 
-/// Format 2 only adds kinds of original, which a Colo of format 1 would drop without putting back.
-const FORMAT: u32 = 2;
+/// Each format only adds kinds of original, which an earlier Colo could not put back.
+const FORMAT: u32 = 3;
 const FILES: [&str; 2] = ["journal.json", "journal.copy.json"];
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -232,13 +232,17 @@ mod tests {
     }
 
     #[test]
-    fn a_journal_of_format_1_opens_whole() {
-        let stored = include_str!("../../tests/stored/journal-1.json");
-        let dir = tempfile::tempdir().unwrap();
-        fs::write(dir.path().join(FILES[0]), stored).unwrap();
-        let now = serde_json::to_value(open(dir.path(), "boot").unwrap().originals).unwrap();
-        let then: serde_json::Value = serde_json::from_str(stored).unwrap();
-        assert!(store::keeps_all_of(&now, &then["data"]["originals"]), "{now}");
+    fn journals_of_earlier_formats_open_whole() {
+        for stored in [
+            include_str!("../../tests/stored/journal-1.json"),
+            include_str!("../../tests/stored/journal-2.json"),
+        ] {
+            let dir = tempfile::tempdir().unwrap();
+            fs::write(dir.path().join(FILES[0]), stored).unwrap();
+            let now = serde_json::to_value(open(dir.path(), "boot").unwrap().originals).unwrap();
+            let then: serde_json::Value = serde_json::from_str(stored).unwrap();
+            assert!(store::keeps_all_of(&now, &then["data"]["originals"]), "{now}");
+        }
     }
 
     #[test]

@@ -42,7 +42,8 @@ impl Enforcer {
     /// The same, for one that has just been read.
     pub(crate) fn owners_given(&self, cgroup: &Cgroup, knob: Knob, current: String) -> String {
         let saved = self.journal.originals().knobs.get(&SavedKnob::key(cgroup, knob));
-        match saved.filter(|saved| [&saved.applied, &saved.before].contains(&&current)) {
+        let is_ours = |it: &&SavedKnob| knob.is_met(&current, &it.applied) || current == it.before;
+        match saved.filter(is_ours) {
             Some(saved) => saved.original.clone(),
             None => current,
         }
@@ -80,8 +81,19 @@ impl Enforcer {
                 failed.entry(setting.workload.clone()).or_insert_with(|| Health::failed(&error));
             }
         }
-        self.set_knobs(plan, &|knob| knob.controller() == controller, &mut failed);
+        self.set_knobs(
+            plan,
+            &|knob| knob.controller() == controller && !knob.is_limit(),
+            &mut failed,
+        );
         self.release_controller(controller, delegate);
+        failed
+    }
+
+    /// Makes these the only pods' limits that this enforcer holds. Returns, by workload, what failed.
+    pub(crate) fn apply_limits(&mut self, plan: &Knobs) -> BTreeMap<String, Health> {
+        let mut failed = BTreeMap::new();
+        self.set_knobs(plan, &Knob::is_limit, &mut failed);
         failed
     }
 
@@ -152,7 +164,7 @@ impl Enforcer {
         let mut changes: Vec<_> = releases.collect();
         for ((cgroup, knob), setting) in plan {
             match reader.read(cgroup, *knob) {
-                Some(before) if before != setting.value => {
+                Some(before) if !knob.is_met(&before, &setting.value) => {
                     let saved = SavedKnob {
                         workload: setting.workload.clone(),
                         cgroup: cgroup.clone(),

@@ -132,6 +132,7 @@ impl Enforcer {
         }
         self.release_cache(Mount::find().ok().as_ref().map(|mount| mount as _));
         self.reap_jobs(false);
+        self.apply_limits(&<_>::default());
         self.apply_cpu(&<_>::default());
         self.offer_to_oom_killer(&BTreeMap::new(), false);
         for controller in ["io", "memory"] {

@@ -99,7 +99,7 @@ impl Measures {
         for (path, (millicores, evidence)) in &self.quotas {
             let own = batch(path).and_then(|member| owners(&member.cgroup, Knob::Quota));
             let own = own.and_then(|text| text.parse().ok());
-            let quota = own.unwrap_or(Quota { micros: None, period: 100_000 }).at_most(*millicores);
+            let quota = own.unwrap_or(Quota::NONE).at_most(*millicores);
             let action = format!("throttled it to {:.2} CPUs", *millicores as f64 / 1e3);
             set(path, Knob::Quota, quota.to_string(), action, evidence);
             // The kernel refuses a quota below the burst.
