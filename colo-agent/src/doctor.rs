@@ -43,7 +43,7 @@ pub(crate) fn examine() -> Diagnosis {
     check("interference", reins.into_iter().fold(probe, Health::or_worse));
     let [programs, ingress] = [programs, ingress]
         .map(|it| if hierarchies.unified.is_some() { it } else { no_cgroup_v2() });
-    let config = Config::load(config::DEFAULT_PATH.as_ref()).unwrap_or_else(|error| {
+    let config = Config::load(config::DEFAULT_PATH.as_ref(), None).unwrap_or_else(|error| {
         if !error.is_missing() {
             check(
                 "config",

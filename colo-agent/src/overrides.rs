@@ -68,6 +68,10 @@ impl Overrides {
         self.all_off || self.off.contains(&feature)
     }
 
+    pub(crate) fn is_any_off(&self) -> bool {
+        self.all_off || !self.off.is_empty()
+    }
+
     /// With no feature, switches them all.
     pub(crate) fn switch(&mut self, feature: Option<FeatureName>, off: bool) {
         match feature {

@@ -85,6 +85,12 @@ fn check_prints_the_settings_as_understood() {
             "act_ahead": true,
         },
         "eviction": {"enabled": true, "grace": "10s", "cool_down": "30s", "max_per_hour": 10},
+        "kubernetes": {
+            "enabled": true, "cpu_scheduling_mark": "65%", "cpu_eviction_mark": "80%",
+            "memory_scheduling_mark": "80%", "memory_eviction_mark": "90%", "hysteresis": "5%",
+            "hold": "10s", "batch_cpu": null, "batch_memory": null, "peers": [],
+            "bandwidth_annotations": false, "nri_socket": "/run/nri/nri.sock",
+        },
         "workloads": [
             {"cgroup": "jobs/keep", "class": "online", "ingress": 8_000_000},
             {"cgroup": "jobs/*", "class": "batch", "level": 3},

@@ -136,7 +136,7 @@ fn doctor(output: Output) -> Result<(), Failure> {
 }
 
 fn check(file: &Path, output: Output) -> Result<(), Failure> {
-    let config = settings::with_defaults(Config::load(file).map_err(Failure::invalid)?);
+    let config = settings::with_defaults(Config::load(file, None).map_err(Failure::invalid)?);
     output.report(&config, |config| settings::view(file, config))
 }
 

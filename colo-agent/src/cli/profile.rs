@@ -5,6 +5,8 @@ mod cells;
 mod tests;
 
 use self::cells::{amount, figure, label, name, span, sparkline};
+use colo_common::cluster::Kind;
+
 use super::{
     page::{
         Column::{Left, Right},
@@ -16,7 +18,6 @@ use crate::{
     policy::lend::Offer,
     profile::{
         forecast::{Forecast, Method, STEP},
-        intensity::Kind,
         signal::Signal,
         usage::Resource::{self, Cpu, Disk, Memory, Network},
     },

@@ -75,6 +75,8 @@ pub(super) fn view(file: &Path, config: &Config) -> Page {
         page.gap();
         page.line("No [[workload]] rules: only `colo run` and `colo class set` make work batch.");
     }
+    let selectors: Vec<_> = config.nodes.iter().map(ToString::to_string).collect();
+    page.list("Kubernetes nodes with settings of their own:", &selectors);
     page.list("Warnings:", warnings);
     page
 }

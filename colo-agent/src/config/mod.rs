@@ -11,8 +11,10 @@ mod forecast;
 mod ingress;
 mod interference;
 mod io;
+mod kubernetes;
 mod memory;
 mod network;
+mod nodes;
 mod pattern;
 mod reader;
 mod rule;
@@ -24,6 +26,7 @@ mod traits;
 use std::path::Path;
 
 use serde::Serialize;
+use toml::de::DeTable;
 
 pub use cache::{ByLevel, Cache};
 pub use cpu::Cpu;
@@ -34,8 +37,10 @@ pub(crate) use forecast::miss_rate;
 pub use ingress::Ingress;
 pub use interference::Interference;
 pub use io::{CostModel, Io};
+pub use kubernetes::{Kubernetes, Peer};
 pub use memory::Memory;
 pub use network::{Limits, Network, check_interface_name};
+pub use nodes::{Labels, NodeSelector};
 pub use pattern::{Pattern, cgroup_path};
 use reader::Section;
 pub use rule::Rule;
@@ -56,6 +61,10 @@ pub struct Config {
     pub memory: Memory,
     pub forecast: Forecast,
     pub eviction: Eviction,
+    pub kubernetes: Kubernetes,
+    /// The selector of each `[[node]]` section.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub nodes: Vec<NodeSelector>,
     /// In the file's order: the first rule that matches a cgroup wins.
     pub workloads: Vec<Rule>,
     /// What the file asks for that is not applied, each with the fix.
@@ -64,14 +73,39 @@ pub struct Config {
 }
 
 impl Config {
-    pub fn load(path: &Path) -> Result<Self, ConfigError> {
-        source::read(path).and_then(|text| Self::parse(&text)).map_err(|error| error.in_file(path))
+    /// `labels` are those of the Kubernetes node that it is for, if any.
+    pub fn load(path: &Path, labels: Option<&Labels>) -> Result<Self, ConfigError> {
+        let config = source::read(path).and_then(|text| Self::parse_for(&text, labels));
+        config.map_err(|error| error.in_file(path))
     }
 
+    #[cfg(test)]
     pub fn parse(text: &str) -> Result<Self, ConfigError> {
+        Self::parse_for(text, None)
+    }
+
+    /// Every override is checked, so that a file is good on all nodes or on none.
+    pub fn parse_for(text: &str, labels: Option<&Labels>) -> Result<Self, ConfigError> {
         let source = Source::new(text)?;
         let document = syntax::parse(&source)?;
-        let mut root = Section::root(&source, document.get_ref());
+        let base = document.get_ref();
+        let overrides = nodes::read_all(&mut Section::root(&source, base))?;
+        let general = nodes::without(base, "node");
+        let mut own = general.clone();
+        for (selector, settings) in &overrides {
+            let mut alone = general.clone();
+            nodes::apply(&mut alone, settings);
+            Self::read(&source, &alone)?;
+            if labels.is_some_and(|labels| selector.matches(labels)) {
+                nodes::apply(&mut own, settings);
+            }
+        }
+        let nodes = overrides.into_iter().map(|(selector, _)| selector).collect();
+        Ok(Self { nodes, ..Self::read(&source, &own)? })
+    }
+
+    fn read<'a>(source: &'a Source, table: &'a DeTable<'a>) -> Result<Self, ConfigError> {
+        let mut root = Section::root(source, table);
         let network = root.section("network", Network::read)?;
         let ingress = root.section("ingress", |section| Ingress::read(section, &network))?;
         let cpu = root.section("cpu", Cpu::read)?;
@@ -81,7 +115,10 @@ impl Config {
         let memory = root.section("memory", Memory::read)?;
         let forecast = root.section("forecast", Forecast::read)?;
         let eviction = root.section("eviction", Eviction::read)?;
+        let kubernetes = root.section("kubernetes", Kubernetes::read)?;
         let (workloads, warnings) = rule::read_all(root.sections("workload")?)?;
+        // Only so that a misspelling is told of it.
+        root.value("node")?;
         root.finish()?;
         Ok(Self {
             network,
@@ -93,6 +130,8 @@ impl Config {
             io,
             forecast,
             eviction,
+            kubernetes,
+            nodes: Vec::new(),
             workloads,
             warnings,
         })

@@ -78,6 +78,7 @@ pub(super) struct Section<'a> {
     source: &'a Source,
     name: String,
     line: usize,
+    table: &'a DeTable<'a>,
     /// In the file's order.
     entries: Vec<(&'a str, &'a Spanned<DeValue<'a>>)>,
     known: Vec<&'static str>,
@@ -88,11 +89,15 @@ impl<'a> Section<'a> {
         let mut entries: Vec<_> =
             table.iter().map(|(key, item)| (&**key.get_ref(), item)).collect();
         entries.sort_by_key(|(_, item)| item.span().start);
-        Self { source, name: String::new(), line: 1, entries, known: Vec::new() }
+        Self { source, name: String::new(), line: 1, table, entries, known: Vec::new() }
     }
 
     pub(super) fn line(&self) -> usize {
         self.line
+    }
+
+    pub(super) fn table(&self) -> &'a DeTable<'a> {
+        self.table
     }
 
     /// Every entry under its exact key, for tables whose keys are the user's own names.
@@ -203,7 +208,7 @@ impl<'a> Section<'a> {
     }
 }
 
-fn canonical(key: &str) -> String {
+pub(super) fn canonical(key: &str) -> String {
     key.trim().to_ascii_lowercase().replace('-', "_")
 }
 

@@ -22,7 +22,7 @@ level = 2
 fn load(bytes: &[u8]) -> Result<Config, ConfigError> {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, bytes).unwrap();
-    Config::load(file.path())
+    Config::load(file.path(), None)
 }
 
 fn rule(cgroup: &str, class: &str) -> String {
@@ -155,10 +155,10 @@ fn limits_hold() {
 fn only_an_absent_file_is_missing() {
     let dir = tempfile::tempdir().unwrap();
     let pipe = dir.path().join("pipe");
-    assert!(Config::load(&pipe).unwrap_err().is_missing());
+    assert!(Config::load(&pipe, None).unwrap_err().is_missing());
     nix::unistd::mkfifo(&pipe, nix::sys::stat::Mode::S_IRWXU).unwrap();
     for (path, cause) in [(dir.path(), "not a regular file"), (&pipe, "gave nothing")] {
-        let error = Config::load(path).unwrap_err();
+        let error = Config::load(path, None).unwrap_err();
         assert!(!error.is_missing() && error.to_string().contains(cause), "{error}");
     }
 }

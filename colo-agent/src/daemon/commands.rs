@@ -93,19 +93,31 @@ impl Engine {
     }
 
     pub(super) fn reload(&mut self, caller: Option<Caller>) -> Outcome {
-        self.config = self.options.load_config().map_err(|error| {
+        self.take_config(Some(Event::command("reloaded the config").by(caller)))?;
+        self.reconcile(Stale::ALL);
+        Ok(self.warnings())
+    }
+
+    /// Reads the config anew. With no `command` to record, one that is the same is no news.
+    pub(super) fn take_config(&mut self, command: Option<Event>) -> Result<(), String> {
+        let config = self.read_config().map_err(|error| {
             let message = format!("the config was not reloaded, and the old one stays: {error}");
-            tracing::warn!("{}", plain(&message));
+            if command.is_some() {
+                tracing::warn!("{}", plain(&message));
+            }
             self.bad_config.insert(message).clone()
         })?;
         self.bad_config = None;
+        if command.is_none() && config == self.config {
+            return Ok(());
+        }
+        self.config = config;
         self.network.routes = <_>::default();
-        self.log.record(Event::command("reloaded the config").by(caller));
+        self.log.record(command.unwrap_or(Event::state("took a new config from the cluster")));
         if let Some(enforcer) = &mut self.enforcer {
             enforcer.forget_refusals();
         }
-        self.reconcile(Stale::ALL);
-        Ok(self.warnings())
+        Ok(())
     }
 
     /// The one change that goes ahead when it cannot be stored: the disk may be the incident.

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{
-        Arc,
+        Arc, Mutex,
         mpsc::{Receiver, RecvTimeoutError},
     },
     time::{Duration, Instant},
@@ -11,11 +11,13 @@ use std::{
 
 use anyhow::{Result, ensure};
 
+use colo_common::kernel::Direction;
 use sd_notify::NotifyState;
 
 use super::{
     Options,
     control::{Control, Report},
+    kubernetes::Kubernetes,
     network::Network,
     profiler::Profiler,
     wake::Wake,
@@ -27,6 +29,7 @@ use crate::{
     lock::NodeLock,
     overrides::Overrides,
     paths::{self, BATCH_SLICE},
+    profile::baseline::Exchange,
     report::{
         api::{Feature, FeatureName, Health, State},
         events::{Event, Log},
@@ -56,12 +59,17 @@ impl Stale {
 }
 
 pub(super) struct Engine {
+    pub lock: Arc<NodeLock>,
     pub options: Options,
     pub config: Config,
     pub overrides: Overrides,
     pub log: Log,
     /// `None` in a dry run.
     pub enforcer: Option<Enforcer>,
+    /// The enforcer from before a dry run, until it has put everything back.
+    pub retiring: Option<Enforcer>,
+    pub mode_problems: Vec<String>,
+    pub kubernetes: Option<Kubernetes>,
 
     pub hierarchies: Hierarchies,
     pub tree: Tree,
@@ -79,6 +87,7 @@ pub(super) struct Engine {
     pub memory: super::memory::Memory,
     pub profiler: Profiler,
     pub control: Control,
+    pub baselines: Arc<Mutex<Exchange>>,
     /// The control loop's, as of the last pass.
     pub report: Report,
     /// What could not be put back, by the kind of pass that found it.
@@ -91,22 +100,33 @@ pub(super) struct Engine {
 
 impl Engine {
     pub(super) fn new(
-        lock: &NodeLock,
+        lock: Arc<NodeLock>,
         options: Options,
         config: Config,
         watcher: Option<Watcher>,
         containers: Containers,
+        kubernetes: Option<Kubernetes>,
     ) -> Result<Self> {
         let overrides = Overrides::load(&options.state_dir)?;
         let log = Log::open(&options.state_dir);
         let enforcer =
-            (!options.dry_run).then(|| Enforcer::open(lock, &options.state_dir, log.clone()));
+            (!options.dry_run).then(|| Enforcer::open(&lock, &options.state_dir, log.clone()));
         let hierarchies = Hierarchies::find()?;
         let baselines = Arc::default();
         Ok(Self {
             enforcer: enforcer.transpose()?,
-            control: Control::start(options.dry_run, &log, Arc::clone(&baselines))?,
-            profiler: Profiler::start(&options, &hierarchies, baselines, &log)?,
+            control: Control::start(
+                options.dry_run,
+                &log,
+                Arc::clone(&baselines),
+                kubernetes.as_ref().map(Kubernetes::api),
+            )?,
+            profiler: Profiler::start(&options, &hierarchies, Arc::clone(&baselines), &log)?,
+            baselines,
+            lock,
+            retiring: None,
+            mode_problems: Vec::new(),
+            kubernetes,
             report: Report::default(),
             cache: <_>::default(),
             io: <_>::default(),
@@ -150,6 +170,10 @@ impl Engine {
                     Ok(Wake::Cgroups) => stale.cgroups = true,
                     Ok(Wake::Network(change)) => stale.network = stale.network.max(Some(change)),
                     Ok(Wake::Call(call)) => self.handle(call),
+                    Ok(Wake::Pod(pod, _held)) => {
+                        self.expect_pod(*pod);
+                        self.reconcile(Stale { cgroups: true, network: None });
+                    }
                     Ok(Wake::Reload) => drop(self.reload(None)),
                     Ok(Wake::Stop) | Err(RecvTimeoutError::Disconnected) => return self.stop(),
                     Err(RecvTimeoutError::Timeout) => {}
@@ -186,6 +210,11 @@ impl Engine {
         }
         let how = if keep { ", leaving protection in force" } else { "" };
         self.log.record(Event::state(format!("colo-agent stopped{how}")));
+        problems.append(&mut self.mode_problems);
+        if let Some(it) = self.kubernetes.filter(|_| problems.is_empty()) {
+            drop((self.log, self.enforcer, self.retiring));
+            it.forget_all_if_restored(&self.options.state_dir);
+        }
         ensure!(
             problems.is_empty(),
             "not everything was put back; run `colo restore` to try again: {}",
@@ -195,14 +224,20 @@ impl Engine {
     }
 
     pub(super) fn reconcile(&mut self, mut stale: Stale) {
-        let armed = self.armed;
+        // A pod, a label or a config is news that comes as stale cgroups.
+        if (stale.cgroups && self.hear_cluster()) | self.follow_mode() {
+            stale = Stale::ALL;
+        }
+        self.decide_lending();
+        let (armed, limited) = (self.armed, Direction::BOTH.map(|it| self.has_limits(it)));
         let changed = stale.cgroups && (self.discover() | self.find_tenants());
         let untold = changed
             && self
                 .enforcer
                 .as_mut()
                 .is_some_and(|enforcer| enforcer.set_tenants(&self.network.tenants).is_err());
-        if armed != self.armed || untold {
+        if armed != self.armed || untold || limited != Direction::BOTH.map(|it| self.has_limits(it))
+        {
             stale.network = Some(Change::DefaultRoute);
         }
         if let Some(enforcer) = &mut self.enforcer {
@@ -216,6 +251,7 @@ impl Engine {
         self.control.set_outlook(self.profiler.outlook());
         self.control.set(&scene);
         self.report = self.control.report();
+        self.reconcile_limits(&scene.members);
         self.reconcile_cpu();
         self.reconcile_memory(&scene.members);
         self.reconcile_cache(&self.report.culprits.clone());
@@ -225,6 +261,7 @@ impl Engine {
             self.reconcile_network(change);
             self.finish_pass(true);
         }
+        self.tell_cluster();
         self.announce();
     }
 
@@ -258,6 +295,7 @@ impl Engine {
             self.last_job = Some(Instant::now());
         }
         self.armed = self.last_job.is_some_and(|at| at.elapsed() < LINGER)
+            || self.kubernetes.as_ref().is_some_and(|it| it.has_batch(&self.config.kubernetes))
             || self.overrides.classes.values().any(Option::is_some)
             || self.config.workloads.iter().any(|rule| rule.batch_level().is_some());
         found.changes_since(&self.inventory).into_iter().for_each(|event| self.log.record(event));
@@ -275,13 +313,17 @@ impl Engine {
             config: &self.config.workloads,
             vitals: &self.vitals.1,
             containers: &self.containers.current(),
+            kubelet: self.kubernetes.as_ref().and_then(|it| it.kubelet(&self.config.kubernetes)),
         };
         workload::classify(&rules, |path| self.tree.list(path))
     }
 
     /// Why a feature is to change nothing, if it is.
     pub(super) fn why_off(&self, feature: FeatureName, enabled: bool) -> Option<Health> {
-        let fix = "add a [[workload]] rule to the config, or use `colo run` or `colo class set`";
+        let fix = match self.kubernetes {
+            Some(_) => "make the node lend: see `kubernetes`",
+            None => "add a [[workload]] rule to the config, or use `colo run` or `colo class set`",
+        };
         let idle =
             || (!self.armed).then(|| Health::off("nothing is batch, so nothing is changed", fix));
         self.why_switched_off(feature, enabled).or_else(idle)
@@ -297,8 +339,11 @@ impl Engine {
             ("memory", self.memory.health(self.report.memory.as_ref())),
             ("forecast", self.profiler.health()),
         ];
-        let own = own.map(|(name, health)| Feature { name: name.into(), health });
-        let all = own.into_iter().chain(self.report.features.clone());
+        let own =
+            own.into_iter().chain(self.kubernetes.as_ref().map(|it| ("kubernetes", it.health())));
+        let all = own
+            .map(|(name, health)| Feature { name: name.into(), health })
+            .chain(self.report.features.clone());
         all.map(|feature| Feature { health: self.in_this_mode(feature.health), ..feature })
             .collect()
     }
@@ -308,10 +353,11 @@ impl Engine {
         if !self.options.dry_run || health.state > State::Degraded {
             return health;
         }
+        let fix = self.kubernetes.as_ref().and_then(Kubernetes::dry_run_fix);
         let reason = health.reason.map(|reason| format!(": {reason}")).unwrap_or_default();
         Health::off(
             format!("this is a dry run; it would be {}{reason}", health.state.as_str()),
-            health.fix.unwrap_or("start the agent without --dry-run".into()),
+            health.fix.unwrap_or(fix.unwrap_or("start the agent without --dry-run").into()),
         )
     }
 
@@ -337,6 +383,7 @@ impl Engine {
             .values()
             .flatten()
             .chain(&self.report.problems)
+            .chain(&self.mode_problems)
             .cloned()
             .chain(self.cpu.not_lifted())
     }
@@ -369,6 +416,7 @@ impl Engine {
                 .chain(self.cache.intentions())
                 .chain(self.io.intentions())
                 .chain(self.memory.intentions())
+                .chain(self.kubernetes.iter().flat_map(Kubernetes::intentions))
             {
                 if is_news(&intention.summary()) {
                     self.log.record(intention);

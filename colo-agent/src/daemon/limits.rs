@@ -29,7 +29,10 @@ impl Engine {
 
     /// Whether any limit is asked for, even if its cgroup is yet to come.
     pub(super) fn has_limits(&self, direction: Direction) -> bool {
-        self.config.workloads.iter().any(|rule| rule.traits.limit(direction).is_some())
+        let traits = self.config.workloads.iter().map(|rule| rule.traits);
+        traits
+            .chain(self.inventory.workloads.iter().map(|it| it.traits))
+            .any(|it| it.limit(direction).is_some())
             || self.overrides.caps.values().any(|caps| caps.rate(direction).is_some())
     }
 

@@ -6,22 +6,29 @@ mod control;
 mod cpu;
 mod engine;
 mod io;
+mod kubernetes;
 mod limits;
 mod memory;
+mod mode;
 mod network;
 mod profiler;
 mod scene;
 mod wake;
 
-use std::{fs, path::PathBuf, process::ExitCode, sync::mpsc};
+use std::{
+    fs,
+    path::PathBuf,
+    process::ExitCode,
+    sync::{Arc, mpsc},
+};
 
 use anyhow::{Context, Result};
 use clap::Parser;
 
-use self::engine::Engine;
+use self::{engine::Engine, kubernetes::Kubernetes};
 pub(crate) use self::{io::survey_disks, network::survey};
 use crate::{
-    config::{self, Config, ConfigError},
+    config::{self, Config, ConfigError, Labels},
     enforce::{self, GUARD_FLAG, TornJournal},
     lock::NodeLock,
     paths,
@@ -51,15 +58,37 @@ struct Options {
     /// At a stop, leave pacing and priorities in force for the next agent to adopt
     #[arg(long)]
     keep_on_exit: bool,
+    /// Be the agent of this Kubernetes node
+    #[arg(long, value_name = "NAME", value_parser = object_name)]
+    node: Option<String>,
+    /// Take the config from the key colo.toml of this ConfigMap, and follow its changes
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = namespaced, requires = "node", conflicts_with = "config")]
+    config_map: Option<(String, String)>,
+    /// How to reach the API server [default: as the pod that the agent runs in]
+    #[arg(long, value_name = "FILE", requires = "node")]
+    kubeconfig: Option<PathBuf>,
     #[arg(long = GUARD_FLAG, hide = true)]
     guard: bool,
 }
 
+fn object_name(text: &str) -> Result<String, &'static str> {
+    let is_allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c);
+    let is_valid = (1..=253).contains(&text.len()) && text.chars().all(is_allowed);
+    is_valid.then(|| text.into()).ok_or("give the name as kubectl shows it, in lower case")
+}
+
+fn namespaced(text: &str) -> Result<(String, String), &'static str> {
+    let (namespace, name) =
+        text.split_once('/').ok_or("put its namespace and a slash before it")?;
+    Ok((object_name(namespace)?, object_name(name)?))
+}
+
 impl Options {
-    fn load_config(&self) -> Result<Config, ConfigError> {
+    fn load_config(&self, labels: Option<&Labels>) -> Result<Config, ConfigError> {
         match &self.config {
-            Some(path) => Config::load(path),
-            None => Config::load(config::DEFAULT_PATH.as_ref()).or_else(|error| {
+            _ if self.config_map.is_some() => Ok(Config::default()),
+            Some(path) => Config::load(path, labels),
+            None => Config::load(config::DEFAULT_PATH.as_ref(), labels).or_else(|error| {
                 if error.is_missing() { Ok(Config::default()) } else { Err(error) }
             }),
         }
@@ -72,7 +101,7 @@ pub fn main() -> ExitCode {
     if options.guard {
         return guard();
     }
-    let config = match options.load_config() {
+    let config = match options.load_config(None) {
         Ok(config) => config,
         Err(error) => return fail(&error.to_string(), 2),
     };
@@ -113,7 +142,7 @@ fn start_logging() {
 }
 
 fn run(mut options: Options, config: Config) -> Result<()> {
-    let lock = NodeLock::take("colo-agent")?;
+    let lock = Arc::new(NodeLock::take("colo-agent")?);
     options.state_dir = std::path::absolute(&options.state_dir)?;
     // Without it nothing can be journaled, and each feature then says so. That beats not starting.
     if let Err(error) = fs::create_dir_all(&options.state_dir) {
@@ -128,7 +157,10 @@ fn run(mut options: Options, config: Config) -> Result<()> {
     let (sender, inbox) = mpsc::channel();
     let waker = sender.clone();
     let containers = Containers::start(move || drop(waker.send(wake::Wake::Cgroups)))?;
-    let engine = Engine::new(&lock, options, config, watcher.clone(), containers)?;
+    let kubernetes = Kubernetes::start(&options, sender.clone())?;
+    let config = kubernetes.as_ref().and_then(|it| it.last_config(&options)).unwrap_or(config);
+    let engine =
+        Engine::new(Arc::clone(&lock), options, config, watcher.clone(), containers, kubernetes)?;
 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     {

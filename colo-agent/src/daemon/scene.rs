@@ -30,6 +30,7 @@ impl Engine {
             }),
             members,
             io: self.io.watched.clone(),
+            is_kubernetes: self.kubernetes.is_some(),
             off: off.collect(),
             boost_off: self.why_switched_off(FeatureName::Cpu, self.config.cpu.enabled),
             root: root.and_then(|root| Cgroup::at(root.into())),
@@ -41,6 +42,8 @@ impl Engine {
     pub(super) fn why_switched_off(&self, feature: FeatureName, enabled: bool) -> Option<Health> {
         if self.overrides.is_off(feature) {
             Some(Health::off("turned off by `colo off`", format!("run `colo on {feature}`")))
+        } else if self.kubernetes.as_ref().is_some_and(|it| it.is_off()) {
+            Some(Health::off("the node is labelled colo.dev/mode=off", "remove that label"))
         } else {
             let fix = format!("set `enabled = true` under [{feature}]");
             (!enabled).then(|| Health::off("the config disables it", fix))

@@ -5,18 +5,21 @@ use std::{io, os::fd::AsRawFd, sync::mpsc::Sender};
 use tokio::{
     io::{Interest, unix::AsyncFd},
     signal::unix::{SignalKind, signal},
+    sync::oneshot,
 };
 
 use crate::{
     report::server::Call,
     sense::links::{Change, Monitor},
-    workload::Watcher,
+    workload::{Pod, Watcher},
 };
 
 pub(super) enum Wake {
     Cgroups,
     Network(Change),
     Call(Call),
+    /// The runtime holds this pod back until the sender is dropped.
+    Pod(Box<Pod>, oneshot::Sender<()>),
     Reload,
     Stop,
 }

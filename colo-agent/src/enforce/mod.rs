@@ -4,6 +4,7 @@
 //! repairs what others have overwritten and adopts what an earlier agent left. Undoing everything
 //! is a pass with an empty plan.
 
+mod api;
 mod aside;
 mod background;
 mod controllers;
@@ -35,6 +36,7 @@ use std::{
 use anyhow::Result;
 
 pub(crate) use self::{
+    api::{ApiServer, Refusal, in_time},
     aside::Aside,
     background::Background,
     errand::Errand,

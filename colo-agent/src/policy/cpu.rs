@@ -17,7 +17,10 @@ use crate::{
     paths::BATCH_SLICE,
     report::api::Health,
     sense::cpu::{Controller, Snapshot},
-    workload::Inventory,
+    workload::{
+        Inventory, Workload,
+        pod::{is_kubelets, is_kubepods},
+    },
 };
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -79,15 +82,15 @@ pub(crate) fn plan(inventory: &Inventory, snapshot: &Snapshot) -> Plan {
         let path = &workload.path;
         let outer = cgroup::ancestors(path).filter(|above| batch.contains(above)).last();
         let ranked =
-            wanted(path, outer.map(|_| level), snapshot).and_then(|(rank, reason, health)| {
+            wanted(workload, outer.map(|_| level), snapshot).and_then(|(rank, reason, health)| {
                 assign(&mut plan, path, rank, reason, snapshot).map(|()| health)
             });
         let health = match outer {
             // It yields as well as the outermost batch workload does, whatever its own weight.
             Some(outer) => plan.health[outer].clone(),
             None => {
-                let health =
-                    layout(path, &batch, snapshot).or_worse(ranked.unwrap_or_else(|health| health));
+                let health = layout(workload, &batch, snapshot)
+                    .or_worse(ranked.unwrap_or_else(|health| health));
                 if health != Health::ENFORCED && !is_kubelets(path) {
                     let node = snapshot.nodes.get(path);
                     plan.threads.extend(node.map(|node| (path.clone(), node.cgroup.clone())));
@@ -111,9 +114,9 @@ pub(crate) fn lifted(snapshot: &Snapshot) -> Plan {
     plan
 }
 
-/// The rank for `path`, the reason, and how well it works. `nested` is its level if it is inside batch.
+/// Its rank, the reason, and how well it works. `nested` is its level if it is inside batch.
 fn wanted(
-    path: &str,
+    Workload { path, pod, .. }: &Workload,
     nested: Option<Level>,
     snapshot: &Snapshot,
 ) -> Result<(Rank, String, Health), Health> {
@@ -141,6 +144,11 @@ fn wanted(
         ("systemd, which does not answer on the system bus,", "install or start dbus".into())
     } else if is_unit && snapshot.systemd.is_some_and(|version| version < SYSTEMD_WITH_IDLE) {
         ("this systemd", format!("use systemd {SYSTEMD_WITH_IDLE} or later"))
+    } else if pod.as_ref().is_some_and(|pod| pod.is_resizable) {
+        (
+            "the kubelet, at a resize,",
+            "request only batch resources, as the label colo.dev/class=batch makes a pod do".into(),
+        )
     } else if is_container(path)
         && matches!(current, Some(Rank::Weight(weight)) if weight != default)
     {
@@ -211,14 +219,12 @@ pub(crate) fn is_container(path: &str) -> bool {
     cgroup::name(path).split(|c: char| !c.is_ascii_hexdigit()).any(|digits| digits.len() == 64)
 }
 
-/// Whether `path` is `kubepods` or one of its QoS groups, under either cgroup driver.
-fn is_kubelets(path: &str) -> bool {
-    let last = path.trim_end_matches(".slice").rsplit(['/', '-']).next();
-    path.contains("kubepods") && matches!(last, Some("kubepods" | "besteffort" | "burstable"))
-}
-
-/// Whether being idle among its siblings puts `path` below all online work.
-fn layout(path: &str, batch: &BTreeSet<&str>, snapshot: &Snapshot) -> Health {
+/// Whether being idle among its siblings puts it below all online work.
+fn layout(
+    Workload { path, pod, .. }: &Workload,
+    batch: &BTreeSet<&str>,
+    snapshot: &Snapshot,
+) -> Health {
     let least = Rank::Weight(if snapshot.controller == Controller::V1 { 2 } else { 1 });
     let mut health = Health::ENFORCED;
     for above in cgroup::ancestors(path) {
@@ -238,15 +244,25 @@ fn layout(path: &str, batch: &BTreeSet<&str>, snapshot: &Snapshot) -> Health {
                 ));
                 continue;
             }
+            // The kubelet gives the host's daemons their share against all pods together.
+            if pod.is_some() && is_kubepods(cgroup::name(above)) {
+                let among_pods = Health::enforced("among the pods");
+                return if health == Health::ENFORCED { among_pods } else { health };
+            }
+            let fix = if pod.is_some() {
+                "request only batch resources, which makes a pod BestEffort".into()
+            } else {
+                format!(
+                    "move it to the top-level {BATCH_SLICE} (Slice={BATCH_SLICE} in its unit, \
+                     --cgroup-parent={BATCH_SLICE} for a container, or `colo run`)"
+                )
+            };
             return Health::degraded(
                 format!(
                     "it yields inside {above}, but competes at that cgroup's rank with online \
                      work outside it, such as {rival}"
                 ),
-                format!(
-                    "move it to the top-level {BATCH_SLICE} (Slice={BATCH_SLICE} in its unit, \
-                     --cgroup-parent={BATCH_SLICE} for a container, or `colo run`)"
-                ),
+                fix,
             );
         }
     }

@@ -6,6 +6,9 @@
 //!
 //! An urgent need spends at most half of its time on waiting, which leaves the rest for the victim
 //! to die in. Neither the rate limit nor a back-off holds it up.
+//!
+//! A pod goes through the API server. One whose eviction is refused is passed over for a while, and
+//! the next is tried. Only an urgent need that has no other victim kills it all the same.
 
 mod choice;
 #[cfg(test)]
@@ -35,6 +38,12 @@ const DYING_IN_HASTE: Duration = Duration::from_secs(1);
 const SOON: Duration = Duration::from_secs(120);
 const FIRST_BACK_OFF: Duration = Duration::from_secs(600);
 const LAST_BACK_OFF: Duration = Duration::from_secs(6 * 3600);
+/// How much longer than its grace period the API server and the kubelet have to end a pod.
+const KUBELET: Duration = Duration::from_secs(20);
+/// How long a pod whose eviction was refused is passed over.
+const REFUSED: Duration = Duration::from_secs(30);
+/// The cool-down for a watermark: by then the load has been sampled without the last victim.
+const RESAMPLED: Duration = Duration::from_millis(2200);
 /// How long a victim is remembered.
 const DAY: Duration = Duration::from_secs(86_400);
 
@@ -42,14 +51,15 @@ const DAY: Duration = Duration::from_secs(86_400);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
     Interference,
-
     Memory,
+    /// A Kubernetes node is over an eviction mark.
+    Load,
 }
 
 impl Cause {
     fn is_allowed_by(self, evict: Evict) -> bool {
         match self {
-            Self::Interference => evict == Evict::Always,
+            Self::Interference | Self::Load => evict == Evict::Always,
             Self::Memory => evict != Evict::Never,
         }
     }
@@ -102,6 +112,8 @@ pub(crate) struct Victim {
     pub cause: Cause,
     /// Zero if it is to be killed with no warning.
     pub grace: Duration,
+    /// Whether it is a pod that the API server is to evict.
+    pub is_asked_for: bool,
     pub evidence: String,
 }
 
@@ -112,6 +124,8 @@ pub(crate) enum Fate {
     Gone,
     /// The kernel refused the kill.
     Unkillable,
+    /// The API server did not evict the pod.
+    Refused,
 }
 
 /// A turn in an eviction. All but `Kill` end it.
@@ -123,6 +137,7 @@ pub(crate) enum Step {
         killed: bool,
     },
     Spared(String),
+    Refused,
     Stuck,
 }
 
@@ -152,6 +167,8 @@ pub(crate) struct Evictor {
     past: BTreeMap<String, Past>,
     /// Victims that outlived the kill.
     stuck: Vec<Member>,
+    /// By path: until when a pod is passed over.
+    refused: BTreeMap<String, Duration>,
 }
 
 impl Evictor {
@@ -166,6 +183,11 @@ impl Evictor {
 
     pub(crate) fn stuck(&self) -> &[Member] {
         &self.stuck
+    }
+
+    /// The pods whose eviction has lately been refused, by path.
+    pub(crate) fn refused(&self) -> impl Iterator<Item = &str> {
+        self.refused.keys().map(String::as_str)
     }
 
     /// The next victim, if one is due, and the needs that were found to have none.
@@ -187,7 +209,9 @@ impl Evictor {
 
     fn must_wait(&self, view: &View, need: &Need) -> bool {
         let is_cooling = |ended: Duration| {
-            let left = (ended + view.config.cool_down.get()).saturating_sub(view.now);
+            let cool_down =
+                if need.cause == Cause::Load { RESAMPLED } else { view.config.cool_down.get() };
+            let left = (ended + cool_down).saturating_sub(view.now);
             let can_afford = left + view.config.grace.get() <= need.patience();
             view.now < ended + SETTLE || (!left.is_zero() && can_afford)
         };
@@ -195,8 +219,9 @@ impl Evictor {
     }
 
     pub(crate) fn begin(&mut self, now: Duration, victim: Victim) {
-        self.begun.push_back(now);
-        let kill_at = now + victim.grace;
+        self.begun.extend((victim.cause != Cause::Load).then_some(now));
+        let kill_at =
+            now + victim.grace + if victim.is_asked_for { KUBELET } else { Duration::ZERO };
         self.current = Some(Current { victim, kill_at, hurried_by: None, killed: false });
     }
 
@@ -210,11 +235,16 @@ impl Evictor {
         } else if current.killed {
             let is_pressing = |need: &Need| need.amount > 0 && need.patience().is_zero();
             let dying = if view.needs.iter().any(is_pressing) { DYING_IN_HASTE } else { DYING };
-            if fate == Fate::Alive && now < current.kill_at + dying {
+            if fate != Fate::Unkillable && now < current.kill_at + dying {
                 return None;
             }
             self.stuck.push(current.victim.member.clone());
             Step::Stuck
+        } else if fate == Fate::Refused {
+            self.refused.insert(current.victim.member.path.clone(), now + REFUSED);
+            self.begun.pop_back_if(|_| current.victim.cause != Cause::Load);
+            self.current = None;
+            return Some(Step::Refused);
         } else if let Some(why) = choice::reprieve(view, &current.victim) {
             Step::Spared(why)
         } else {
@@ -236,6 +266,7 @@ impl Evictor {
         let now = view.now;
         self.begun.retain(|begun| now < *begun + HOUR);
         self.stuck.retain(view.is_populated);
+        self.refused.retain(|_, until| now < *until);
         let mut restarted = Vec::new();
         self.past.retain(|path, past| {
             if past.watched && now > past.gone_at + SOON {

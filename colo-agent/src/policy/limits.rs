@@ -92,6 +92,7 @@ mod tests {
             path: path.into(),
             id: Some(path.len() as u64),
             name: None,
+            pod: None,
             level: Level::new(level),
             source: Source::Default,
             traits: Traits { egress: egress.parse().ok(), ..Traits::default() },

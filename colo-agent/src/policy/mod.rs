@@ -13,7 +13,9 @@ pub(crate) mod limits;
 pub(crate) mod measures;
 pub(crate) mod memory;
 pub(crate) mod network;
+pub(crate) mod publish;
 pub(crate) mod rein;
+pub(crate) mod watermark;
 
 /// Rounds down, and makes 0 of a negative amount.
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]

@@ -1,18 +1,21 @@
 //! Which application a workload is an instance of: its name, less what differs from run to run.
 
-use crate::workload::job_program;
+use crate::workload::{Pod, job_program};
 
 pub(crate) const MAX_NAME_BYTES: usize = 200;
 /// As `docker ps` shows an id.
 const SHORT_ID: usize = 12;
 
+const POD: &str = "pod:";
+
 /// `container` is the name that its runtime gives it.
 pub(crate) fn name(path: &str, container: Option<&str>) -> String {
     let last = crate::cgroup::name(path);
-    let mut name = if let Some(name) = container {
+    bounded(if let Some(name) = container {
         format!("container:{}", generalise(name, true))
     } else if path.contains("kubepods") {
-        of_pod(last)
+        // With no word from the API server, each pod stands alone.
+        format!("{POD}{last}")
     } else if let Some(program) = job_program(last) {
         format!("run:{}", generalise(program, false))
     } else {
@@ -20,19 +23,25 @@ pub(crate) fn name(path: &str, container: Option<&str>) -> String {
         let above = crate::cgroup::parent(path).split('/');
         let above = above.filter(|name| !name.is_empty() && !name.ends_with(".slice"));
         above.chain([last]).map(of_cgroup).collect::<Vec<_>>().join("/")
-    };
+    })
+}
+
+pub(crate) fn of_pod(pod: &Pod) -> String {
+    bounded(format!("{POD}{}", pod.application))
+}
+
+/// What the cluster calls an application of pods.
+pub(crate) fn in_cluster(name: &str) -> Option<&str> {
+    name.strip_prefix(POD).filter(|it| it.contains('/'))
+}
+
+fn bounded(mut name: String) -> String {
     if name.len() > MAX_NAME_BYTES {
         let tail = format!("~{:08x}", crc32fast::hash(name.as_bytes()));
         name.truncate(name.floor_char_boundary(MAX_NAME_BYTES - tail.len()));
         name += &tail;
     }
     name
-}
-
-/// A pod's application is its `colo.dev/app` label, or else its top owner. Only the API server knows
-/// those, and the agent does not ask it, so each pod's cgroup stands alone.
-fn of_pod(cgroup: &str) -> String {
-    format!("pod:{cgroup}")
 }
 
 fn of_cgroup(name: &str) -> String {

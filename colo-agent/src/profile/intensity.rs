@@ -3,24 +3,13 @@
 //! The references are what comes with one core of a common server: 64 cores, 256 GiB, 3.2 GB/s of
 //! disk and 25 Gbit/s. They are the same on every node, so coefficients compare across nodes.
 
+use colo_common::cluster::{self, Kind};
 use serde::{Deserialize, Serialize};
 
 use super::usage::{Each, Resource};
 
 const REFERENCE: Each<f64> =
     Each { cpu: 1.0, memory: (4_u64 << 30) as f64, disk: 50e6, network: 400e6 };
-/// With no coefficient this large, it is idle.
-const IDLE: f64 = 0.01;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub(crate) enum Kind {
-    Cpu,
-    Memory,
-    Disk,
-    Network,
-    Idle,
-}
 
 /// `None` where the use is unknown.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -33,13 +22,13 @@ impl Intensity {
 
     /// Among the resources that are known, if any is.
     pub(crate) fn dominant(&self) -> Option<Kind> {
-        Some(match self.largest()? {
-            (_, ..IDLE) => Kind::Idle,
-            (Resource::Cpu, _) => Kind::Cpu,
-            (Resource::Memory, _) => Kind::Memory,
-            (Resource::Disk, _) => Kind::Disk,
-            (Resource::Network, _) => Kind::Network,
-        })
+        self.largest().map(|_| self.known().dominant())
+    }
+
+    /// With 0 for what is unknown.
+    pub(crate) fn known(&self) -> cluster::Intensity {
+        let Each { cpu, memory, disk, network } = Each::from_fn(|it| self.0[it].unwrap_or(0.0));
+        cluster::Intensity { cpu, memory, disk, network }
     }
 
     /// What applications are ranked by.

@@ -3,5 +3,6 @@
 pub(crate) mod api;
 pub(crate) mod client;
 pub(crate) mod events;
+pub(crate) mod node;
 pub(crate) mod profile;
 pub(crate) mod server;

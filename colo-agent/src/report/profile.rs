@@ -1,5 +1,6 @@
 //! What `colo profile` is told. The field names are a promise to users, as in [`super::api`].
 
+use colo_common::cluster::Kind;
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
@@ -8,7 +9,7 @@ use crate::{
     policy::lend::Outlook,
     profile::{
         forecast::Forecast,
-        intensity::{Intensity, Kind},
+        intensity::Intensity,
         signal::Signal,
         usage::{Classes, Each},
     },

@@ -86,7 +86,8 @@ pub(crate) fn read(
     let work_in_root =
         busy_children.get("").is_some_and(|top| !top.iter().any(|name| name == "init.scope"))
             && nodes.get("").is_some_and(|root| has_user_processes(&root.cgroup));
-    let units = inventory.batch().filter_map(|(workload, _)| {
+    // A pod's slice is ranked through its files: the agent's container may have no way to systemd.
+    let units = inventory.batch().filter(|(it, _)| it.pod.is_none()).filter_map(|(workload, _)| {
         let root = hierarchies.unified.as_ref()?;
         let unit = crate::systemd::unit_of(root, &workload.path)?.to_owned();
         Some((

@@ -5,7 +5,7 @@ mod node;
 
 use std::{cell::OnceCell, collections::BTreeMap, fs, os::unix::fs::MetadataExt, time::Instant};
 
-pub(crate) use self::node::{Devices, Node};
+pub(crate) use self::node::{CpuTime, Devices, Node};
 use super::{
     io::Counters,
     memory,

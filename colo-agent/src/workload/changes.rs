@@ -22,8 +22,9 @@ impl Inventory {
     }
 }
 
-fn event(Workload { path, name, .. }: &Workload, what: String) -> Event {
-    let subject = name.as_ref().map_or("it".into(), |name| format!("the container {name}"));
+fn event(Workload { path, name, pod, .. }: &Workload, what: String) -> Event {
+    let kind = if pod.is_some() { "pod" } else { "container" };
+    let subject = name.as_ref().map_or("it".into(), |name| format!("the {kind} {name}"));
     Event { name: name.clone(), ..Event::state(format!("{subject} {what}")).about(path) }
 }
 
@@ -42,6 +43,7 @@ mod tests {
                 path: "a".into(),
                 id: Some(1),
                 name,
+                pod: None,
                 level: Level::new(level),
                 source,
                 traits: <_>::default(),

@@ -1,11 +1,11 @@
 //! Walks the cgroup tree and gives each workload its class.
 //!
-//! A cgroup takes its class from `colo class set`, else the first rule that matches it, else from
-//! being in the batch slice. Where nothing names one, each unit, container or top-level cgroup is
+//! A cgroup takes its class from `colo class set`, else the first rule that matches it, else from its
+//! pod, else from being in the batch slice. Where nothing names one, each unit, container or top-level cgroup is
 //! an online workload. The walk goes no deeper than some rule could match, though a container may
 //! be anywhere.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use colo_common::{
     kernel::{MAX_DEPTH, MAX_WORKLOADS},
@@ -13,13 +13,14 @@ use colo_common::{
 };
 
 use super::{
-    Inventory, Source, Vitals, Workload,
+    Inventory, Pod, Pods, Source, Vitals, Workload,
     containers::{Catalog, Runtime},
     jobs::job_level,
+    pod,
 };
 use crate::{
     cgroup,
-    config::{Container, Rule, Traits, is_user_manager},
+    config::{self, Container, Rule, Traits, is_user_manager},
     paths::BATCH_SLICE,
 };
 
@@ -33,6 +34,23 @@ pub(crate) struct Rules<'a> {
     pub config: &'a [Rule],
     pub vitals: &'a Vitals,
     pub containers: &'a Catalog,
+    pub kubelet: Option<Kubelet<'a>>,
+}
+
+/// What is known of a Kubernetes node.
+#[derive(Clone, Copy)]
+pub(crate) struct Kubelet<'a> {
+    /// The path of `kubepods`.
+    pub root: &'a str,
+    pub pods: &'a Pods,
+    /// `None` while pods are only to be named, whatever they ask for.
+    pub config: Option<&'a config::Kubernetes>,
+}
+
+impl Kubelet<'_> {
+    fn holds_pods(&self, path: &str) -> bool {
+        cgroup::is_within(self.root, path) || pod::is_kubelets(path)
+    }
 }
 
 /// `list` gives the children of a path by name, each with its v2 id.
@@ -77,18 +95,36 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
     fn descend(&mut self, parent: &str, depth: u32, outer: Option<&Workload>) {
         for (name, id) in (self.list)(parent) {
             let path = if parent.is_empty() { name } else { format!("{parent}/{name}") };
-            let is_group = path.ends_with(".slice") || GROUPS.contains(&path.as_str());
+            let kubelet = self.rules.kubelet;
+            let uid = kubelet.and_then(|_| pod::uid_at(&path));
+            let pod = kubelet.zip(uid.as_ref()).and_then(|(kubelet, uid)| kubelet.pods.get(uid));
+            let is_group = (path.ends_with(".slice") && uid.is_none())
+                || GROUPS.contains(&path.as_str())
+                || kubelet.is_some_and(|kubelet| kubelet.holds_pods(&path));
             let container = self.container_at(&path);
-            let class = self.class_of(&path, container, outer);
+            let class = self.class_of(&path, container, pod, outer);
+            // Until it has a sandbox the kubelet may be writing its weight, which an idle cgroup
+            // would refuse. And until it is known, it could be one that is never batch.
+            if uid.is_some()
+                && class.is_some_and(|(level, _)| level.is_some())
+                && ((self.list)(&path).is_empty() || pod.is_none())
+            {
+                continue;
+            }
             let class = class.or((outer.is_none() && !is_group).then_some((None, Source::Default)));
-            let name = container.map(|container| container.name.clone());
+            let name = container.map(|container| container.name.clone()).or(pod.map(Pod::title));
+            let asking = pod.zip(kubelet.and_then(|kubelet| kubelet.config));
+            self.found
+                .warnings
+                .extend(asking.iter().flat_map(|(pod, config)| pod.warnings(config)));
             let workload = class.map(|(level, source)| Workload {
                 path: path.clone(),
                 id,
                 name,
+                pod: pod.cloned().map(Arc::new),
                 level,
                 source,
-                traits: self.traits_of(&path, container, outer),
+                traits: self.traits_of(&path, container, pod, outer),
             });
             self.found.workloads.extend(workload.clone());
             let inner = workload.as_ref().or(outer);
@@ -113,11 +149,17 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
         &mut self,
         path: &str,
         container: Option<&Container>,
+        pod: Option<&Pod>,
         outer: Option<&Workload>,
     ) -> Option<(Option<Level>, Source)> {
         let in_slice = (path == BATCH_SLICE || cgroup::parent(path) == BATCH_SLICE)
             .then(|| (Some(job_level(cgroup::name(path)).unwrap_or_default()), Source::BatchSlice));
-        let (level, source) = self.asked_for(path, container).or(in_slice)?;
+        let kubelet = self.rules.kubelet;
+        let of_pod = pod.zip(kubelet.and_then(|it| it.config));
+        let of_pod =
+            of_pod.and_then(|(pod, config)| Some((Some(pod.batch_level(config)?), Source::Pod)));
+        let (level, source) = self.asked_for(path, container).or(of_pod).or(in_slice)?;
+        let pod = pod.or(outer.and_then(|outer| outer.pod.as_deref()));
         let by = source.describe().unwrap_or_default();
         let refusal = match (level, outer) {
             // A `**` goes on matching below a workload, and that is still one workload.
@@ -136,6 +178,13 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
             (Some(_), _) if let Some(vital) = self.rules.vitals.within(path) => format!(
                 "{by} would make {path} batch, but it holds {vital}, which must never be \
                  slowed: name the batch work's own cgroup"
+            ),
+            (Some(_), _) if let Some(why) = pod.and_then(|pod| pod.exemption.as_ref()) => {
+                format!("{by} would make {path} batch, but {why}: leave it out")
+            }
+            (Some(_), _) if kubelet.is_some_and(|kubelet| kubelet.holds_pods(path)) => format!(
+                "{by} would make {path} batch, and with it every pod that comes to run there: \
+                 label the pods instead"
             ),
             _ => return Some((level, source)),
         };
@@ -164,10 +213,16 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
         &self,
         path: &str,
         container: Option<&Container>,
+        pod: Option<&Pod>,
         outer: Option<&Workload>,
     ) -> Traits {
         let rule = self.rules.config.iter().find(|rule| rule.selector.matches(path, container));
-        let own = rule.map(|rule| rule.traits).unwrap_or_default();
+        let mut own = rule.map(|rule| rule.traits).unwrap_or_default();
+        if let Some((pod, config)) = pod.zip(self.rules.kubelet.and_then(|it| it.config)) {
+            let asked = pod.traits(config);
+            let (egress, ingress) = (own.egress.or(asked.egress), own.ingress.or(asked.ingress));
+            own = Traits { egress, ingress, ..own.or(asked) };
+        }
         outer.map_or(own, |outer| own.or(outer.traits))
     }
 

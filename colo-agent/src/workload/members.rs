@@ -1,10 +1,10 @@
 //! The workloads as the control loop needs them.
 
-use std::{collections::BTreeMap, path::Path};
+use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use colo_common::units::Level;
 
-use super::Inventory;
+use super::{Inventory, Pod};
 use crate::{
     cgroup::{self, Cgroup},
     config::Traits,
@@ -18,6 +18,7 @@ pub(crate) struct Member {
     /// `Some` for batch.
     pub level: Option<Level>,
     pub traits: Traits,
+    pub pod: Option<Arc<Pod>>,
     /// Whether neither it nor any workload inside it has opted out of pauses.
     pub may_pause: bool,
     /// Whether other workloads are inside it, as jobs are in the batch slice. Its cgroup's figures
@@ -37,6 +38,7 @@ impl Members {
                 cgroup: Cgroup { dir: root.join(&workload.path), id: workload.id? },
                 level: workload.level,
                 traits: workload.traits,
+                pod: workload.pod.clone(),
                 may_pause: workload.traits.may_pause(),
                 holds_others: false,
             })
@@ -99,6 +101,7 @@ impl Member {
             cgroup: Cgroup { dir: path.into(), id: crc32fast::hash(path.as_bytes()).into() },
             level: Level::new(level),
             traits: Traits::default(),
+            pod: None,
             may_pause: true,
             holds_others: false,
         }

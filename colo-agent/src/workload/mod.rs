@@ -2,21 +2,25 @@
 
 mod changes;
 mod classify;
+pub(crate) mod cluster;
 mod containers;
 mod jobs;
 mod members;
-#[allow(dead_code)]
-mod nri;
+pub(crate) mod nri;
+pub(crate) mod pod;
 mod tree;
 mod vital;
+
+use std::sync::Arc;
 
 use colo_common::units::{Class, Level};
 
 pub(crate) use self::{
-    classify::{Rules, classify},
+    classify::{Kubelet, Rules, classify},
     containers::Containers,
     jobs::{job_name, job_program, program_of},
     members::{Member, Members},
+    pod::{Pod, Pods},
     tree::{Tree, Watcher},
     vital::Vitals,
 };
@@ -29,8 +33,9 @@ pub(crate) struct Workload {
     pub path: String,
     /// Its id on cgroup v2. `None` if it exists only on v1.
     pub id: Option<u64>,
-    /// A container's name, where some rule has had it looked up.
+    /// A pod's name, or a container's where some rule has had it looked up.
     pub name: Option<String>,
+    pub pod: Option<Arc<Pod>>,
     /// `Some` for batch.
     pub level: Option<Level>,
     pub source: Source,
@@ -48,6 +53,7 @@ impl Workload {
 pub(crate) enum Source {
     Override,
     Rule { index: usize, line: usize },
+    Pod,
     BatchSlice,
     Default,
 }
@@ -57,6 +63,7 @@ impl Source {
         match self {
             Self::Override => Some("colo class set".into()),
             Self::Rule { line, .. } => Some(format!("the rule on line {line}")),
+            Self::Pod => Some("the pod's labels or requests".into()),
             Self::BatchSlice => Some("the batch slice".into()),
             Self::Default => None,
         }

@@ -10,7 +10,9 @@ use std::{
 
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 
-use crate::cgroup::{Cgroup, Hierarchies};
+use crate::cgroup::{self, Cgroup, Hierarchies};
+
+const SEARCH_DEPTH: usize = 5;
 
 /// Becomes readable when a cgroup is made or removed in a watched folder.
 #[derive(Clone)]
@@ -64,6 +66,20 @@ impl Tree {
             }
         }
         children
+    }
+
+    /// The path of the shallowest cgroup on v2 with such a name. Watches nothing.
+    pub(crate) fn find(&self, is_meant: impl Fn(&str) -> bool) -> Option<String> {
+        let root = Cgroup::at(self.hierarchies.unified.clone()?)?;
+        let mut level = vec![root.clone()];
+        for _ in 0..SEARCH_DEPTH {
+            level = level.iter().flat_map(Cgroup::children).collect();
+            let paths = level.iter().map(|it| it.path_from(&root));
+            if let Some(path) = paths.filter(|path| is_meant(cgroup::name(path))).min() {
+                return Some(path);
+            }
+        }
+        None
     }
 
     fn watch(&mut self, cgroup: &Cgroup) {

@@ -26,6 +26,7 @@ pub struct PodSpec {
     pub node_name: Option<String>,
     pub scheduler_name: Option<String>,
     pub priority: Option<i32>,
+    pub termination_grace_period_seconds: Option<i64>,
     pub containers: Vec<Container>,
     pub init_containers: Vec<Container>,
 }

@@ -55,6 +55,7 @@ impl Node {
             path: path.into(),
             id: Some(1),
             name: None,
+            pod: None,
             level: Level::new(level),
             source: Source::Override,
             traits: <_>::default(),

@@ -2,9 +2,11 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use tokio::sync::oneshot::{Receiver, error::TryRecvError};
+
 use super::Tick;
 use crate::{
-    enforce::{self, Errand},
+    enforce::{self, ApiServer, Errand, Refusal},
     knob::Knob,
     policy::{
         eviction::{Evictor, Fate, Step, Victim, View},
@@ -24,6 +26,9 @@ const UNMET_FOR: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(super) struct Evictions {
     evictor: Evictor,
+    api: Option<ApiServer>,
+    /// The pods whose eviction the API server has yet to answer for.
+    asked: Vec<(Victim, Receiver<Result<(), Refusal>>)>,
     terminating: Option<Errand>,
     killing: Option<Errand>,
     /// When each thing that is said only once was last true.
@@ -34,6 +39,9 @@ pub(super) struct Evictions {
 }
 
 impl Evictions {
+    pub(super) fn new(api: Option<ApiServer>) -> Self {
+        Self { api, ..Self::default() }
+    }
     pub(super) fn tick(&mut self, tick: &mut Tick, measures: &mut Measures) {
         let (now, scene) = (tick.now, tick.scene);
         self.off = scene.off.get(&FeatureName::Eviction).cloned();
@@ -56,6 +64,11 @@ impl Evictions {
         }
         self.start(tick, &view);
         self.advance(tick, &view);
+
+        let floor = scene.config.interference.floor.of(1000);
+        for path in self.evictor.refused().filter(|_| self.off.is_none()) {
+            measures.throttle(path, floor, "the API server did not evict it");
+        }
 
         if let Some(Victim { member, .. }) = self.evictor.victim() {
             measures.thaw(&member.path);
@@ -86,12 +99,23 @@ impl Evictions {
             self.say_once(tick, Event::warning(message).because(&need.evidence));
         }
         let Some(victim) = victim else { return };
-        let Victim { member, cause, grace, evidence } = &victim;
+        let Victim { member, cause, grace, is_asked_for, evidence } = &victim;
         let event = |message: String| Event::action(message).about(&member.path).because(evidence);
         let Some(enforcer) = &tick.enforcer else {
-            return self.say_once(tick, event(format!("would have evicted it for {cause}")));
+            self.say_once(tick, event(format!("would have evicted it for {cause}")));
+            return;
         };
-        let how = if grace.is_zero() {
+        let pod = self.api.as_ref().zip(member.pod.as_deref());
+        if let Some((api, pod)) = pod.filter(|_| !is_asked_for) {
+            let message = format!(
+                "Killed on the node, since {cause} could not wait for an eviction: {evidence}"
+            );
+            api.warn(Some(pod), "ColoKilled", &message);
+        }
+        let how = if let Some((api, pod)) = pod.filter(|_| *is_asked_for) {
+            self.asked.push((victim.clone(), api.evict(pod, *grace)));
+            "through the API server".into()
+        } else if grace.is_zero() {
             "with no grace period".into()
         } else {
             self.terminating = Some(enforcer.terminate(&member.cgroup));
@@ -101,14 +125,49 @@ impl Evictions {
         self.evictor.begin(tick.now, victim);
     }
 
+    /// Tells of each answer from the API server. Returns whether the present victim was refused.
+    fn hear(&mut self, tick: &Tick) -> bool {
+        let mut is_refused = false;
+        for (victim, mut call) in std::mem::take(&mut self.asked) {
+            let Victim { member, cause, evidence, .. } = &victim;
+            let (reason, message) = match call.try_recv() {
+                Err(TryRecvError::Empty) => {
+                    self.asked.push((victim, call));
+                    continue;
+                }
+                Ok(Ok(())) => ("ColoEvicted", format!("Evicted for {cause}: {evidence}")),
+                refusal => {
+                    is_refused |= self.evictor.victim() == Some(&victim);
+                    let why =
+                        refusal.ok().and_then(Result::err).map(|it| it.why).unwrap_or_default();
+                    let event = Event::warning("the API server did not evict it");
+                    if !self.say_once(tick, event.about(&member.path).because(&why)) {
+                        continue;
+                    }
+                    (
+                        "ColoEvictionRefused",
+                        format!("Not evicted for {cause}, and throttled: {why} ({evidence})"),
+                    )
+                }
+            };
+            self.api.iter().for_each(|api| api.warn(member.pod.as_deref(), reason, &message));
+        }
+        is_refused
+    }
+
     fn advance(&mut self, tick: &Tick, view: &View) {
-        let Some(Victim { member, evidence, .. }) = self.evictor.victim().cloned() else { return };
+        let is_refused = self.hear(tick);
+        let Some(Victim { member, evidence, is_asked_for, .. }) = self.evictor.victim().cloned()
+        else {
+            return;
+        };
         let record = |event: Event| tick.log.record(event.about(&member.path));
         if let Some(Err(error)) = self.terminating.as_ref().and_then(Errand::poll) {
             record(Event::warning("not all of it got SIGTERM").because(format!("{error:#}")));
         }
         let (fate, refusal) = match self.killing.as_ref().and_then(Errand::poll) {
             Some(Err(error)) => (Fate::Unkillable, Some(format!("{error:#}"))),
+            None if is_refused && (view.is_populated)(&member) => (Fate::Refused, None),
             None if (view.is_populated)(&member) => (Fate::Alive, None),
             _ => (Fate::Gone, None),
         };
@@ -128,15 +187,23 @@ impl Evictions {
                 let how = if killed { "after the kill" } else { "within its grace period" };
                 Event::state(format!("evicted: it ended {how}")).because(evidence)
             }
+            Step::Refused => return,
+            Step::Spared(why) if is_asked_for => {
+                Event::action("left the rest to the kubelet").because(why)
+            }
             Step::Spared(why) => Event::action("called off its eviction").because(why),
             Step::Stuck => Event::warning("gave up evicting it")
                 .because(refusal.unwrap_or("it still has processes after the kill".into())),
         });
     }
 
-    fn say_once(&mut self, tick: &Tick, event: Event) {
-        if self.said.insert((event.workload.clone(), event.message.clone()), tick.now).is_none() {
+    /// Returns whether it was news.
+    fn say_once(&mut self, tick: &Tick, event: Event) -> bool {
+        let is_news =
+            self.said.insert((event.workload.clone(), event.message.clone()), tick.now).is_none();
+        if is_news {
             tick.log.record(event);
         }
+        is_news
     }
 }

@@ -12,6 +12,7 @@ mod io;
 mod memory;
 mod probe;
 mod report;
+mod watermarks;
 
 use std::{
     collections::BTreeMap,
@@ -30,7 +31,7 @@ pub(super) use self::report::Report;
 use crate::{
     cgroup::Cgroup,
     config::Config,
-    enforce::{Enforcer, Transient},
+    enforce::{ApiServer, Enforcer, Transient},
     knob::{Knob, Knobs},
     policy::{lend::Outlook, measures::Measures},
     profile::baseline::Exchange,
@@ -63,6 +64,8 @@ pub(super) struct Scene {
     /// The workload that holds the agent. Harm to it is nobody's concern.
     pub own: Option<String>,
     pub io: Watched,
+    /// Whether this is a Kubernetes node.
+    pub is_kubernetes: bool,
 }
 
 /// One turn of the loop, as each of its parts sees it.
@@ -112,7 +115,12 @@ pub(super) struct Control {
 }
 
 impl Control {
-    pub(super) fn start(dry_run: bool, log: &Log, baselines: Arc<Mutex<Exchange>>) -> Result<Self> {
+    pub(super) fn start(
+        dry_run: bool,
+        log: &Log,
+        baselines: Arc<Mutex<Exchange>>,
+        api: Option<ApiServer>,
+    ) -> Result<Self> {
         let (log, echo) = log.detached()?;
         let (outbox, inbox) = mpsc::channel();
         let report = Arc::default();
@@ -126,7 +134,7 @@ impl Control {
             outlook: None,
         };
         let waker = outbox.clone();
-        let run = move || state.run(&inbox, waker, baselines);
+        let run = move || state.run(&inbox, waker, baselines, api);
         let thread = thread::Builder::new().name("control".into()).spawn(run)?;
         Ok(Self { outbox, report, scene: None, thread, echo })
     }
@@ -169,6 +177,7 @@ struct Parts {
     incidents: incidents::Incidents,
     ahead: ahead::Braces,
     memory: memory::Memory,
+    watermarks: watermarks::Watermarks,
     eviction: eviction::Evictions,
     boost: boost::Boosts,
     io: io::Limits,
@@ -194,6 +203,7 @@ impl Loop {
         inbox: &Receiver<Message>,
         waker: Sender<Message>,
         baselines: Arc<Mutex<Exchange>>,
+        api: Option<ApiServer>,
     ) -> Vec<String> {
         let start = Instant::now();
         let mut parts = Parts {
@@ -201,7 +211,8 @@ impl Loop {
             ahead: <_>::default(),
             incidents: incidents::Incidents::new(baselines),
             memory: memory::Memory::new(move || drop(waker.send(Message::Stall))),
-            eviction: <_>::default(),
+            watermarks: <_>::default(),
+            eviction: eviction::Evictions::new(api),
             boost: <_>::default(),
             io: <_>::default(),
         };
@@ -241,6 +252,7 @@ impl Loop {
         parts.delay.tick(&tick, &mut measures);
         parts.incidents.tick(&mut tick, parts.delay.watch.has_probe(), &mut measures);
         measures.excuse(|path| self.failed.contains_key(path));
+        parts.watermarks.tick(&tick, &mut measures);
         parts.ahead.tick(&tick, self.outlook, &mut measures);
         parts.memory.tick(&mut tick, &mut measures);
         parts.eviction.tick(&mut tick, &mut measures);

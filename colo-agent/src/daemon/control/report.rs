@@ -5,6 +5,8 @@ use std::{
     time::Instant,
 };
 
+use colo_common::cluster::Load;
+
 use super::{Loop, Parts, Scene};
 use crate::{
     knob::Knob,
@@ -29,6 +31,9 @@ pub(in crate::daemon) struct Report {
     pub problems: Vec<String>,
     /// Whether batch is made to give way at once where it runs ahead of online work.
     pub nudges: bool,
+    /// On a Kubernetes node: of CPU and of memory, and the harm that is being answered.
+    pub loads: Option<[Load; 2]>,
+    pub interference: Option<String>,
     /// When the loop last ran.
     pub at: Option<Instant>,
 }
@@ -77,6 +82,8 @@ impl Loop {
             measures,
             problems: self.stuck.clone(),
             nudges: parts.delay.watch.nudges(),
+            loads: parts.watermarks.loads(),
+            interference: parts.watermarks.interference(),
             at: Some(Instant::now()),
         }
     }

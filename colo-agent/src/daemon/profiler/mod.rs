@@ -19,6 +19,7 @@ use std::{
 };
 
 use anyhow::Result;
+use colo_common::cluster::AppProfile;
 use tokio::sync::oneshot;
 
 use self::{sampler::Subject, worker::Worker};
@@ -40,6 +41,7 @@ const SILENCE: Duration = Duration::from_secs(30);
 /// How long a stop waits for the history to be saved.
 const PATIENCE: Duration = Duration::from_secs(5);
 const MAX_WAITING: usize = 32;
+const FIRST_OUTLOOK: Duration = Duration::from_secs(5);
 
 /// What the engine tells the profiler.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -64,6 +66,8 @@ struct Board {
     scene: Option<Scene>,
     paced: Option<Paced>,
     digest: Digest,
+    /// Of the applications of pods.
+    profiles: Vec<AppProfile>,
 }
 
 #[derive(Clone)]
@@ -86,6 +90,7 @@ pub(super) struct Profiler {
     board: Shared,
     scene: Option<Scene>,
     thread: JoinHandle<()>,
+    started: Instant,
     /// Closes when the thread ends.
     ended: Receiver<()>,
 }
@@ -102,7 +107,12 @@ impl Profiler {
             (mpsc::sync_channel(MAX_WAITING), mpsc::channel());
         let (at, health) = (Instant::now(), Health::ENFORCED);
         let digest = Digest { at, outlook: None, health, warnings: Vec::new() };
-        let board = Shared(Arc::new(Mutex::new(Board { scene: None, paced: None, digest })));
+        let board = Shared(Arc::new(Mutex::new(Board {
+            scene: None,
+            paced: None,
+            digest,
+            profiles: Vec::new(),
+        })));
         let worker = Worker {
             state_dir: options.state_dir.clone(),
             hierarchies: hierarchies.clone(),
@@ -114,7 +124,7 @@ impl Profiler {
             worker.run(&inbox, log);
             drop(running);
         })?;
-        Ok(Self { outbox, board, scene: None, thread, ended })
+        Ok(Self { outbox, board, scene: None, thread, started: at, ended })
     }
 
     pub(super) fn set_traffic(&self, paced: Paced) {
@@ -138,6 +148,15 @@ impl Profiler {
 
     pub(super) fn warnings(&self) -> Vec<String> {
         self.board.lock().digest.warnings.clone()
+    }
+
+    /// Whether an outlook is to be expected in a moment.
+    pub(super) fn is_starting(&self) -> bool {
+        self.fault().is_none() && self.started.elapsed() < FIRST_OUTLOOK
+    }
+
+    pub(super) fn profiles(&self) -> Vec<AppProfile> {
+        self.board.lock().profiles.clone()
     }
 
     /// Why there is no outlook, if that is certain.
@@ -184,8 +203,11 @@ impl Engine {
             Subject {
                 path: workload.path.clone(),
                 id: workload.id,
-                application: application::name(&workload.path, container),
-                container: container.map(Into::into),
+                application: workload.pod.as_deref().map_or_else(
+                    || application::name(&workload.path, container),
+                    application::of_pod,
+                ),
+                container: container.map(Into::into).or(workload.pod.as_ref().map(|it| it.title())),
                 is_batch: workload.level.is_some(),
             }
         });

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use colo_common::cluster::AppProfile;
 use jiff::Timestamp;
 
 use super::{
@@ -11,7 +12,9 @@ use super::{
 };
 use crate::{
     cgroup,
+    policy::whole,
     profile::{
+        application,
         forecast::STEP,
         history::{APPLICATION_STEPS, Application, DAY, Series},
         usage::{Classes, Each, Figure, Usage},
@@ -22,7 +25,25 @@ use crate::{
     },
 };
 
+/// How many applications a `NodeReport` names.
+const MAX_REPORTED: usize = 32;
+
 impl Live {
+    /// Of pods' applications: those that run first, and then the most intense. In order of name.
+    pub(super) fn cluster_profiles(&self) -> Vec<AppProfile> {
+        let running = self.sampler.applications();
+        let all = self.history.applications.iter().filter_map(|(name, it)| {
+            let (title, intensity) = (application::in_cluster(name)?, it.intensity());
+            let seconds = whole(it.series.seconds());
+            let profile = AppProfile { name: title.into(), intensity: intensity.known(), seconds };
+            Some((running.contains(name.as_str()), intensity.size(), profile))
+        });
+        let mut all: Vec<_> = all.collect();
+        all.sort_by(|a, b| b.0.cmp(&a.0).then(b.1.total_cmp(&a.1)));
+        let mut kept: Vec<_> = all.into_iter().take(MAX_REPORTED).map(|it| it.2).collect();
+        kept.sort_by(|a, b| a.name.cmp(&b.name));
+        kept
+    }
     pub(super) fn answer(&self, asked: Option<&str>) -> Response {
         let only = match asked.map(|asked| self.resolve(asked)).transpose() {
             Ok(only) => only,

@@ -35,6 +35,8 @@ const TICK: Duration = Duration::from_secs(1);
 /// However fast workloads come and go, passes are this far apart.
 const REST: Duration = Duration::from_millis(200);
 const CPU_MEAN: Duration = Duration::from_secs(60);
+/// How often the profiles for the cluster are worked out.
+const SUMMARY: Duration = Duration::from_secs(5);
 
 pub(super) struct Worker {
     pub state_dir: PathBuf,
@@ -56,6 +58,7 @@ pub(super) struct Live {
     /// Online's recent mean. One sample is too short to lend by.
     online_cpu: Option<f64>,
     began: Instant,
+    summarised: Instant,
     /// Whether the node's last finished step is recent, and no relic of an earlier agent's.
     is_current: bool,
 }
@@ -103,6 +106,11 @@ impl Worker {
         live.sample(now);
         live.keep_baselines(&self.baselines);
         live.archive.tick(&live.history);
+        if now >= live.summarised + SUMMARY {
+            live.summarised = now;
+            let profiles = live.cluster_profiles();
+            self.board.lock().profiles = profiles;
+        }
         self.publish(live);
     }
 
@@ -140,6 +148,7 @@ impl Live {
             lender: Lender::default(),
             online_cpu: None,
             began: Instant::now(),
+            summarised: Instant::now(),
         }
     }
 

@@ -10,6 +10,7 @@ fn host(batch: &[(&str, u8)]) -> (Inventory, Snapshot) {
     let workloads = batch.iter().map(|(path, level)| Workload {
         traits: <_>::default(),
         name: None,
+        pod: None,
         path: (*path).into(),
         id: Some(1),
         level: Level::new(*level),

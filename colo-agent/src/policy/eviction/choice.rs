@@ -1,7 +1,7 @@
 //! Who goes first: the lowest level, and in it the heaviest user. Taking the heaviest each time
 //! covers a need with the fewest victims that the order of levels allows.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, time::Duration};
 
 use colo_common::units::Level;
 
@@ -30,8 +30,19 @@ impl Evictor {
         if view.off {
             return Err(Obstacle { reason: OFF.into(), fix: "turn it on" });
         }
-        let ranked = self.rank(view, need)?;
-        let may_wait = need.within.is_none();
+        let (refused, willing): (Vec<_>, Vec<_>) = self
+            .rank(view, need)?
+            .into_iter()
+            .partition(|it| self.refused.contains_key(&it.member.path));
+        let (may_wait, is_forced) = (need.within.is_none(), willing.is_empty());
+        if is_forced && may_wait {
+            let pods = refused.iter().filter_map(|it| Some(it.member.pod.as_ref()?.title()));
+            return Err(Obstacle {
+                reason: format!("the API server does not evict {}", list(pods.collect())),
+                fix: "see the pods' Events, and loosen their disruption budgets",
+            });
+        }
+        let ranked = if is_forced { refused } else { willing };
         let is_spared = |it: &Candidate| {
             let past = self.past.get(&it.member.path);
             may_wait && past.is_some_and(|past| view.now < past.spared_until)
@@ -45,7 +56,7 @@ impl Evictor {
                 fix: "stop or move that workload, or lengthen its restart delay",
             });
         };
-        if may_wait && self.begun.len() >= view.config.max_per_hour {
+        if may_wait && need.cause != Cause::Load && self.begun.len() >= view.config.max_per_hour {
             return Err(Obstacle {
                 reason: format!("the limit of {} an hour is reached", view.config.max_per_hour),
                 fix: "run less batch here, or raise `max_per_hour` under [eviction]",
@@ -57,8 +68,11 @@ impl Evictor {
             ranked.len(),
             (u128::from(*frees) * 100 / u128::from(need.amount)).min(100),
         );
-        let grace = view.config.grace.get().min(need.patience());
-        Ok(Victim { member: (*member).clone(), cause: need.cause, grace, evidence })
+        let own = member.pod.as_ref().and_then(|pod| pod.grace);
+        let own = own.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
+        let grace = view.config.grace.get().min(need.patience()).min(own);
+        let is_asked_for = member.pod.is_some() && !is_forced;
+        Ok(Victim { member: (*member).clone(), cause: need.cause, grace, is_asked_for, evidence })
     }
 
     /// Those that may go, in order. Never empty.

@@ -3,7 +3,7 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 
 use super::*;
-use crate::config::Traits;
+use crate::{config::Traits, workload::Pod};
 
 fn job(path: &str, level: u8, evict: Evict) -> Member {
     let traits = Traits { evict: Some(evict), ..Traits::default() };
@@ -31,6 +31,8 @@ struct Node {
     config: Eviction,
     members: Members,
     empty: BTreeSet<String>,
+    /// The pods that the API server will not evict.
+    guarded: BTreeSet<String>,
     off: bool,
     now: Duration,
 }
@@ -47,10 +49,20 @@ impl Node {
         )
     }
 
+    /// The same as pods, of which the API server refuses some.
+    fn of_pods(guarded: &[&str]) -> Self {
+        let pod = |it: &Member| {
+            let pod = Pod { name: it.path.clone(), grace: Some(3), ..Pod::default() };
+            Member { pod: Some(pod.into()), ..it.clone() }
+        };
+        let guarded = guarded.iter().map(|path| (*path).into()).collect();
+        Self { guarded, ..Self::of(Self::new().members.iter().map(pod)) }
+    }
+
     /// One tick, so many milliseconds after the last. Says what happened.
     fn after(&mut self, millis: u64, needs: &[Need]) -> String {
         self.now += Duration::from_millis(millis);
-        let Self { evictor, config, members, empty, off, now } = self;
+        let Self { evictor, config, members, empty, guarded, off, now } = self;
         let is_populated = &|member: &Member| !empty.contains(&member.path);
         let view = View { now: *now, config, members, needs, off: *off, is_populated };
         let restarts = evictor.review(&view).into_iter();
@@ -62,7 +74,10 @@ impl Node {
             evictor.begin(*now, victim);
         }
         let is_gone = evictor.victim().is_some_and(|victim| !is_populated(&victim.member));
-        let step = evictor.advance(&view, if is_gone { Fate::Gone } else { Fate::Alive });
+        let is_refused =
+            evictor.victim().is_some_and(|it| it.is_asked_for && guarded.contains(&it.member.path));
+        let fate = if is_refused { Fate::Refused } else { Fate::Alive };
+        let step = evictor.advance(&view, if is_gone { Fate::Gone } else { fate });
         said.extend(step.map(|step| format!("{step:?}")));
         said.join("; ")
     }
@@ -70,6 +85,42 @@ impl Node {
     fn dies(&mut self, path: &str) {
         self.empty.insert(path.into());
         assert!(self.after(100, &[]).starts_with("Gone"));
+    }
+}
+
+#[test]
+fn a_refused_pod_is_passed_over_at_once_and_asked_for_again_later() {
+    let (mut node, needs) = (Node::of_pods(&["a", "b"]), [interference()]);
+    node.config.max_per_hour = 1;
+    assert_eq!(node.after(0, &needs), "evict a in 3s; Refused");
+    assert_eq!(node.after(100, &needs), "evict b in 3s; Refused");
+    assert_eq!(node.after(100, &needs), "evict c in 3s");
+    assert_eq!(node.after(22_900, &needs), "", "the kubelet is to end it");
+    assert_eq!(node.after(100, &needs), "Kill(None)");
+    assert!(node.evictor.refused().eq(["a", "b"]));
+    node.after(8_000, &[]);
+    assert_eq!(node.evictor.refused().count(), 0);
+}
+
+#[test]
+fn only_memory_that_cannot_wait_overrides_a_refusal() {
+    let (mut node, needs) = (Node::of_pods(&["a", "b", "c"]), [interference()]);
+    for _ in 0..3 {
+        assert!(node.after(100, &needs).ends_with("Refused"));
+    }
+    assert_eq!(node.after(100, &needs), "the API server does not evict /a, /b, /c");
+    assert_eq!(node.after(100, &[urgent(2000)]), "evict a in 1s");
+    assert_eq!(node.after(1000, &[urgent(2000)]), "Kill(None)");
+}
+
+#[test]
+fn load_evicts_until_it_is_met_with_only_a_new_sample_between() {
+    let (mut node, needs) = (Node::of_pods(&[]), [Need { cause: Cause::Load, ..interference() }]);
+    node.config.max_per_hour = 1;
+    for path in ["a", "b", "c"] {
+        assert_eq!(node.after(200, &needs), format!("evict {path} in 3s"));
+        node.dies(path);
+        assert_eq!(node.after(2000, &needs), "");
     }
 }
 

@@ -81,6 +81,12 @@ impl Series {
         Each::from_fn(|it| (self.open[it].seconds > 0.0).then_some(self.open[it].amount))
     }
 
+    /// How long it has been watched, up to the day that [`Self::mean`] covers.
+    pub(crate) fn seconds(&self) -> f64 {
+        self.len().min(DAY) as f64 * STEP as f64
+            + self.open.memory.seconds.max(self.open.cpu.seconds)
+    }
+
     pub(crate) fn is_estimated(&self, resource: Resource) -> bool {
         self.open[resource].estimated
     }

@@ -1,6 +1,11 @@
 //! What the whole node has used.
 
-use std::{collections::BTreeSet, fs, path::Path, time::Instant};
+use std::{
+    collections::BTreeSet,
+    fs,
+    path::Path,
+    time::{Duration, Instant},
+};
 
 use super::{Count, Origin, Reading, rate};
 use crate::{
@@ -57,6 +62,26 @@ impl Devices {
 }
 
 #[derive(Clone, Copy, Debug)]
+pub(crate) struct CpuTime {
+    pub cpus: usize,
+    /// In seconds, over all of them.
+    idle: f64,
+}
+
+impl CpuTime {
+    pub(crate) fn read() -> Option<Self> {
+        let (cpus, ticks) = idle_ticks(&fs::read_to_string("/proc/stat").ok()?)?;
+        Some(Self { cpus, idle: ticks / procfs::ticks_per_second() as f64 })
+    }
+
+    /// In cores. `None` if CPUs have come or gone.
+    pub(crate) fn used_since(&self, earlier: &Self, span: Duration) -> Option<f64> {
+        let (cores, idle) = (self.cpus as f64, (self.idle - earlier.idle) / span.as_secs_f64());
+        (self.cpus == earlier.cpus).then(|| (cores - idle).clamp(0.0, cores))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct Node {
     pub cores: f64,
     /// In bytes.
@@ -67,9 +92,8 @@ pub(crate) struct Node {
 
 impl Node {
     pub(crate) fn read(devices: &Devices) -> Option<Self> {
-        let (cpus, ticks) = idle_ticks(&fs::read_to_string("/proc/stat").ok()?)?;
-        let idle = Figure::measured(ticks / procfs::ticks_per_second() as f64);
-        let cpu = Some(Count::now(idle, Origin::Cpus(cpus)));
+        let CpuTime { cpus, idle } = CpuTime::read()?;
+        let cpu = Some(Count::now(Figure::measured(idle), Origin::Cpus(cpus)));
         let memory::Node { total, available, active_cache, .. } = memory::Node::read()?;
         let used = (total.saturating_sub(available) + active_cache).min(total);
         let memory = Some(Figure::measured(used as f64));

@@ -14,6 +14,7 @@ fn inventory(leaves: &[&str], rules: &[(&str, u8)], overrides: &[(&str, u8)]) ->
         config: &config.workloads,
         vitals: &Vitals(vec![("admin/ssh".into(), "sshd".into())]),
         containers: &Catalog::default(),
+        kubelet: None,
     };
     classify(&rules, |parent| children(leaves, parent))
 }
@@ -84,4 +85,37 @@ fn a_rule_that_matches_nothing_is_warned_of() {
     let found = inventory(&["a"], &[("a", 3), ("typo", 3)], &[]);
     assert_eq!(found.warnings.len(), 1);
     assert!(found.warnings[0].contains("typo"));
+}
+
+#[test]
+fn pods_are_workloads_and_only_started_willing_ones_are_batch() {
+    let batch = Pod { is_batch: true, level: Level::new(2), name: "job".into(), ..Pod::default() };
+    let exempt = Pod { exemption: Some("it is critical".into()), ..Pod::default() };
+    let pods = Pods::from([("1".into(), batch.clone()), ("2".into(), batch), ("3".into(), exempt)]);
+    let leaves = [
+        "k8s/kubepods/besteffort/pod1/sandbox",
+        "k8s/kubepods/besteffort/pod2",
+        "k8s/kubepods/pod3/sandbox",
+        "k8s/kubepods/pod4/sandbox",
+    ];
+    let walk = |text: &str, is_lending: bool| {
+        let config = Config::parse(text).unwrap();
+        let asks = is_lending.then_some(&config.kubernetes);
+        let rules = Rules {
+            overrides: &BTreeMap::new(),
+            config: &config.workloads,
+            vitals: &Vitals::default(),
+            containers: &Catalog::default(),
+            kubelet: Some(Kubelet { root: "k8s/kubepods", pods: &pods, config: asks }),
+        };
+        let found = classify(&rules, |parent| children(&leaves, parent));
+        let levels = levels(&found)
+            .into_iter()
+            .map(|(path, level)| format!("{}:{level}", cgroup::name(path)));
+        (levels.collect::<Vec<_>>().join(" "), found.refused.len())
+    };
+    assert_eq!(walk("", false), ("pod1:0 pod2:0 pod3:0 pod4:0".into(), 0));
+    assert_eq!(walk("", true), ("pod1:2 pod3:0 pod4:0".into(), 0));
+    let rule = "[[workload]]\ncgroup = 'k8s/kubepods/*'\nclass = 'batch'";
+    assert_eq!(walk(rule, true), ("pod1:2 pod3:0".into(), 2));
 }

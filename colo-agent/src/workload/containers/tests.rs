@@ -54,6 +54,7 @@ fn walk(containers: &Containers, leaves: &[String]) -> Inventory {
         config: &Config::parse(rules).unwrap().workloads,
         vitals: &Vitals::default(),
         containers: &containers.current(),
+        kubelet: None,
     };
     let leaves: Vec<_> = leaves.iter().map(String::as_str).collect();
     let found = classify(&rules, |parent| children(&leaves, parent));
