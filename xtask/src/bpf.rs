@@ -143,6 +143,9 @@ fn linker(llvm: &Path) -> Result<PathBuf> {
                 .args(["install", "bpf-linker", "--version", LINKER_VERSION, "--locked"])
                 .args(["--no-default-features", "--features", "llvm-22", "--root"])
                 .arg(tools)
+                // LLVM does its work, so optimising it would only slow the set-up.
+                .env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0")
+                .env("CARGO_PROFILE_RELEASE_DEBUG", "false")
                 .env("LLVM_PREFIX", llvm)
                 .env("PATH", path_with(&llvm.join("bin"))?),
         )?;

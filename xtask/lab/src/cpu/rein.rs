@@ -3,7 +3,10 @@
 use std::{collections::BTreeSet, thread, time::Duration};
 
 use anyhow::{Result, ensure};
-use nix::{sched::sched_getaffinity, unistd::Pid};
+use nix::{
+    sched::{sched_getaffinity, sched_setaffinity},
+    unistd::Pid,
+};
 use serde::{Deserialize, Serialize};
 
 use super::{Layout, start_hog, start_measuring, work};
@@ -48,7 +51,11 @@ pub fn trial((seconds, settings): (u64, String)) -> Result<Verdicts> {
         start_hog(&elsewhere, Some(has_two.into()))?,
         Actor::spawn(work::sleeper, &(), &asleep)?,
     );
+    // Pinned from birth: starting up on the other CPU, it would really wait behind `elsewhere`.
+    let anywhere = sched_getaffinity(Pid::from_raw(0))?;
+    work::pin(Some(0))?;
     let mut service = Actor::spawn(work::pulse, &(Some(0), 10), &tree.service)?;
+    sched_setaffinity(Pid::from_raw(0), &anywhere)?;
     service.wait_ready()?;
     // The share of the time that the service waits for a cause while `meanwhile` runs, and that time.
     let waiting = |cause: &str, meanwhile: &mut dyn FnMut() -> Result<()>| {
