@@ -7,6 +7,7 @@ mod print;
 mod schedule;
 mod serve;
 mod tls;
+mod uninstall;
 mod wake;
 
 use std::{
@@ -46,6 +47,8 @@ enum Command {
         #[arg(long, value_name = "FILE")]
         kubeconfig: Option<PathBuf>,
     },
+    /// Stop lending and restore the nodes, so that Colo's objects can be deleted
+    Uninstall(uninstall::Args),
 }
 
 /// A failure that the user's input caused, which exits with 2.
@@ -70,6 +73,7 @@ fn main() -> ExitCode {
 fn run(command: Command) -> Result<()> {
     match command {
         Command::Serve(options) => runtime()?.block_on(serve::run(options)),
+        Command::Uninstall(args) => runtime()?.block_on(uninstall::run(args)),
         Command::Crds => print::yaml(&print::crds()),
         Command::SchedulerConfig { url, kubeconfig } => {
             print::yaml(&print::scheduler_config(&url, kubeconfig.as_deref()))
@@ -83,16 +87,20 @@ fn runtime() -> io::Result<Runtime> {
 }
 
 async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
-    let config = match kubeconfig {
+    Client::try_from(find_cluster(kubeconfig).await?)
+        .context("cannot make a client of the API server")
+}
+
+async fn find_cluster(kubeconfig: Option<&Path>) -> Result<Config> {
+    match kubeconfig {
         Some(path) => {
             let unusable = || BadInput(format!("cannot use the kubeconfig {}", path.display()));
             let file = Kubeconfig::read_from(path).with_context(unusable)?;
             let options = KubeConfigOptions::default();
-            Config::from_custom_kubeconfig(file, &options).await.with_context(unusable)?
+            Config::from_custom_kubeconfig(file, &options).await.with_context(unusable)
         }
         None => Config::infer()
             .await
-            .context(BadInput("found no cluster; run in a pod, or pass --kubeconfig".into()))?,
-    };
-    Client::try_from(config).context("cannot make a client of the API server")
+            .context(BadInput("found no cluster; run in a pod, or pass --kubeconfig".into())),
+    }
 }

@@ -6,6 +6,7 @@ mod cluster;
 mod demo;
 mod guest;
 mod host;
+mod manifests;
 mod test;
 
 use std::process::ExitCode;
@@ -22,6 +23,12 @@ enum Task {
     /// Rebuild the checked-in BPF object
     Bpf {
         /// Change nothing: fail if the object is stale, or its source does not build or lint
+        #[arg(long)]
+        check: bool,
+    },
+    /// Rebuild the chart's CRD and scheduler config, and the plain manifests
+    Manifests {
+        /// Change nothing: fail if they are stale
         #[arg(long)]
         check: bool,
     },
@@ -45,6 +52,7 @@ fn main() -> Result<ExitCode> {
         Task::Setup => set_up()?,
         Task::Bpf { check: false } => bpf::build()?,
         Task::Bpf { check: true } => bpf::check()?,
+        Task::Manifests { check } => manifests::run(check)?,
         Task::Test(args) => passed = test::run(&args)?,
         Task::Bench(args) => passed = bench::run(args)?,
         Task::Demo(args) => demo::run(args)?,

@@ -54,7 +54,7 @@ pub struct Options {
     webhook_host: Vec<String>,
 }
 
-fn parse_name(text: &str) -> Result<String, &'static str> {
+pub fn parse_name(text: &str) -> Result<String, &'static str> {
     let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || "-.".contains(c);
     match (1..=253).contains(&text.len()) && text.chars().all(allowed) {
         true => Ok(text.into()),

@@ -86,6 +86,12 @@ impl Cluster {
         Ok(Self { binaries, tools })
     }
 
+    /// The extender, or one of the control plane's tools.
+    pub fn program(&self, name: &str) -> Command {
+        let directory = if name == EXTENDER { self.binaries.path() } else { &self.tools[0] };
+        Command::new(directory.join(name))
+    }
+
     /// The job prints to the terminal. Its logs stay in `target/cluster/` until it runs again.
     pub fn run(&self, job: &Job) -> Result<Outcome> {
         let logs = host::target().join("cluster").join(job.name.replace("::", "."));

@@ -2,6 +2,7 @@
 //! and mount namespaces of their own, so that all they start ends with them.
 
 mod api;
+pub mod chart;
 mod control_plane;
 mod credentials;
 mod daemon;

@@ -1,0 +1,1035 @@
+# Made by `cargo xtask manifests`. Do not edit.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: colo-system
+  labels:
+    pod-security.kubernetes.io/enforce: privileged
+---
+# Source: colo/templates/agent-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: colo-agent
+  namespace: "colo-system"
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: colo/templates/scheduler-rbac.yaml
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: colo-scheduler
+  namespace: "colo-system"
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: colo/templates/webhook.yaml
+apiVersion: v1
+kind: Secret
+metadata:
+  name: colo-webhook
+  namespace: "colo-system"
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/version: "0.1.0"
+type: Opaque
+---
+# Source: colo/templates/config.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: colo
+  namespace: "colo-system"
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+data:
+  colo.toml: ""
+---
+# Source: colo/templates/scheduler.yaml
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: colo-scheduler
+  namespace: "colo-system"
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/version: "0.1.0"
+data:
+  scheduler.yaml: |
+    # Made by `cargo xtask manifests`. Do not edit.
+    apiVersion: kubescheduler.config.k8s.io/v1
+    clientConnection:
+      burst: 2000
+      qps: 1000
+    extenders:
+    - filterVerb: filter
+      httpTimeout: 5s
+      ignorable: false
+      nodeCacheCapable: true
+      prioritizeVerb: prioritize
+      urlPrefix: http://127.0.0.1:8888
+      weight: 31
+    kind: KubeSchedulerConfiguration
+    leaderElection:
+      leaderElect: true
+      resourceName: colo-scheduler
+    profiles:
+    - pluginConfig:
+      - args:
+          defaultingType: List
+        name: PodTopologySpread
+      plugins:
+        score:
+          enabled:
+          - name: TaintToleration
+            weight: 60
+          - name: NodeAffinity
+            weight: 40
+          - name: InterPodAffinity
+            weight: 40
+          - name: PodTopologySpread
+            weight: 40
+      schedulerName: colo
+---
+# Source: colo/templates/crds.yaml
+# Made by `cargo xtask manifests`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: nodereports.colo.dev
+spec:
+  group: colo.dev
+  names:
+    kind: NodeReport
+    plural: nodereports
+    singular: nodereport
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.state
+      name: State
+      type: string
+    - jsonPath: .status.cpu.lendable
+      name: Lendable-mCPU
+      type: integer
+    - jsonPath: .status.memory.lendable
+      name: Lendable-Bytes
+      type: integer
+    - jsonPath: .status.cpu.watermark
+      name: CPU-Mark
+      type: string
+    - jsonPath: .status.memory.watermark
+      name: Memory-Mark
+      type: string
+    - jsonPath: .status.batchPods
+      name: Batch-Pods
+      type: integer
+    - jsonPath: .status.heartbeat
+      name: Heartbeat
+      type: date
+    - jsonPath: .status.reason
+      name: Reason
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: What Colo's agent reports of its node.
+        properties:
+          spec:
+            description: "Empty: a report is all status. It has the name of its node, and is written by that node's agent."
+            type: object
+          status:
+            description: The node's load, what it lends, and what it has learnt of its applications.
+            nullable: true
+            properties:
+              agentVersion:
+                default: ""
+                type: string
+              batchPods:
+                default: 0
+                description: How many batch pods are bound to the node and have not ended.
+                format: uint32
+                minimum: 0.0
+                type: integer
+              cpu:
+                default:
+                  batch: 0
+                  capacity: 0
+                  forecast: 0
+                  lendable: 0
+                  online: 0
+                  owed: 0
+                  watermark: Below
+                description: In millicores.
+                properties:
+                  batch:
+                    default: 0
+                    description: The use of batch.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  capacity:
+                    default: 0
+                    description: What the machine has.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  forecast:
+                    default: 0
+                    description: The bound on online's peak in the next hour.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  lendable:
+                    default: 0
+                    description: What the node offers to batch, or could.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  online:
+                    default: 0
+                    description: The use of all that is not batch.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  owed:
+                    default: 0
+                    description: "What the watermarks count: neither batch's CPU beyond its request, nor reclaimable cache."
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  watermark:
+                    default: Below
+                    description: The highest mark that the load is above.
+                    enum:
+                    - Below
+                    - Scheduling
+                    - Eviction
+                    type: string
+                type: object
+              heartbeat:
+                default: "1970-01-01T00:00:00Z"
+                description: When the agent wrote this, by the node's clock.
+                type: string
+              interference:
+                description: The harm that batch is doing to an online workload now.
+                nullable: true
+                type: string
+              memory:
+                default:
+                  batch: 0
+                  capacity: 0
+                  forecast: 0
+                  lendable: 0
+                  online: 0
+                  owed: 0
+                  watermark: Below
+                description: In bytes.
+                properties:
+                  batch:
+                    default: 0
+                    description: The use of batch.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  capacity:
+                    default: 0
+                    description: What the machine has.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  forecast:
+                    default: 0
+                    description: The bound on online's peak in the next hour.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  lendable:
+                    default: 0
+                    description: What the node offers to batch, or could.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  online:
+                    default: 0
+                    description: The use of all that is not batch.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  owed:
+                    default: 0
+                    description: "What the watermarks count: neither batch's CPU beyond its request, nor reclaimable cache."
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  watermark:
+                    default: Below
+                    description: The highest mark that the load is above.
+                    enum:
+                    - Below
+                    - Scheduling
+                    - Eviction
+                    type: string
+                type: object
+              profiles:
+                description: Of the most intense applications that run or have run here.
+                items:
+                  description: What a node has learnt of one application.
+                  properties:
+                    intensity:
+                      default:
+                        cpu: 0.0
+                        disk: 0.0
+                        memory: 0.0
+                        network: 0.0
+                      description: >-
+                        One pod's mean use, in units of what comes with one core of a common server.
+                        Unknown is 0.
+                      properties:
+                        cpu:
+                          default: 0.0
+                          format: double
+                          type: number
+                        disk:
+                          default: 0.0
+                          format: double
+                          type: number
+                        memory:
+                          default: 0.0
+                          format: double
+                          type: number
+                        network:
+                          default: 0.0
+                          format: double
+                          type: number
+                      type: object
+                    name:
+                      default: ""
+                      description: The namespace, a slash, and the pods' `colo.dev/app` label or top owner.
+                      type: string
+                    seconds:
+                      default: 0
+                      description: >-
+                        How long it has been watched, which is its weight when nodes' profiles are
+                        merged.
+                      format: uint64
+                      minimum: 0.0
+                      type: integer
+                  type: object
+                type: array
+              reason:
+                description: Why the node does not lend.
+                nullable: true
+                type: string
+              state:
+                default: Observing
+                enum:
+                - Lending
+                - Draining
+                - Observing
+                - Restored
+                type: string
+            type: object
+        required:
+        - spec
+        title: NodeReport
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}
+---
+# Source: colo/templates/agent-rbac.yaml
+# RBAC cannot say "its own node". The admission policies do.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: colo-agent
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [pods, nodes]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [pods/eviction, events]
+    verbs: [create]
+  - apiGroups: [colo.dev]
+    resources: [nodereports]
+    verbs: [get, create]
+  - apiGroups: [colo.dev]
+    resources: [nodereports/status]
+    verbs: [patch, update]
+---
+# Source: colo/templates/scheduler-rbac.yaml
+# The extender's.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: colo-scheduler
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [list, watch]
+  # An annotation makes the scheduler try a rejected pod again.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [patch]
+  - apiGroups: [colo.dev]
+    resources: [nodereports]
+    verbs: [list, watch]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations]
+    resourceNames: [colo]
+    verbs: [get, list, watch, patch]
+---
+# Source: colo/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: colo-agent
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: colo-agent
+subjects:
+  - kind: ServiceAccount
+    name: colo-agent
+    namespace: "colo-system"
+---
+# Source: colo/templates/scheduler-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: colo-kube-scheduler
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: system:kube-scheduler
+subjects:
+  - kind: ServiceAccount
+    name: colo-scheduler
+    namespace: "colo-system"
+---
+# Source: colo/templates/scheduler-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: colo-volume-scheduler
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: system:volume-scheduler
+subjects:
+  - kind: ServiceAccount
+    name: colo-scheduler
+    namespace: "colo-system"
+---
+# Source: colo/templates/scheduler-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: colo-scheduler
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: colo-scheduler
+subjects:
+  - kind: ServiceAccount
+    name: colo-scheduler
+    namespace: "colo-system"
+---
+# Source: colo/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: colo-agent
+  namespace: "colo-system"
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [configmaps]
+    resourceNames: [colo]
+    verbs: [list, watch]
+---
+# Source: colo/templates/scheduler-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: colo-scheduler
+  namespace: "colo-system"
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [colo-scheduler]
+    verbs: [get, update]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [colo-webhook]
+    verbs: [get, update]
+---
+# Source: colo/templates/agent-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: colo-agent
+  namespace: "colo-system"
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: colo-agent
+subjects:
+  - kind: ServiceAccount
+    name: colo-agent
+    namespace: "colo-system"
+---
+# Source: colo/templates/scheduler-rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: colo-scheduler
+  namespace: "colo-system"
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: colo-scheduler
+subjects:
+  - kind: ServiceAccount
+    name: colo-scheduler
+    namespace: "colo-system"
+---
+# Source: colo/templates/webhook.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: colo-webhook
+  namespace: "colo-system"
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: scheduler
+  ports:
+    - name: webhook
+      port: 443
+      targetPort: webhook
+---
+# Source: colo/templates/agent.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: colo-agent
+  namespace: "colo-system"
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: colo
+      app.kubernetes.io/component: agent
+  updateStrategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # One agent a node: the new one adopts what the old one leaves in force.
+      maxSurge: 0
+      maxUnavailable: 10%
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: colo
+        app.kubernetes.io/component: agent
+        app.kubernetes.io/version: "0.1.0"
+    spec:
+      serviceAccountName: colo-agent
+      hostPID: true
+      hostNetwork: true
+      nodeSelector:
+        kubernetes.io/os: linux
+      priorityClassName: system-node-critical
+      tolerations:
+      - operator: Exists
+      containers:
+        - name: agent
+          image: "colo:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command:
+            - colo-agent
+            - --node=$(NODE_NAME)
+            - --config-map=colo-system/colo
+            - --keep-on-exit
+          env:
+            - name: NODE_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: spec.nodeName
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            privileged: true
+            runAsUser: 0
+            readOnlyRootFilesystem: true
+          resources:
+            requests:
+              cpu: 50m
+              memory: 64Mi
+          # Each probe starts a process, so there is no readiness probe: started is ready.
+          # Neither depends on the API server.
+          startupProbe:
+            exec:
+              command: [colo, status]
+            periodSeconds: 2
+            timeoutSeconds: 20
+            failureThreshold: 90
+          livenessProbe:
+            exec:
+              command: [colo, status]
+            periodSeconds: 60
+            timeoutSeconds: 20
+            failureThreshold: 2
+          volumeMounts:
+            # Cgroups, pins and resctrl. A BPF filesystem that the agent mounts must outlive it.
+            - name: sys-fs
+              mountPath: /sys/fs
+              mountPropagation: Bidirectional
+            - name: state
+              mountPath: /var/lib/colo
+            - name: run-colo
+              mountPath: /run/colo
+            - name: run-nri
+              mountPath: /run/nri
+      volumes:
+        - name: sys-fs
+          hostPath:
+            path: /sys/fs
+            type: Directory
+        - name: state
+          hostPath:
+            path: /var/lib/colo
+            type: DirectoryOrCreate
+        # NRI's directory and not its socket, which may be absent or be made anew.
+        - name: run-colo
+          hostPath:
+            path: /run/colo
+            type: DirectoryOrCreate
+        - name: run-nri
+          hostPath:
+            path: /run/nri
+            type: DirectoryOrCreate
+---
+# Source: colo/templates/scheduler.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: colo-scheduler
+  namespace: "colo-system"
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  replicas: 1
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      # The old pod serves the webhook until the new one does, unless it holds the host's ports.
+      maxSurge: 1
+      maxUnavailable: 0
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: colo
+      app.kubernetes.io/component: scheduler
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: colo
+        app.kubernetes.io/component: scheduler
+        app.kubernetes.io/version: "0.1.0"
+      annotations:
+        # The scheduler reads its config once.
+        colo.dev/config-hash: "317cc83be42d9093dd93031ed10cf0b317c8a2bc25f590ff1efe59d29403a29f"
+        kubectl.kubernetes.io/default-container: extender
+    spec:
+      serviceAccountName: colo-scheduler
+      hostNetwork: false
+      nodeSelector:
+        kubernetes.io/os: linux
+      affinity: {}
+      priorityClassName: system-cluster-critical
+      tolerations: []
+      containers:
+        - name: extender
+          image: "colo:0.1.0"
+          imagePullPolicy: IfNotPresent
+          command:
+            - colo-extender
+            - serve
+            # The scheduler's calls stay on the pod's loopback.
+            - --listen=127.0.0.1:8888
+            - --webhook-listen=0.0.0.0:9443
+            - --webhook=colo
+            - --secret=colo-system/colo-webhook
+            - --service=colo-webhook
+          ports:
+            - name: webhook
+              containerPort: 9443
+          # Goes on answering until the API server has seen it leave the Service.
+          lifecycle:
+            preStop:
+              sleep: {seconds: 3}
+          readinessProbe:
+            httpGet: {scheme: HTTPS, port: webhook, path: /readyz}
+            periodSeconds: 5
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {scheme: HTTPS, port: webhook, path: /livez}
+            initialDelaySeconds: 30
+            periodSeconds: 20
+            timeoutSeconds: 10
+          resources:
+            requests:
+              cpu: 50m
+              memory: 64Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault
+        - name: scheduler
+          image: "registry.k8s.io/kube-scheduler:v1.34.3"
+          imagePullPolicy: IfNotPresent
+          command:
+            - kube-scheduler
+            - --config=/etc/colo/scheduler.yaml
+            - --leader-elect=true
+            - --leader-elect-resource-name=colo-scheduler
+            - --leader-elect-resource-namespace=colo-system
+            - --secure-port=10269
+            # Spares it a role in kube-system.
+            - --authentication-skip-lookup=true
+          # No readiness probe: the webhook's Service should depend on the extender alone.
+          livenessProbe:
+            httpGet: {scheme: HTTPS, port: 10269, path: /healthz}
+            initialDelaySeconds: 30
+            periodSeconds: 20
+            timeoutSeconds: 10
+          resources:
+            requests:
+              cpu: 100m
+              memory: 128Mi
+          volumeMounts:
+            - name: config
+              mountPath: /etc/colo
+              readOnly: true
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities:
+              drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault
+      volumes:
+        - name: config
+          configMap:
+            name: colo-scheduler
+---
+# Source: colo/templates/webhook.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: colo
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/version: "0.1.0"
+webhooks:
+  - name: batch.colo.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    # Admitted as it is, a batch pod would book ordinary capacity.
+    failurePolicy: Fail
+    # For sidecars that a later webhook adds.
+    reinvocationPolicy: IfNeeded
+    timeoutSeconds: 10
+    clientConfig:
+      service:
+        name: colo-webhook
+        namespace: "colo-system"
+        path: /admit
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system]}
+    # Colo's own pods have no such label.
+    objectSelector:
+      matchExpressions:
+        - {key: colo.dev/class, operator: Exists}
+    matchConditions:
+      # A selector cannot ignore letter case, as the agent does.
+      - name: batch
+        expression: object.metadata.?labels[?'colo.dev/class'].orValue('').lowerAscii() == 'batch'
+      - name: not-static
+        expression: "!object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()"
+---
+# Source: colo/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: colo-own-report
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == 'system:serviceaccount:colo-system:colo-agent'
+  variables:
+    # Empty for a token that is bound to no node, which then may do nothing.
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [colo.dev]
+        apiVersions: ["*"]
+        resources: [nodereports, nodereports/status]
+        operations: [CREATE, UPDATE]
+  validations:
+    - expression: object.metadata.name == variables.node
+      reason: Forbidden
+      message: an agent may write only its own node's report
+---
+# Source: colo/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: colo-own-node
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == 'system:serviceaccount:colo-system:colo-agent'
+  variables:
+    # Empty for a token that is bound to no node, which then may do nothing.
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+    - name: batch
+      expression: "['kubernetes.io/batch-cpu', 'kubernetes.io/batch-memory']"
+    # Each pair is compared both ways, so that what is added and what is removed both show.
+    - name: pairs
+      expression: "[[dyn(object), dyn(oldObject)], [dyn(oldObject), dyn(object)]]"
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [nodes/status]
+        operations: [UPDATE]
+  validations:
+    - expression: object.metadata.name == variables.node
+      reason: Forbidden
+      message: an agent may change only its own node
+    # A write to the status can change labels and annotations too, but not the spec.
+    - expression: >-
+        variables.pairs.all(p,
+          p[0].metadata.all(k, k == 'managedFields' || p[0].metadata[?k] == p[1].metadata[?k]) &&
+          p[0].status.all(k, k in ['capacity', 'allocatable']
+            ? p[0].status[k].all(r, r in variables.batch || p[0].status[k][?r] == p[1].status[?k][?r])
+            : p[0].status[?k] == p[1].status[?k]))
+      reason: Forbidden
+      message: an agent may change only the batch resources of its node
+---
+# Source: colo/templates/policies.yaml
+# An Eviction does not name the pod's node, so the next policy walks the pods of the namespace.
+# Only a label can keep that work, and its failures, off other evictions. This one demands it.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: colo-marked-evictions
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == 'system:serviceaccount:colo-system:colo-agent'
+  variables:
+    # Empty for a token that is bound to no node, which then may do nothing.
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods/eviction]
+        operations: [CREATE]
+  validations:
+    - expression: object.metadata.?labels[?'colo.dev/evictor'].orValue('') == 'agent'
+      reason: Forbidden
+      message: an agent's Eviction must be labelled colo.dev/evictor=agent
+---
+# Source: colo/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: colo-own-pods
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == 'system:serviceaccount:colo-system:colo-agent'
+  variables:
+    # Empty for a token that is bound to no node, which then may do nothing.
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'][?0].orValue('')
+  paramKind:
+    apiVersion: v1
+    kind: Pod
+  matchConstraints:
+    objectSelector:
+      matchLabels:
+        colo.dev/evictor: agent
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods/eviction]
+        operations: [CREATE]
+  validations:
+    - expression: >-
+        params.metadata.name != request.name ||
+        (variables.node != '' && params.spec.?nodeName.orValue('') == variables.node)
+      reason: Forbidden
+      message: an agent may evict only the pods of its own node
+---
+# Source: colo/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: colo-own-report
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: colo-own-report
+  validationActions: [Deny]
+---
+# Source: colo/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: colo-own-node
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: colo-own-node
+  validationActions: [Deny]
+---
+# Source: colo/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: colo-marked-evictions
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: colo-marked-evictions
+  validationActions: [Deny]
+---
+# Source: colo/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: colo-own-pods
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: colo-own-pods
+  validationActions: [Deny]
+  paramRef:
+    selector: {}
+    # With no pod in the namespace, the answer should be the usual 404.
+    parameterNotFoundAction: Allow

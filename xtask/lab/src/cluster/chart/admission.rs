@@ -1,0 +1,161 @@
+//! Batch pods on their way through the chart's webhook and scheduler.
+
+use std::{fs, process::Command};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use super::{CPU, MEMORY, REPORTS, admit, command_of, container, lend, pod, pods, refused, state};
+use crate::{
+    cluster::{ControlPlane, Daemon, root, wait_for, write},
+    fixture::Output,
+};
+
+fn resources(pod: &Value) -> &Value {
+    &pod["spec"]["containers"][0]["resources"]
+}
+
+fn is_converted(pod: &Value) -> bool {
+    pod["spec"]["schedulerName"] == "colo"
+        && pod["status"]["qosClass"] == "BestEffort"
+        && [CPU, MEMORY].iter().all(|name| resources(pod)["requests"][name].is_string())
+}
+
+pub fn while_down(plane: &ControlPlane) -> Result<()> {
+    for class in ["batch", "BaTcH"] {
+        refused(admit(plane, "default", &pod("job", Some(class))), "failed calling webhook")?;
+    }
+    for (namespace, class) in
+        [("default", None), ("default", Some("online")), ("kube-system", Some("batch"))]
+    {
+        admit(plane, namespace, &pod("service", class))?;
+    }
+    wait_for("Colo's own pods are admitted", 30, || {
+        let own = format!("{}?labelSelector=app.kubernetes.io/name=colo", pods("colo-system"));
+        // Two agents and the scheduler.
+        Ok(plane.list(&own)?.len() == 3)
+    })
+}
+
+pub fn converts(plane: &ControlPlane) -> Result<()> {
+    for class in ["batch", "BaTcH"] {
+        let pod = admit(plane, "default", &pod("job", Some(class)))?;
+        ensure!(is_converted(&pod) && resources(&pod)["requests"][CPU] == "500", "{pod}");
+    }
+    let online = admit(plane, "default", &pod("service", Some("online")))?;
+    ensure!(online["status"]["qosClass"] == "Burstable", "{online}");
+
+    let mut bad = pod("job", Some("batch"));
+    bad["metadata"]["labels"]["colo.dev/level"] = "9".into();
+    refused(admit(plane, "default", &bad), "colo.dev/level")
+}
+
+/// Leaves the Job `work` with a pod on node `a`, which lends.
+pub fn schedules(plane: &ControlPlane) -> Result<()> {
+    // Node `b` has more room, but only observes.
+    plane.patch("/api/v1/nodes/a/status", &lend(Some("2k"), Some("1Gi")))?;
+    plane.patch("/api/v1/nodes/b/status", &lend(Some("64k"), Some("64Gi")))?;
+    plane.patch(&format!("{REPORTS}/a/status"), &state("Lending"))?;
+    let _scheduler = start_scheduler(plane)?;
+
+    let mut template = pod("", Some("batch"));
+    template["spec"]["restartPolicy"] = "Never".into();
+    let ignore = json!({"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]});
+    let spec = json!({"template": template, "podFailurePolicy": {"rules": [ignore]}});
+    let job = json!({"metadata": {"name": "work"}, "spec": spec});
+    plane.create("/apis/batch/v1/namespaces/default/jobs", &job)?;
+    wait_for("the Job's pod is on the node that lends", 30, || {
+        Ok(plane.list(&pods("default"))?.iter().any(|pod| pod["spec"]["nodeName"] == "a"))
+    })?;
+    let lease = "/apis/coordination.k8s.io/v1/namespaces/colo-system/leases/colo-scheduler";
+    plane.get(lease).map(drop)
+}
+
+fn start_scheduler(plane: &ControlPlane) -> Result<Daemon> {
+    let map = plane.get("/api/v1/namespaces/colo-system/configmaps/colo-scheduler")?;
+    let config = map["data"]["scheduler.yaml"].as_str().context("the scheduler has no config")?;
+    let args = ["scheduler-config", "--url=http://127.0.0.1:8888"];
+    let printed = Output::of(Command::new("colo-extender").args(args))?.success()?;
+    ensure!(config.lines().filter(|it| !it.starts_with('#')).eq(printed.lines()), "{config}");
+
+    let container = container(plane, "deployments/colo-scheduler", "scheduler")?;
+    let (mut command, kubeconfig) = command_of(plane, &container)?;
+    let connection = format!("clientConnection:\n  kubeconfig: {}\n", kubeconfig.display());
+    let config = write("scheduler.yaml", &config.replace("clientConnection:\n", &connection))?;
+    Daemon::start("kube-scheduler", command.arg("--config").arg(config))
+}
+
+fn apply_example(plane: &ControlPlane, namespace: &str, file: &str) -> Result<()> {
+    let file = format!("--filename=deploy/examples/{file}");
+    plane.kubectl(&["apply", "--namespace", namespace, &file])?.success().map(drop)
+}
+
+pub fn quotas(plane: &ControlPlane) -> Result<()> {
+    plane.namespace("team")?;
+    apply_example(plane, "team", "quota.yaml")?;
+    let quotas = "/api/v1/namespaces/team/resourcequotas";
+    let mut bare = pod("bare", Some("batch"));
+    bare["spec"]["containers"][0]["resources"] = json!({});
+    wait_for("the quotas and the LimitRange are in force", 30, || {
+        let counted = plane.list(quotas)?.iter().all(|it| it["status"]["used"].is_object());
+        Ok(counted && admit(plane, "team", &bare).is_ok_and(|pod| is_converted(&pod)))
+    })?;
+
+    // More than the namespace's quota of four cores: refused as online, and let in as batch.
+    let big = |class| {
+        let mut pod = pod("big", class);
+        pod["spec"]["containers"][0]["resources"] =
+            json!({"requests": {"cpu": "3"}, "limits": {"cpu": "3"}});
+        let mut second = pod["spec"]["containers"][0].clone();
+        second["name"] = "second".into();
+        pod["spec"]["containers"] = json!([pod["spec"]["containers"][0], second]);
+        pod
+    };
+    refused(admit(plane, "team", &big(None)), "exceeded quota: online")?;
+    let batch = plane.create(&pods("team"), &big(Some("batch")))?;
+    ensure!(is_converted(&batch), "{batch}");
+    let (requests, limits) = (&resources(&batch)["requests"], &resources(&batch)["limits"]);
+    ensure!(requests[CPU] == "3k" && limits[CPU] == "3k", "a default overrode the pod: {batch}");
+    ensure!(plane.get(&format!("{quotas}/batch"))?["status"]["used"]["pods"] == "1");
+    ensure!(plane.get(&format!("{quotas}/online"))?["status"]["used"]["requests.cpu"] == "0");
+
+    // A quota with no scope, which most namespaces have, lets batch in too.
+    let plain = json!({"metadata": {"name": "plain"}, "spec": {"hard": {"cpu": "1", "limits.memory": "1Gi"}}});
+    plane.create(quotas, &plain)?;
+    wait_for("the plain quota is in force", 30, || {
+        let mut online = pod("service", None);
+        online["spec"]["containers"][0]["resources"]["requests"]["cpu"] = "2".into();
+        Ok(refused(admit(plane, "team", &online), "exceeded quota: plain").is_ok())
+    })?;
+    admit(plane, "team", &pod("job", Some("batch")))?;
+
+    // What the recipe says to leave out.
+    let range = "/api/v1/namespaces/team/limitranges/defaults";
+    let recipe = plane.get(range)?["spec"]["limits"][0].take();
+    for (key, phrase) in [("min", "minimum cpu"), ("maxLimitRequestRatio", "ratio")] {
+        let mut limit = recipe.clone();
+        limit[key] = json!({"cpu": if key == "min" { "10m" } else { "10" }});
+        plane.patch(range, &json!({"spec": {"limits": [limit]}}))?;
+        wait_for(&format!("`{key}` refuses a batch pod"), 10, || {
+            Ok(refused(admit(plane, "team", &pod("job", Some("batch"))), phrase).is_ok())
+        })?;
+    }
+    plane.delete(&format!("{}/big", pods("team"))).map(drop)
+}
+
+pub fn examples(plane: &ControlPlane) -> Result<()> {
+    // All in one namespace, so under the quota recipe too.
+    plane.namespace("examples")?;
+    apply_example(plane, "examples", "")?;
+    ensure!(fs::read_dir(root().join("deploy/examples"))?.count() == 4, "check the new example");
+    let mut all = Vec::new();
+    wait_for("each example has its pods", 30, || {
+        all = plane.list(&pods("examples"))?;
+        Ok(all.len() == 2 + 4 + 1)
+    })?;
+    for pod in all {
+        let name = pod["metadata"]["name"].as_str().context("a pod has no name")?;
+        ensure!(is_converted(&pod) != name.starts_with("spark-pi"), "{pod}");
+    }
+    Ok(())
+}

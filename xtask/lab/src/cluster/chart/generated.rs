@@ -1,0 +1,66 @@
+//! The files under `deploy/` that are made from something else.
+
+use std::{fs, path::Path, process::Command};
+
+use anyhow::{Result, ensure};
+
+use crate::fixture::Output;
+
+const NOTICE: &str = "# Made by `cargo xtask manifests`. Do not edit.\n";
+const TEMPLATE: &str =
+    "helm template colo deploy/helm/colo --namespace colo-system --kube-version 1.34.3";
+const NAMESPACE: &str = "\
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: colo-system
+  labels:
+    pod-security.kubernetes.io/enforce: privileged
+---
+";
+
+/// Each file, what precedes its command's output, and that command. The later need the earlier.
+const FILES: [(&str, &str, [&str; 2]); 4] = [
+    ("deploy/helm/colo/files/crds.yaml", "", ["colo-extender", "crds"]),
+    (
+        "deploy/helm/colo/files/scheduler.yaml",
+        "",
+        ["colo-extender", "scheduler-config --url http://127.0.0.1:8888"],
+    ),
+    ("deploy/manifests/colo.yaml", NAMESPACE, [TEMPLATE, "--no-hooks"]),
+    ("deploy/manifests/uninstall.yaml", "", [TEMPLATE, "--show-only templates/uninstall.yaml"]),
+];
+
+/// `program` finds `helm` and `colo-extender`.
+pub fn write(root: &Path, program: impl Fn(&str) -> Command) -> Result<()> {
+    each(root, program, |path, text| Ok(fs::write(path, text)?))
+}
+
+pub fn check(root: &Path, program: impl Fn(&str) -> Command) -> Result<()> {
+    each(root, program, |path, text| {
+        let is_current = fs::read_to_string(path).is_ok_and(|stored| stored == text);
+        ensure!(is_current, "{} is stale: run `cargo xtask manifests`", path.display());
+        Ok(())
+    })
+}
+
+fn each(
+    root: &Path,
+    program: impl Fn(&str) -> Command,
+    take: impl Fn(&Path, &str) -> Result<()>,
+) -> Result<()> {
+    for (path, head, command) in FILES {
+        let words: Vec<_> = command.iter().flat_map(|part| part.split(' ')).collect();
+        let printed =
+            Output::of(program(words[0]).args(&words[1..]).current_dir(root))?.success()?;
+        take(&root.join(path), &format!("{NOTICE}{head}{}", tidy(&printed)))?;
+    }
+    Ok(())
+}
+
+/// Helm's versions differ in the blank lines between documents.
+fn tidy(yaml: &str) -> String {
+    let yaml = format!("\n{yaml}");
+    let documents = yaml.split("\n---\n").map(str::trim).filter(|it| !it.is_empty());
+    documents.collect::<Vec<_>>().join("\n---\n") + "\n"
+}

@@ -1,0 +1,193 @@
+//! The chart, on a control plane with no kubelet. The test runs what the chart's pods would: their
+//! own command lines, with their own service accounts.
+
+mod admission;
+pub mod generated;
+mod removal;
+mod rights;
+
+use std::{path::PathBuf, process::Command};
+
+use anyhow::{Context, Result, ensure};
+use serde_json::{Value, json};
+
+use super::{ControlPlane, Daemon, Steps, root, wait_for};
+use crate::fixture::Output;
+
+const CHART: &str = "deploy/helm/colo";
+const NAMESPACE: &str = "colo-system";
+const WEBHOOK: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/colo";
+const CONFIG_MAP: &str = "/api/v1/namespaces/colo-system/configmaps/colo";
+const REPORTS: &str = "/apis/colo.dev/v1alpha1/nodereports";
+const CPU: &str = "kubernetes.io/batch-cpu";
+const MEMORY: &str = "kubernetes.io/batch-memory";
+
+fn the_chart_installs_confines_and_uninstalls() -> Result<()> {
+    let plane = &ControlPlane::start()?;
+    let _controllers = plane.start_controllers()?;
+    let mut steps = Steps::default();
+    steps.run("the generated files are current", || {
+        generated::check(root(), |program| plane.command(program))
+    });
+    steps.run("the schema refuses bad values", || bad_values_are_refused(plane));
+    if !steps.run("the chart installs", || install(plane)) {
+        return steps.finish();
+    }
+    steps.run("an agent is confined to its node", || rights::agents_are_confined(plane));
+    steps.run("with the webhook down, only batch is refused", || admission::while_down(plane));
+
+    let extender = start_extender(plane)?;
+    steps.run("the API server calls the webhook", || admission::converts(plane));
+    steps.run("the scheduler places a Job", || admission::schedules(plane));
+    steps.run("the quota recipe works", || admission::quotas(plane));
+    steps.run("every example is accepted", || admission::examples(plane));
+    // So that it cannot mend what an upgrade breaks.
+    drop(extender);
+    steps.run("an upgrade keeps the certificate and the agents", || upgrade(plane));
+
+    let _extender = start_extender(plane)?;
+    removal::story(plane, &mut steps);
+    steps.run("the plain manifests install, and confine", || {
+        plane.kubectl(&["apply", "--filename=deploy/manifests/colo.yaml"])?.success()?;
+        rights::evictions_are_confined(plane)
+    });
+    steps.finish()
+}
+crate::cluster_test!(the_chart_installs_confines_and_uninstalls, timeout(300));
+
+fn bad_values_are_refused(plane: &ControlPlane) -> Result<()> {
+    // One call, whose error lists every fault.
+    let faults = [
+        ("agnet.maxUnavailable=1", "agnet"),
+        ("agent.maxUnavailable=0", "maxUnavailable"),
+        ("image.pullPolicy=Sometimes", "pullPolicy"),
+        ("image.repository=colo:1.0", "repository"),
+        ("config.cpu.enabled=true", "config"),
+        ("webhook.port=8888", "port"),
+        ("webhook.host=https://here", "host"),
+        ("uninstall.evict=yes", "evict"),
+    ];
+    let values = faults.map(|(value, _)| value).join(",");
+    let names = faults.map(|(_, name)| name);
+    plane.helm(&["template", CHART, "--set", &values])?.exits(1, &names)
+}
+
+fn helm(plane: &ControlPlane, args: &[&str]) -> Result<Output> {
+    plane.helm(&[args, &["--namespace", NAMESPACE]].concat())
+}
+
+fn install(plane: &ControlPlane) -> Result<()> {
+    plane.namespace(NAMESPACE)?;
+    let values = "--set=webhook.host=127.0.0.1,uninstall.agentSeconds=1,uninstall.evictSeconds=2";
+    helm(plane, &["install", "colo", CHART, values])?.exits(0, &["colo.dev/colocation=true"])?;
+    for node in ["a", "b"] {
+        let labels = [("colo.dev/colocation", "true"), ("kubernetes.io/os", "linux")];
+        plane.fake_node(node, "4", "8Gi", &labels)?;
+    }
+    let version = plane.get("/version")?["gitVersion"].take();
+    let image = container(plane, "deployments/colo-scheduler", "scheduler")?["image"].take();
+    let tag = image.as_str().and_then(|it| it.rsplit(':').next()).context("no image")?;
+    ensure!(version.as_str().is_some_and(|it| it.starts_with(tag)), "{image} on {version}");
+    wait_for("reports are served", 30, || Ok(plane.list(REPORTS).is_ok()))
+}
+
+fn upgrade(plane: &ControlPlane) -> Result<()> {
+    let kept = || {
+        let agents = plane.get("/apis/apps/v1/namespaces/colo-system/daemonsets/colo-agent")?;
+        anyhow::Ok([
+            plane.get(WEBHOOK)?["webhooks"][0]["clientConfig"]["caBundle"].take(),
+            plane.get("/api/v1/namespaces/colo-system/secrets/colo-webhook")?["data"].take(),
+            agents["metadata"]["generation"].clone(),
+        ])
+    };
+    let before = kept()?;
+    ensure!(!before.contains(&Value::Null), "there is nothing to keep: {before:?}");
+    // Helm 4's way of applying, and Helm 3's.
+    for server_side in [true, false] {
+        let config = format!("# {{{{ .Values }}}}: \"{server_side}\"\n[cpu]\nenabled = true\n");
+        let file = super::write("colo.toml", &config)?;
+        let value = format!("--set-file=config={}", file.display());
+        let way = format!("--server-side={server_side}");
+        helm(plane, &["upgrade", "colo", CHART, "--reuse-values", &value, &way])?.success()?;
+        ensure!(plane.get(CONFIG_MAP)?["data"]["colo.toml"] == config, "the config was altered");
+        ensure!(kept()? == before, "{way} changed the certificate, or restarted the agents");
+    }
+    Ok(())
+}
+
+/// `owner` is a Deployment or a Job, as `deployments/NAME`.
+fn container(plane: &ControlPlane, owner: &str, name: &str) -> Result<Value> {
+    let group = if owner.starts_with("jobs/") { "batch" } else { "apps" };
+    let owner = plane.get(&format!("/apis/{group}/v1/namespaces/{NAMESPACE}/{owner}"))?;
+    let pod = &owner["spec"]["template"]["spec"];
+    let mut all = pod["containers"].as_array().into_iter().flatten();
+    let mut found = all.find(|it| it["name"] == name).context("no such container")?.clone();
+    found["serviceAccountName"] = pod["serviceAccountName"].clone();
+    Ok(found)
+}
+
+/// A container's command line, and a kubeconfig in place of its pod's token.
+fn command_of(plane: &ControlPlane, container: &Value) -> Result<(Command, PathBuf)> {
+    let account = container["serviceAccountName"].as_str().context("no service account")?;
+    let words: Vec<String> = serde_json::from_value(container["command"].clone())?;
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
+    Ok((command, plane.kubeconfig_for(NAMESPACE, account)?))
+}
+
+fn as_its_pod(plane: &ControlPlane, owner: &str, name: &str) -> Result<Command> {
+    let (mut command, kubeconfig) = command_of(plane, &container(plane, owner, name)?)?;
+    command.arg("--kubeconfig").arg(kubeconfig);
+    Ok(command)
+}
+
+fn start_extender(plane: &ControlPlane) -> Result<Daemon> {
+    let mut command = as_its_pod(plane, "deployments/colo-scheduler", "extender")?;
+    let extender = Daemon::start("extender", &mut command)?;
+    wait_for("a batch pod is admitted", 30, || {
+        extender.check().map(|()| admit(plane, "default", &pod("probe", Some("batch"))).is_ok())
+    })?;
+    Ok(extender)
+}
+
+/// With no kubelet to end it, it goes at once when deleted.
+fn pod(name: &str, class: Option<&str>) -> Value {
+    let resources = json!({"requests": {"cpu": "500m", "memory": "64Mi"}, "limits": {"cpu": "2"}});
+    json!({
+        "metadata": {"name": name, "labels": class.map(|it| json!({"colo.dev/class": it}))},
+        "spec": {
+            "terminationGracePeriodSeconds": 0,
+            "containers": [{"name": "work", "image": "work", "resources": resources}],
+        },
+    })
+}
+
+fn pods(namespace: &str) -> String {
+    format!("/api/v1/namespaces/{namespace}/pods")
+}
+
+/// The pod as it would be stored.
+fn admit(plane: &ControlPlane, namespace: &str, pod: &Value) -> Result<Value> {
+    plane.create(&format!("{}?dryRun=All", pods(namespace)), pod)
+}
+
+fn refused(answer: Result<Value>, phrase: &str) -> Result<()> {
+    let error = answer.err().with_context(|| format!("allowed, where `{phrase}` was due"))?;
+    ensure!(format!("{error:#}").contains(phrase), "expected `{phrase}`, got: {error:#}");
+    Ok(())
+}
+
+/// A patch of a node's status.
+fn lend(cpu: Option<&str>, memory: Option<&str>) -> Value {
+    let amounts = json!({CPU: cpu, MEMORY: memory});
+    json!({"status": {"capacity": amounts, "allocatable": amounts}})
+}
+
+fn empty_report(node: &str) -> Value {
+    json!({"apiVersion": "colo.dev/v1alpha1", "kind": "NodeReport", "metadata": {"name": node}, "spec": {}})
+}
+
+/// A patch of a report's status.
+fn state(state: &str) -> Value {
+    json!({"status": {"state": state, "heartbeat": jiff::Timestamp::now()}})
+}

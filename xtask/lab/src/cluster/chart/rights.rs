@@ -1,0 +1,102 @@
+//! What an agent's token can and cannot do.
+
+use anyhow::{Result, ensure};
+use serde_json::{Value, json};
+
+use super::{CPU, NAMESPACE, REPORTS, empty_report, lend, pod, pods, refused, state};
+use crate::cluster::{Api, ControlPlane, wait_for};
+
+/// With the token that a pod on `node` gets, or with one that is bound to nothing.
+fn agent(plane: &ControlPlane, node: Option<&str>) -> Result<Api> {
+    let name = format!("agent-{}", node.unwrap_or("nowhere"));
+    if plane.find(&format!("{}/{name}", pods(NAMESPACE)))?.is_none() {
+        let mut pod = pod(&name, None);
+        pod["spec"]["nodeName"] = node.into();
+        pod["spec"]["serviceAccountName"] = "colo-agent".into();
+        plane.create(&pods(NAMESPACE), &pod)?;
+    }
+    let token = plane.token(NAMESPACE, "colo-agent", node.and(Some(&name)))?;
+    Api::new(&plane.kubeconfig_with(&name, &token)?)
+}
+
+pub fn agents_are_confined(plane: &ControlPlane) -> Result<()> {
+    evictions_are_confined(plane)?;
+    let [a, b] = [agent(plane, Some("a"))?, agent(plane, Some("b"))?];
+    let unbound = agent(plane, None)?;
+
+    let configs = "/api/v1/namespaces/colo-system/configmaps";
+    for path in [
+        "/api/v1/pods?fieldSelector=spec.nodeName=a",
+        "/api/v1/nodes?fieldSelector=metadata.name=a",
+        &format!("{configs}?fieldSelector=metadata.name=colo"),
+    ] {
+        ensure!(!a.list(path)?.is_empty(), "{path} is empty");
+    }
+    refused(a.get(configs), "403")?;
+    refused(a.get("/api/v1/namespaces/colo-system/secrets/colo-webhook"), "403")?;
+
+    refused(a.create(REPORTS, &empty_report("b")), "own node's report")?;
+    for (agent, node) in [(&a, "a"), (&b, "b")] {
+        agent.create(REPORTS, &empty_report(node))?;
+        agent.patch(&format!("{REPORTS}/{node}/status"), &state("Observing"))?;
+        let status = format!("/api/v1/nodes/{node}/status");
+        let lent = agent.patch(&status, &lend(Some("500"), Some("1Gi")))?;
+        ensure!(lent["status"]["allocatable"][CPU] == "500");
+        agent.patch(&status, &lend(Some("2k"), Some("1Gi")))?;
+        agent.patch(&status, &lend(None, None))?;
+    }
+    for other in [&a, &unbound] {
+        refused(other.patch(&format!("{REPORTS}/b/status"), &state("Lending")), "own node's")?;
+        refused(other.patch("/api/v1/nodes/b/status", &lend(Some("1"), None)), "its own node")?;
+    }
+    refused(a.delete(&format!("{REPORTS}/b")), "403")?;
+
+    for change in [
+        json!({"status": {"allocatable": {"cpu": "64"}}}),
+        json!({"status": {"capacity": {"pods": null}}}),
+        json!({"status": {"capacity": {"example.com/gpu": "1"}}}),
+        json!({"status": {"conditions": null}}),
+        json!({"status": {"addresses": [{"type": "Hostname", "address": "b"}]}}),
+        json!({"metadata": {"labels": {"pool": "trusted"}}}),
+        json!({"metadata": {"labels": null}}),
+        json!({"metadata": {"annotations": {"note": "new"}}}),
+    ] {
+        refused(a.patch("/api/v1/nodes/a/status", &change), "only the batch resources")?;
+    }
+    refused(a.patch("/api/v1/nodes/a", &json!({"spec": {"unschedulable": true}})), "403")
+}
+
+pub fn evictions_are_confined(plane: &ControlPlane) -> Result<()> {
+    let (a, unbound) = (agent(plane, Some("a"))?, agent(plane, None)?);
+    plane.namespace("tenant")?;
+    for (name, node) in [("on-a", Some("a")), ("on-b", Some("b")), ("unplaced", None)] {
+        let mut pod = pod(name, None);
+        pod["spec"]["nodeName"] = node.into();
+        plane.create(&pods("tenant"), &pod)?;
+    }
+    let evict = |who: &Api, name: &str, labels: &Value, query: &str| {
+        let metadata = json!({"name": name, "labels": labels});
+        let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata});
+        who.create(&format!("{}/{name}/eviction{query}", pods("tenant")), &eviction)
+    };
+    let marked = &json!({"colo.dev/evictor": "agent"});
+    wait_for("the policies are in force", 30, || {
+        let tried = |labels| evict(&a, "on-b", labels, "?dryRun=All");
+        let unmarked = refused(tried(&Value::Null), "must be labelled");
+        Ok(unmarked.and(refused(tried(marked), "pods of its own node")).is_ok())
+    })?;
+    for (who, name) in [(&a, "on-b"), (&a, "unplaced"), (&unbound, "on-a"), (&unbound, "unplaced")]
+    {
+        refused(evict(who, name, marked, ""), "pods of its own node")?;
+    }
+    refused(a.delete(&format!("{}/on-b", pods("tenant"))), "403")?;
+    evict(&a, "on-a", marked, "")?;
+    refused(evict(&a, "on-a", marked, ""), "404")?;
+
+    // As `kubectl drain` does.
+    for name in ["on-b", "unplaced"] {
+        evict(plane, name, &Value::Null, "")?;
+    }
+    ensure!(plane.list(&pods("tenant"))?.is_empty(), "an evicted pod remains");
+    Ok(())
+}
