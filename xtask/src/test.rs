@@ -1,5 +1,6 @@
-//! `cargo xtask test`: the unit tests, then the kernel tests in guests.
+//! `cargo xtask test`: the unit tests, the kernel tests in guests, then the cluster tests.
 
+mod cluster;
 mod kernel;
 
 use std::{
@@ -35,7 +36,7 @@ pub fn run(args: &Args) -> Result<bool> {
         unit_tests(&args.filter, &mut tally)?;
     }
     kernel::run(args, &mut tally)?;
-    crate::cluster::test(&args.filter, args.long, |outcome| tally.add(outcome))?;
+    cluster::run(args, &mut tally)?;
 
     for name in &tally.left_out {
         println!("left out: {name}");

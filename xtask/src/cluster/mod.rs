@@ -15,14 +15,17 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use colo_lab::{
-    cluster::Sandbox,
+    cluster::{Sandbox, node::Parts},
     fixture::{Process, children},
-    harness::{Job, Outcome, tail},
+    harness::{Job, Kernel, Outcome, tail},
 };
 use nix::sys::{prctl, signal::Signal};
 use tempfile::TempDir;
 
-use crate::{guest::Profile, host};
+use crate::{
+    guest::{self, Lab, Profile},
+    host,
+};
 
 const EXTENDER: &str = "colo-extender";
 const SANDBOX_FILE: &str = "sandbox.json";
@@ -34,34 +37,12 @@ pub fn set_up() -> Result<()> {
     tools::runtime().map(drop)
 }
 
-/// Runs the cluster tests that `filters` name. `count` takes each outcome, and gives its verdict.
-pub fn test(
-    filters: &[String],
-    long: bool,
-    mut count: impl FnMut(Outcome) -> String,
-) -> Result<()> {
-    let mut tests = colo_lab::cluster::tests();
-    tests.retain(|test| long || !test.is_long);
-    tests
-        .retain(|test| filters.is_empty() || filters.iter().any(|it| test.job().name.contains(it)));
-    if tests.is_empty() {
-        return Ok(());
-    }
-    let cluster = Cluster::prepare(Profile::Dev)?;
-    for job in tests.iter().map(|test| test.job()) {
-        println!("\nrunning {} on a cluster", job.name);
-        let started = Instant::now();
-        let verdict = count(cluster.run(&job)?);
-        println!("test {} ({:.1} s) ... {verdict}", job.name, started.elapsed().as_secs_f64());
-    }
-    Ok(())
-}
-
 /// A freshly built extender, and the means to run jobs beside a control plane.
 pub struct Cluster {
     /// Copies, so that a build during a long run does not change what is measured.
     binaries: TempDir,
     tools: [PathBuf; 2],
+    parts: Option<Parts>,
 }
 
 impl Cluster {
@@ -83,7 +64,21 @@ impl Cluster {
         fs::copy(extender, binaries.path().join(EXTENDER))?;
         // A build replaces the file of the running xtask.
         fs::copy("/proc/self/exe", binaries.path().join("xtask"))?;
-        Ok(Self { binaries, tools })
+        Ok(Self { binaries, tools, parts: None })
+    }
+
+    /// Also builds the agent, and fetches what a node is made of.
+    pub fn with_node(profile: Profile) -> Result<Self> {
+        let lab = Lab::prepare(profile, &[Kernel::V6_12])?;
+        guest::disk::fetch()?;
+        let cluster = Self::prepare(profile)?;
+        let binaries = cluster.binaries.path().to_owned();
+        for binary in children(lab.binaries())? {
+            fs::rename(&binary, binaries.join(binary.strip_prefix(lab.binaries())?))?;
+        }
+        let parts =
+            Parts { binaries, kubernetes: tools::kubernetes()?, runtime: tools::runtime()? };
+        Ok(Self { parts: Some(parts), ..cluster })
     }
 
     /// The extender, or one of the control plane's tools.
@@ -113,6 +108,7 @@ impl Cluster {
             root: host::root().into(),
             logs: logs.into(),
             scratch: work.path().join("scratch"),
+            parts: self.parts.clone(),
         };
         fs::create_dir(&sandbox.scratch)?;
         fs::write(work.path().join(SANDBOX_FILE), serde_json::to_vec(&sandbox)?)?;
@@ -155,7 +151,7 @@ impl Cluster {
 /// The sandbox's first process.
 pub fn job(work: &Path) -> Result<()> {
     let sandbox: Sandbox = serde_json::from_slice(&fs::read(work.join(SANDBOX_FILE))?)?;
-    Ok(fs::write(work.join(OUTCOME_FILE), serde_json::to_vec(&sandbox.run()?)?)?)
+    Ok(fs::write(work.join(OUTCOME_FILE), serde_json::to_vec(&sandbox.run(guest::command)?)?)?)
 }
 
 fn ends_of(logs: &Path) -> Result<String> {

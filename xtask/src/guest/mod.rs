@@ -12,7 +12,7 @@ use colo_lab::harness::{Clock, Event, Job, Kernel, Outcome, Spec};
 use serde::de::DeserializeOwned;
 use tempfile::TempDir;
 
-pub use self::qemu::has_kvm;
+pub use self::qemu::{command, has_kvm};
 use self::{image::Image, qemu::Guest};
 use crate::host;
 
@@ -88,6 +88,10 @@ impl Lab {
                 .with_context(|| format!("cannot copy {binary} from {}", directory.display()))?;
         }
         Ok(Self { binaries })
+    }
+
+    pub fn binaries(&self) -> &std::path::Path {
+        self.binaries.path()
     }
 
     /// Runs scenarios that must all succeed, and returns their results in order.

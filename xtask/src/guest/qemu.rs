@@ -1,4 +1,5 @@
-//! One boot of QEMU. The guest has no network device, and can write only to its shared directory.
+//! One boot of QEMU. The guest can write only to its shared directory, and has no network device
+//! unless it is a cluster's node.
 
 use std::{
     fs::{self, File},
@@ -36,40 +37,11 @@ pub struct Guest {
 
 impl Guest {
     pub fn boot(spec: &Spec, binaries: &Path, jobs: &[Job]) -> Result<Self> {
-        let image = Image::fetch(spec.kernel)?;
         let directory = tempfile::Builder::new().prefix("guest-").tempdir_in(host::target())?;
-        let share = directory.path().join("share");
-        fs::create_dir_all(share.join("bin"))?;
-        for binary in colo_lab::fixture::children(binaries)? {
-            fs::hard_link(&binary, share.join("bin").join(binary.strip_prefix(binaries)?))?;
-        }
-        fs::write(share.join(JOBS_FILE), serde_json::to_vec(jobs)?)?;
-        File::create(share.join(EVENTS_FILE))?;
-        let events = BufReader::new(File::open(share.join(EVENTS_FILE))?);
-
-        let flavour = flavour_args(spec.flavour);
+        let mut qemu = command(spec, binaries, jobs, directory.path())?;
+        let events = BufReader::new(File::open(directory.path().join("share").join(EVENTS_FILE))?);
         let console = File::create(directory.path().join("console"))?;
-        let mut qemu = Command::new(emulator::path());
-        qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"])
-            .args(["-serial", "stdio", "-smp", &spec.cpus.to_string()])
-            .args(["-m", &spec.memory_mib.to_string()])
-            .args(accelerator(spec.clock).split(' '))
-            .arg("-kernel")
-            .arg(image.kernel())
-            .arg("-initrd")
-            .arg(image.initramfs(directory.path())?)
-            .args(["-append", &format!("{BOOT_ARGS} {GUEST_MARK} {flavour} {}", spec.boot_args)])
-            .args(["-virtfs", &(export("root", Path::new("/")) + ",readonly=on")])
-            .args(["-virtfs", &(export("modules", &image.modules()) + ",readonly=on")])
-            .args(["-virtfs", &export("share", &share)])
-            .stdin(Stdio::null())
-            .stdout(console.try_clone()?)
-            .stderr(console);
-        if spec.flavour.has_systemd() {
-            // With `snapshot`, writes go to a temporary file.
-            let options = "if=virtio,format=raw,snapshot=on";
-            qemu.args(["-drive", &format!("file={},{options}", escape(&disk::fetch()?))]);
-        }
+        qemu.stdin(Stdio::null()).stdout(console.try_clone()?).stderr(console);
         // SAFETY: the closure makes one system call, which ties the guest's life to xtask's.
         unsafe { qemu.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
         Ok(Self { qemu: Process::spawn(&mut qemu)?, events, directory })
@@ -98,6 +70,39 @@ impl Guest {
         let console = fs::read(self.directory.path().join("console")).unwrap_or_default();
         colo_lab::harness::tail(&console, CONSOLE_LINES)
     }
+}
+
+/// Lays out `directory` for a guest, and gives the command that boots it.
+pub fn command(spec: &Spec, binaries: &Path, jobs: &[Job], directory: &Path) -> Result<Command> {
+    let image = Image::fetch(spec.kernel)?;
+    let share = directory.join("share");
+    fs::create_dir_all(share.join("bin"))?;
+    for binary in colo_lab::fixture::children(binaries)? {
+        fs::hard_link(&binary, share.join("bin").join(binary.strip_prefix(binaries)?))?;
+    }
+    fs::write(share.join(JOBS_FILE), serde_json::to_vec(jobs)?)?;
+    File::create(share.join(EVENTS_FILE))?;
+
+    let flavour = flavour_args(spec.flavour);
+    let mut qemu = Command::new(emulator::path());
+    qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"])
+        .args(["-serial", "stdio", "-smp", &spec.cpus.to_string()])
+        .args(["-m", &spec.memory_mib.to_string()])
+        .args(accelerator(spec.clock).split(' '))
+        .arg("-kernel")
+        .arg(image.kernel())
+        .arg("-initrd")
+        .arg(image.initramfs(directory)?)
+        .args(["-append", &format!("{BOOT_ARGS} {GUEST_MARK} {flavour} {}", spec.boot_args)])
+        .args(["-virtfs", &(export("root", Path::new("/")) + ",readonly=on")])
+        .args(["-virtfs", &(export("modules", &image.modules()) + ",readonly=on")])
+        .args(["-virtfs", &export("share", &share)]);
+    if spec.flavour.has_systemd() {
+        // With `snapshot`, writes go to a temporary file.
+        let options = "if=virtio,format=raw,snapshot=on";
+        qemu.args(["-drive", &format!("file={},{options}", escape(&disk::fetch()?))]);
+    }
+    Ok(qemu)
 }
 
 /// What `init.sh`, and then systemd, read from the kernel's command line.

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use nix::mount::{MsFlags, mount};
 use serde::{Deserialize, Serialize};
 
+use super::node::{Emulator, Parts};
 use crate::{
     fixture::sh,
     harness::{Job, Outcome},
@@ -21,6 +22,7 @@ pub const ADDRESS: &str = "10.77.0.1";
 pub(super) const API_SERVICE: &str = "10.96.0.1";
 
 static SANDBOX: OnceLock<Sandbox> = OnceLock::new();
+static EMULATOR: OnceLock<Emulator> = OnceLock::new();
 
 /// What xtask tells the sandbox's first process.
 #[derive(Serialize, Deserialize)]
@@ -31,11 +33,13 @@ pub struct Sandbox {
     pub logs: PathBuf,
     /// Becomes a tmpfs.
     pub scratch: PathBuf,
+    /// For a job that boots a node.
+    pub parts: Option<Parts>,
 }
 
 impl Sandbox {
     /// Furnishes the namespaces, and runs the job.
-    pub fn run(self) -> Result<Outcome> {
+    pub fn run(self, emulator: Emulator) -> Result<Outcome> {
         ensure!(
             std::process::id() == 1 && sh("ip -oneline address")?.is_empty(),
             "cluster tests run only in namespaces of their own: use `cargo xtask test`"
@@ -45,12 +49,17 @@ impl Sandbox {
         sh(format!(
             "ip link set lo up; ip address add {ADDRESS} dev lo; ip address add {API_SERVICE} dev lo"
         ))?;
+        EMULATOR.get_or_init(|| emulator);
         Ok(Outcome::of(SANDBOX.get_or_init(|| self).job.clone()))
     }
 }
 
 pub(super) fn get() -> &'static Sandbox {
     SANDBOX.get().expect("register a test that uses a cluster with `cluster_test!`")
+}
+
+pub(super) fn emulator() -> Emulator {
+    *EMULATOR.get().expect("it is set along with the sandbox")
 }
 
 /// The checkout.

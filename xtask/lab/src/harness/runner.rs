@@ -35,7 +35,8 @@ pub fn main() -> Result<()> {
         ["jobs"] => run_jobs(),
         ["job", index] => run_job(jobs()?.into_iter().nth(index.parse()?).context("no such job")?),
         ["role", name] => fixture::actor::play(|params| registry::call(name, params)),
-        _ => bail!("usage: colo-lab jobs | job INDEX | role NAME"),
+        ["worker"] => crate::cluster::node::worker::main(),
+        _ => bail!("usage: colo-lab jobs | job INDEX | role NAME | worker"),
     }
 }
 
