@@ -36,7 +36,7 @@ enum Task {
     Test(test::Args),
     /// Measure Colo against its targets, in guests
     Bench(bench::Args),
-    /// Show real traffic without and with Colo, in a throw-away guest, and draw the timeline
+    /// Show real traffic without and with Colo, or a node that lends, in a throw-away guest
     Demo(demo::Args),
     /// The batch process of `bench cache`
     #[command(hide = true)]

@@ -7,6 +7,7 @@ mod cpu;
 mod delay;
 mod ingress;
 mod io;
+mod lending;
 mod links;
 mod memory;
 pub mod net;
@@ -50,6 +51,7 @@ const SUITES: &[Suite] = &[
     ("io", io::run),
     ("memory", memory::run),
     ("peak", peak::run),
+    ("lending", lending::run),
     ("replay", replay::run),
 ];
 

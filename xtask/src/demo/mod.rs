@@ -1,11 +1,13 @@
-//! `cargo xtask demo`: the network contest without and with Colo, as a table and a picture.
+//! `cargo xtask demo`: the network contest without and with Colo, as a table and a picture;
+//! or a Kubernetes node that lends.
 
 mod svg;
 
-use std::{fs, path::PathBuf};
+use std::{fs, path::PathBuf, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use colo_lab::{
+    cluster::kubelet::demo,
     harness::{Job, Kernel, Spec},
     net::{Aggressor, Contest, LINK_MBIT, Mode, Outcome, Port, contest},
 };
@@ -13,6 +15,7 @@ use colo_lab::{
 use self::svg::{Chart, Column};
 use crate::{
     bench::net::{BUSY_P99, FIGURES, LOSS},
+    cluster::Cluster,
     guest::{Lab, Profile},
     host,
 };
@@ -22,7 +25,10 @@ const RUNS: [(Mode, &str); 2] = [(Mode::Nothing, "Without Colo"), (Mode::Colo, "
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where to draw the timeline [default: target/demo.svg]
+    /// What to show
+    #[arg(value_enum, default_value_t = Subject::Network)]
+    subject: Subject,
+    /// Where to draw the network's timeline [default: target/demo.svg]
     #[arg(long, value_name = "PATH")]
     svg: Option<PathBuf>,
     /// Use the dev profile's binaries, which build sooner
@@ -30,9 +36,31 @@ pub struct Args {
     dev: bool,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Subject {
+    /// Traffic without and with Colo
+    Network,
+    /// Batch Jobs on a fully booked Kubernetes node
+    Cluster,
+}
+
 pub fn run(args: Args) -> Result<()> {
+    let profile = if args.dev { Profile::Dev } else { Profile::Release };
+    match args.subject {
+        Subject::Network => network(profile, args.svg),
+        Subject::Cluster => cluster(profile),
+    }
+}
+
+fn cluster(profile: Profile) -> Result<()> {
+    eprintln!("Setting up and building");
+    let job = Job { timeout: Duration::from_secs(600), ..Job::new(demo::show, &())? };
+    Cluster::with_node(profile)?.run(&job)?.output()
+}
+
+fn network(profile: Profile, svg: Option<PathBuf>) -> Result<()> {
     eprintln!("[1/3] Setting up and building");
-    let lab = Lab::prepare(if args.dev { Profile::Dev } else { Profile::Release }, &[KERNEL])?;
+    let lab = Lab::prepare(profile, &[KERNEL])?;
 
     eprintln!(
         "[2/3] Booting a throw-away guest. In it, batch runs four greedy TCP flows over a \
@@ -68,7 +96,7 @@ pub fn run(args: Args) -> Result<()> {
             outcome,
         }
     });
-    let path = args.svg.unwrap_or_else(|| host::target().join("demo.svg"));
+    let path = svg.unwrap_or_else(|| host::target().join("demo.svg"));
     fs::write(&path, Chart { columns, caption: &caption }.to_string())
         .with_context(|| format!("cannot write {}", path.display()))?;
     println!("The timeline is in {}", path.display());

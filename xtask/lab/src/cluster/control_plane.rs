@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Context, Result};
 use serde_json::{Map, Value, json};
 
-use super::{ADDRESS, Api, Daemon, credentials, root, scratch, wait_for, write};
+use super::{ADDRESS, Api, Daemon, credentials, root, sandbox, scratch, wait_for, write};
 use crate::fixture::Output;
 
 const ETCD: &str = "127.0.0.1:2379";
@@ -47,6 +47,7 @@ impl ControlPlane {
                 .arg(format!("--advertise-client-urls=http://{ETCD}")),
         )?;
         credentials::make()?;
+        write("audit.json", &audit_policy().to_string())?;
         let api = Api::new(&credentials::write_kubeconfig("admin", credentials::ADMIN_TOKEN)?)?;
         wait_for("etcd listens", 30, || etcd.check().map(|()| TcpStream::connect(ETCD).is_ok()))?;
 
@@ -67,8 +68,11 @@ impl ControlPlane {
                 .env("GOGC", "400")
                 .arg(format!("--etcd-servers=http://{ETCD}"))
                 .arg(format!("--advertise-address={ADDRESS}"))
+                .arg("--audit-log-path")
+                .arg(audit_log())
                 .args([
                     "--secure-port=443",
+                    "--audit-policy-file=audit.json",
                     "--service-cluster-ip-range=10.96.0.0/16",
                     "--tls-cert-file=server.crt",
                     "--tls-private-key-file=server.key",
@@ -199,6 +203,21 @@ impl ControlPlane {
     ) -> Result<Value> {
         self.create("/api/v1/nodes", &node_object(name, cpu, memory, labels))
     }
+}
+
+/// A JSON line for each write of an agent, as it arrives.
+pub(super) fn audit_log() -> PathBuf {
+    sandbox::get().logs.join("kube-audit.log")
+}
+
+fn audit_policy() -> Value {
+    let rule = json!({
+        "level": "Metadata",
+        "users": ["system:serviceaccount:colo-system:colo-agent"],
+        "verbs": ["create", "update", "patch", "delete"],
+        "omitStages": ["ResponseComplete"],
+    });
+    json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [rule]})
 }
 
 pub fn node_object(name: &str, cpu: &str, memory: &str, labels: &[(&str, &str)]) -> Value {

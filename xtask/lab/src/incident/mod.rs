@@ -1,7 +1,7 @@
 //! Incidents: one service, one batch workload that harms it, and three that do not.
 
 mod tests;
-mod work;
+pub(crate) mod work;
 
 use std::{ops::Range, thread, time::Duration};
 

@@ -146,11 +146,11 @@ fn cpu_micros(cgroup: &Path) -> Result<u64> {
     Ok(micros.context("cpu.stat has no usage")?.parse()?)
 }
 
-fn open_disk() -> Result<File> {
+pub(crate) fn open_disk() -> Result<File> {
     Ok(File::options().read(true).custom_flags(libc::O_DIRECT).open(DISK)?)
 }
 
-fn read_block(disk: &File) -> Result<()> {
+pub(crate) fn read_block(disk: &File) -> Result<()> {
     #[repr(align(4096))]
     struct Block([u8; 4096]);
     Ok(disk.read_exact_at(&mut Block([0; 4096]).0, 0)?)

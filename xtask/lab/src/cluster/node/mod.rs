@@ -60,6 +60,7 @@ pub struct Setup {
 /// Roles that are played through it run on the node itself, outside any pod.
 pub struct Node {
     remote: Remote,
+    driver: Driver,
     qemu: Daemon,
 }
 
@@ -103,6 +104,7 @@ impl Node {
             .args(["-virtfs", &format!("local,mount_tag=logs,path={logs},security_model=none")]);
         Ok(Self {
             remote: Remote(IpAddr::V4(NODE_ADDRESS)),
+            driver: setup.driver,
             qemu: Daemon::start("console", &mut qemu)?,
         })
     }
@@ -124,7 +126,7 @@ impl Node {
         self.sh("ctr --namespace k8s.io images import /lab/images.tar
                  layer=$(find /var/lib/containerd/*.overlayfs -name mark -printf %h)
                  mount --bind /lab/image $layer")?;
-        wait_for("the node is ready", 120, || {
+        wait_for("the node is ready", 60, || {
             Ok(api.find(NODE_PATH)?.is_some_and(|node| holds(&node, "Ready")))
         })
     }
@@ -142,10 +144,15 @@ impl Node {
             .map(drop)
     }
 
+    /// Under systemd the runtime's unit has `Delegate=yes`, and only that enables every controller.
     fn daemon(&self, program: &str, flags: &str) -> Result<()> {
-        let log = format!("/logs/{program}.log");
+        let launcher = match self.driver {
+            Driver::Cgroupfs => "",
+            Driver::Systemd => "systemd-run --quiet --scope --property=Delegate=yes --unit=$name",
+        };
         self.sh(format!(
-            "{program} {flags} >> {log} 2>&1 < /dev/null & echo $! > /run/{program}.pid"
+            "name={program}-$$; {launcher} {program} {flags} >> /logs/{program}.log 2>&1 < /dev/null &
+             echo $! > /run/{program}.pid"
         ))
         .map(drop)
     }

@@ -1,0 +1,91 @@
+//! The chart on a real node. Each test is one story, so that a boot and an install are paid once.
+
+pub mod bench;
+pub mod demo;
+mod eviction;
+mod faults;
+mod interference;
+mod isolation;
+mod lending;
+mod lifecycle;
+mod pods;
+mod site;
+mod work;
+
+use anyhow::Result;
+
+use self::{
+    pods::Batch,
+    site::{Scheduler, Site},
+};
+use super::{
+    Steps,
+    node::{Driver, Setup},
+};
+
+const CGROUPFS: Setup = Setup { driver: Driver::Cgroupfs, nri: false };
+const SYSTEMD: Setup = Setup { driver: Driver::Systemd, nri: true };
+
+const LOW: Batch = Batch { limit_millicores: 250, ..Batch::new("low", 1) };
+const HIGH: Batch = Batch::new("high", 5);
+
+/// Up to the point at which these Jobs run. No later step could pass if one of these fails.
+fn open(steps: &mut Steps, setup: Setup, scheduler: Scheduler, jobs: &[Batch]) -> Option<Site> {
+    let mut site = None;
+    steps.run("a node joins, and runs online pods", || {
+        Site::start(setup, scheduler).map(|it| site = Some(it))
+    });
+    let site = site?;
+    steps.run("the chart installs", || site.install(&site::config(&[]))).then_some(())?;
+    steps.run("the install alone changes nothing", || lending::only_observes(&site, jobs));
+    steps
+        .run("batch Jobs land on the fully booked node", || lending::lends(&site, jobs))
+        .then_some(site)
+}
+
+fn a_node_lends_survives_faults_and_takes_back_under_cgroupfs() -> Result<()> {
+    let mut steps = Steps::default();
+    let jobs = [eviction::GUARDED, LOW, HIGH];
+    let Some(site) = &open(&mut steps, CGROUPFS, Scheduler::Native, &jobs) else {
+        return steps.finish();
+    };
+    steps.run("without NRI, a pod has its class as it starts", || isolation::classed(site, &jobs));
+    steps.run("batch is idled and paced", || isolation::holds(site));
+    steps.run("a live config change lifts that", || isolation::lifted_by_config(site));
+    steps.run("a CPU limit holds", || isolation::cpu_limit(site));
+    steps.run("kubectl exec shows pod names", || lending::names_pods(site));
+    steps.run("with the extender down, online pods schedule", || faults::extender_down(site));
+    steps.run("with the API server down, isolation goes on", || faults::api_server_down(site));
+    steps.run("the kubelet restarts after the agent's SIGKILL", || faults::agent_killed(site));
+    steps.run("resize and the static CPU manager work", || faults::kubelet_features(site));
+    steps.run("an upgrade and a rollback leave no gap", || lifecycle::rolls(site));
+    steps.run("spare cycles are no pressure", || eviction::spare_cycles(site));
+    steps.run("online load evicts level 1 before 5, but not past a budget", || {
+        eviction::by_level_and_budget(site)
+    });
+    steps.run("a memory limit holds", || isolation::memory_limit(site, eviction::GUARDED));
+    steps.finish()
+}
+crate::cluster_test!(
+    a_node_lends_survives_faults_and_takes_back_under_cgroupfs,
+    node(),
+    timeout(600)
+);
+
+fn a_node_lends_drains_and_is_restored_under_systemd() -> Result<()> {
+    let mut steps = Steps::default();
+    let jobs = [interference::CULPRIT, HIGH];
+    let Some(site) = &open(&mut steps, SYSTEMD, Scheduler::Pod, &jobs) else {
+        return steps.finish();
+    };
+    steps.run("with NRI, a pod has its class before it starts", || isolation::classed(site, &jobs));
+    steps.run("batch is idled and paced", || isolation::holds(site));
+    steps.run("the kubelet restarts after the agent's SIGKILL", || faults::agent_killed(site));
+    steps.run("resize and the static CPU manager work", || faults::kubelet_features(site));
+    steps.run("proven interference evicts the culprit alone", || interference::evicts(site));
+    steps.run("the switch drains the node", || lending::drains(site));
+    steps.run("an uninstall is refused while batch remains", || lifecycle::refuses(site));
+    steps.run("an uninstall leaves the node as it was", || lifecycle::restores(site));
+    steps.finish()
+}
+crate::cluster_test!(a_node_lends_drains_and_is_restored_under_systemd, node(), timeout(600));
