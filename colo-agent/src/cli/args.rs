@@ -74,6 +74,9 @@ pub(super) enum Command {
     Off {
         /// The feature to turn off [default: all]
         feature: Option<FeatureName>,
+        /// Also evict every batch workload, but for those with evict = "never"
+        #[arg(long)]
+        evict_batch: bool,
     },
 
     /// Undo `colo off`

@@ -46,7 +46,8 @@ impl Engine {
             Request::Status => return drop(reply.send(Response::Status(self.status()))),
             Request::NetShow => return drop(reply.send(Response::Net(self.net_report()))),
             Request::Profile { application } => return self.profiler.query(application, reply),
-            Request::Off { feature } => self.turn_off(feature, caller),
+            Request::Off { feature } => self.turn_off(feature, false, caller),
+            Request::OffAndEvict { feature } => self.turn_off(feature, true, caller),
             Request::On { feature } => self.turn_on(feature, caller),
             Request::Reload => self.reload(Some(caller)),
             Request::Run { level, program } => self.start_job(level, program.as_deref(), caller),
@@ -121,14 +122,16 @@ impl Engine {
     }
 
     /// The one change that goes ahead when it cannot be stored: the disk may be the incident.
-    fn turn_off(&mut self, feature: Option<FeatureName>, caller: Caller) -> Outcome {
+    fn turn_off(&mut self, feature: Option<FeatureName>, evict: bool, caller: Caller) -> Outcome {
         self.overrides.switch(feature, true);
-        self.log.record(Event::command(switch_command("off", feature)).by(Some(caller)));
+        let verb = if evict { "off --evict-batch" } else { "off" };
+        self.log.record(Event::command(switch_command(verb, feature)).by(Some(caller)));
         self.reconcile(Stale::ALL);
+        let evictions = if evict { self.begin_sweep() } else { Vec::new() };
         let unsaved = self.overrides.save(&self.options.state_dir).err();
         let unsaved =
             unsaved.map(|error| format!("it is off only until the agent restarts: {error:#}"));
-        Ok(unsaved.into_iter().chain(self.not_undone()).collect())
+        Ok(unsaved.into_iter().chain(self.not_undone()).chain(evictions).collect())
     }
 
     fn turn_on(&mut self, feature: Option<FeatureName>, caller: Caller) -> Outcome {

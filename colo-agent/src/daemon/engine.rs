@@ -87,6 +87,7 @@ pub(super) struct Engine {
     pub memory: super::memory::Memory,
     pub profiler: Profiler,
     pub control: Control,
+    pub sweep: super::sweep::Sweep,
     pub baselines: Arc<Mutex<Exchange>>,
     /// The control loop's, as of the last pass.
     pub report: Report,
@@ -128,6 +129,7 @@ impl Engine {
             mode_problems: Vec::new(),
             kubernetes,
             report: Report::default(),
+            sweep: <_>::default(),
             cache: <_>::default(),
             io: <_>::default(),
             memory: super::memory::Memory::new(),
@@ -251,6 +253,7 @@ impl Engine {
         self.control.set_outlook(self.profiler.outlook());
         self.control.set(&scene);
         self.report = self.control.report();
+        self.advance_sweep(&scene.members);
         self.reconcile_limits(&scene.members);
         self.reconcile_cpu();
         self.reconcile_memory(&scene.members);

@@ -13,6 +13,7 @@ mod mode;
 mod network;
 mod profiler;
 mod scene;
+mod sweep;
 mod wake;
 
 use std::{

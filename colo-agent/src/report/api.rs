@@ -55,6 +55,10 @@ pub(crate) enum Request {
     Off {
         feature: Option<FeatureName>,
     },
+    /// Not a field of `Off`, which an older agent would ignore.
+    OffAndEvict {
+        feature: Option<FeatureName>,
+    },
     On {
         feature: Option<FeatureName>,
     },

@@ -11,7 +11,7 @@ use nix::sys::signal::{SigHandler, Signal, signal};
 
 use crate::{
     cpu::burn,
-    fixture::{Actor, Agent, Cgroup, Place, actor, wait_until},
+    fixture::{Actor, Agent, Cgroup, Place, actor, colo, wait_until},
     harness::Kernel,
     role, test,
 };
@@ -138,3 +138,28 @@ test!(
     kernels(&[Kernel::V6_12]),
     timeout(200)
 );
+
+fn off_evicts_all_batch_only_when_asked_to() -> Result<()> {
+    let (web, kept) = (Cgroup::new("web")?, Cgroup::new("kept")?);
+    let (stubborn, polite) = (Cgroup::new("stubborn")?, Cgroup::new("polite")?);
+    let config = [
+        "[eviction]\ngrace = '1s'\n".into(),
+        format!("{}evict = 'never'\n", kept.batch_rule()),
+        stubborn.batch_rule(),
+        polite.batch_rule(),
+    ];
+    let agent = Agent::start(&config.concat())?;
+    agent.cli("off")?;
+    let hogs = [(&web, true), (&kept, true), (&stubborn, false), (&polite, true)];
+    let _hogs =
+        hogs.into_iter().map(|(it, exits)| start_hog(it, exits)).collect::<Result<Vec<_>>>()?;
+    agent.cli("off")?;
+    thread::sleep(Duration::from_secs(2));
+    ensure!(is_populated(&stubborn)? && is_populated(&polite)?, "a plain `colo off` evicted");
+
+    colo("off --evict-batch")?.exits(0, &["evicting 2 workloads", "kept stays"])?;
+    wait_until("both have ended", || Ok(!is_populated(&stubborn)? && !is_populated(&polite)?))?;
+    ensure!(is_populated(&web)? && is_populated(&kept)?, "one that may not go was evicted");
+    Ok(())
+}
+test!(off_evicts_all_batch_only_when_asked_to, kernels(Kernel::NEWEST));

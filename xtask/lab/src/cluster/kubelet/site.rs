@@ -161,8 +161,9 @@ impl Site {
 
     /// Returns once the agent has taken it.
     fn configure(&self, config: &str) -> Result<()> {
-        let taken = || anyhow::Ok(self.node.sh("colo events")?.matches("took a new config").count());
-let before = taken()?;
+        let taken =
+            || anyhow::Ok(self.node.sh("colo events")?.matches("took a new config").count());
+        let before = taken()?;
         self.plane.patch(CONFIG_MAP, &json!({"data": {"colo.toml": config}}))?;
         wait_for("the agent takes the config", PATIENCE, || Ok(taken()? > before))?;
         // The loop that applies it also answers this.
