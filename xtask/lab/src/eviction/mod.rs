@@ -12,7 +12,7 @@ use nix::sys::signal::{SigHandler, Signal, signal};
 use crate::{
     cpu::burn,
     fixture::{Actor, Agent, Cgroup, Place, actor, colo, wait_until},
-    harness::Kernel,
+    harness::{Kernel, NEWEST},
     role, test,
 };
 
@@ -162,4 +162,4 @@ fn off_evicts_all_batch_only_when_asked_to() -> Result<()> {
     ensure!(is_populated(&web)? && is_populated(&kept)?, "one that may not go was evicted");
     Ok(())
 }
-test!(off_evicts_all_batch_only_when_asked_to, kernels(Kernel::NEWEST));
+test!(off_evicts_all_batch_only_when_asked_to, kernels(NEWEST));
