@@ -71,7 +71,7 @@ pub fn schedules(plane: &ControlPlane) -> Result<()> {
     plane.get(lease).map(drop)
 }
 
-fn start_scheduler(plane: &ControlPlane) -> Result<Daemon> {
+pub fn start_scheduler(plane: &ControlPlane) -> Result<Daemon> {
     let map = plane.get("/api/v1/namespaces/colo-system/configmaps/colo-scheduler")?;
     let config = map["data"]["scheduler.yaml"].as_str().context("the scheduler has no config")?;
     let args = ["scheduler-config", "--url=http://127.0.0.1:8888"];

@@ -11,6 +11,7 @@ use std::{path::PathBuf, process::Command};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
+pub(super) use self::admission::start_scheduler;
 use super::{ControlPlane, Daemon, Steps, root, wait_for};
 use crate::fixture::Output;
 
@@ -141,7 +142,7 @@ fn as_its_pod(plane: &ControlPlane, owner: &str, name: &str) -> Result<Command> 
     Ok(command)
 }
 
-fn start_extender(plane: &ControlPlane) -> Result<Daemon> {
+pub(super) fn start_extender(plane: &ControlPlane) -> Result<Daemon> {
     let mut command = as_its_pod(plane, "deployments/colo-scheduler", "extender")?;
     let extender = Daemon::start("extender", &mut command)?;
     wait_for("a batch pod is admitted", 30, || {
