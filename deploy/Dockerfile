@@ -1,6 +1,7 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t colo:0.1.0 .
+# The cache mounts need BuildKit (Docker 23 or later) or Podman.
 
-FROM rust:1.95-bookworm AS build
+FROM docker.io/library/rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,target=/src/target \

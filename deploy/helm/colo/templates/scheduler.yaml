@@ -1,5 +1,8 @@
 {{- $config := .Files.Get "files/scheduler.yaml" -}}
 {{- $scheduler := .Values.scheduler -}}
+{{- if list 8888 (int .Values.webhook.port) (int $scheduler.healthPort) | uniq | len | ne 3 -}}
+{{- fail "webhook.port and scheduler.healthPort must differ from each other, and from the extender's 8888" -}}
+{{- end -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:

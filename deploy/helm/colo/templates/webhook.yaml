@@ -51,7 +51,7 @@ webhooks:
       - apiGroups: [""]
         apiVersions: [v1]
         resources: [pods]
-        operations: [CREATE]
+        operations: [CREATE, UPDATE]
     namespaceSelector:
       matchExpressions:
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system]}
@@ -60,8 +60,15 @@ webhooks:
       matchExpressions:
         - {key: colo.dev/class, operator: Exists}
     matchConditions:
-      # A selector cannot ignore letter case, as the agent does.
-      - name: batch
-        expression: object.metadata.?labels[?'colo.dev/class'].orValue('').lowerAscii() == 'batch'
+      # A selector cannot ignore letter case, as the agent does. A misspelt class is sent, to be refused.
+      - name: not-online
+        expression: "!(object.metadata.?labels[?'colo.dev/class'].orValue('').lowerAscii() in ['', 'online'])"
+      # Any other update, such as the removal of a finalizer, must work with the webhook down.
+      - name: newly-labelled
+        expression: >-
+          request.operation == 'CREATE' || ['colo.dev/class', 'colo.dev/level'].exists(key,
+            object.metadata.?labels[?key].orValue('') != oldObject.metadata.?labels[?key].orValue(''))
+      - name: not-critical
+        expression: object.spec.?priority.orValue(0) < 2000000000
       - name: not-static
         expression: "!object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()"

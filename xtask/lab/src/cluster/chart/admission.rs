@@ -30,6 +30,9 @@ pub fn while_down(plane: &ControlPlane) -> Result<()> {
     {
         admit(plane, namespace, &pod("service", class))?;
     }
+    let mut critical = pod("critical", Some("batch"));
+    critical["spec"]["priorityClassName"] = "system-cluster-critical".into();
+    admit(plane, "default", &critical)?;
     wait_for("Colo's own pods are admitted", 30, || {
         let own = format!("{}?labelSelector=app.kubernetes.io/name=colo", pods("colo-system"));
         // Two agents and the scheduler.
@@ -47,7 +50,51 @@ pub fn converts(plane: &ControlPlane) -> Result<()> {
 
     let mut bad = pod("job", Some("batch"));
     bad["metadata"]["labels"]["colo.dev/level"] = "9".into();
-    refused(admit(plane, "default", &bad), "colo.dev/level")
+    refused(admit(plane, "default", &bad), "colo.dev/level=9: not a level")?;
+    refused(admit(plane, "default", &pod("job", Some("bacth"))), "bacth: unknown class")
+}
+
+/// What the unit tests cannot show: that the API server takes the result as a valid pod.
+pub fn converts_all(plane: &ControlPlane) -> Result<()> {
+    let container = |name: &str, cpu: &str| {
+        let amounts = json!({"cpu": cpu, "memory": "32Mi"});
+        json!({"name": name, "image": "work", "resources": {"limits": amounts}})
+    };
+    let mut job = pod("job", Some("batch"));
+    let spec = &mut job["spec"];
+    spec["initContainers"] = json!([container("init", "1"), container("sidecar", "100m")]);
+    spec["initContainers"][1]["restartPolicy"] = "Always".into();
+    spec["resources"] = json!({"requests": {"cpu": "2"}, "limits": {"cpu": "3"}});
+    let limit = json!({"containerName": "work", "resource": "limits.cpu"});
+    spec["containers"][0]["env"] = json!([{"name": "N", "valueFrom": {"resourceFieldRef": limit}}]);
+    let items = json!([{"path": "n", "resourceFieldRef": limit}]);
+    spec["volumes"] = json!([{"name": "facts", "downwardAPI": {"items": items}}]);
+
+    let job = admit(plane, "default", &job)?;
+    let cpu = |at: usize| &job["spec"]["initContainers"][at]["resources"]["requests"][CPU];
+    ensure!(is_converted(&job) && cpu(0) == "1k" && cpu(1) == "100", "{job}");
+    ensure!(resources(&job)["requests"][CPU] == "1900", "the pod's request was not kept: {job}");
+    ensure!(job["spec"]["containers"][0]["env"][0]["value"] == "2", "{job}");
+    ensure!(job["metadata"]["annotations"]["colo.dev/amount-2"] == "2", "{job}");
+    Ok(())
+}
+
+fn relabel(plane: &ControlPlane, labels: Value) -> Result<Value> {
+    plane.patch(&format!("{}/kept", pods("default")), &json!({"metadata": {"labels": labels}}))
+}
+
+/// Leaves the pod `kept`.
+pub fn relabels(plane: &ControlPlane) -> Result<()> {
+    plane.create(&pods("default"), &pod("kept", Some("batch")))?;
+    refused(relabel(plane, json!({"colo.dev/level": "0"})), "colo.dev/level=0: not a level")?;
+    relabel(plane, json!({"colo.dev/level": "5"})).map(drop)
+}
+
+pub fn updates_alone(plane: &ControlPlane) -> Result<()> {
+    refused(relabel(plane, json!({"colo.dev/level": "1"})), "failed calling webhook")?;
+    relabel(plane, json!({"team": "data"}))?;
+    relabel(plane, json!({"colo.dev/class": null}))?;
+    plane.delete(&format!("{}/kept", pods("default"))).map(drop)
 }
 
 /// Leaves the Job `work` with a pod on node `a`, which lends.
@@ -119,8 +166,9 @@ pub fn quotas(plane: &ControlPlane) -> Result<()> {
     ensure!(plane.get(&format!("{quotas}/batch"))?["status"]["used"]["pods"] == "1");
     ensure!(plane.get(&format!("{quotas}/online"))?["status"]["used"]["requests.cpu"] == "0");
 
-    // A quota with no scope, which most namespaces have, lets batch in too.
-    let plain = json!({"metadata": {"name": "plain"}, "spec": {"hard": {"cpu": "1", "limits.memory": "1Gi"}}});
+    // A quota with no scope, which most namespaces have, lets batch in too. It cannot bound it.
+    let hard = json!({"cpu": "1", "limits.memory": "1Gi", format!("requests.{CPU}"): "1"});
+    let plain = json!({"metadata": {"name": "plain"}, "spec": {"hard": hard}});
     plane.create(quotas, &plain)?;
     wait_for("the plain quota is in force", 30, || {
         let mut online = pod("service", None);
@@ -157,5 +205,18 @@ pub fn examples(plane: &ControlPlane) -> Result<()> {
         let name = pod["metadata"]["name"].as_str().context("a pod has no name")?;
         ensure!(is_converted(&pod) != name.starts_with("spark-pi"), "{pod}");
     }
+
+    // An executor, with the labels that the driver is told to give it.
+    let driver = plane.get("/apis/batch/v1/namespaces/examples/jobs/spark-pi")?;
+    let args = driver["spec"]["template"]["spec"]["containers"][0]["args"].as_array();
+    let mut executor = pod("executor", None);
+    for arg in args.into_iter().flatten().filter_map(Value::as_str) {
+        let label = arg.strip_prefix("--conf=spark.kubernetes.executor.label.");
+        if let Some((key, value)) = label.and_then(|it| it.split_once('=')) {
+            executor["metadata"]["labels"][key] = value.into();
+        }
+    }
+    let executor = admit(plane, "examples", &executor)?;
+    ensure!(is_converted(&executor), "{executor}");
     Ok(())
 }

@@ -28,7 +28,8 @@ const FILES: [(&str, &str, [&str; 2]); 4] = [
         ["colo-extender", "scheduler-config --url http://127.0.0.1:8888"],
     ),
     ("deploy/manifests/colo.yaml", NAMESPACE, [TEMPLATE, "--no-hooks"]),
-    ("deploy/manifests/uninstall.yaml", "", [TEMPLATE, "--show-only templates/uninstall.yaml"]),
+    // A level down, or `kubectl apply -f deploy/manifests/` would install and then uninstall.
+    ("deploy/manifests/uninstall/job.yaml", "", [TEMPLATE, "--show-only templates/uninstall.yaml"]),
 ];
 
 /// `program` finds `helm` and `colo-extender`.

@@ -39,19 +39,25 @@ fn the_chart_installs_confines_and_uninstalls() -> Result<()> {
 
     let extender = start_extender(plane)?;
     steps.run("the API server calls the webhook", || admission::converts(plane));
+    steps.run("sidecars and a pod's own resources convert", || admission::converts_all(plane));
     steps.run("the scheduler places a Job", || admission::schedules(plane));
     steps.run("the quota recipe works", || admission::quotas(plane));
     steps.run("every example is accepted", || admission::examples(plane));
-    // So that it cannot mend what an upgrade breaks.
+    let labelled = steps.run("a bad level cannot be added later", || admission::relabels(plane));
+    // Also so that it cannot mend what an upgrade breaks.
     drop(extender);
+    if labelled {
+        steps.run("a batch pod can be updated without it", || admission::updates_alone(plane));
+    }
     steps.run("an upgrade keeps the certificate and the agents", || upgrade(plane));
 
     let _extender = start_extender(plane)?;
     removal::story(plane, &mut steps);
-    steps.run("the plain manifests install, and confine", || {
-        plane.kubectl(&["apply", "--filename=deploy/manifests/colo.yaml"])?.success()?;
+    // A policy that is made a second time has been known to see none of its parameters.
+    let _ = steps.run("the plain manifests install, and confine", || {
+        plane.kubectl(&["apply", "--filename=deploy/manifests/"])?.success()?;
         rights::evictions_are_confined(plane)
-    });
+    }) && steps.run("they uninstall", || removal::without_helm(plane));
     steps.finish()
 }
 crate::cluster_test!(the_chart_installs_confines_and_uninstalls, timeout(300));
@@ -64,13 +70,17 @@ fn bad_values_are_refused(plane: &ControlPlane) -> Result<()> {
         ("image.pullPolicy=Sometimes", "pullPolicy"),
         ("image.repository=colo:1.0", "repository"),
         ("config.cpu.enabled=true", "config"),
-        ("webhook.port=8888", "port"),
-        ("webhook.host=https://here", "host"),
+        ("webhook.port=443", "webhook/port"),
+        ("extender.resources.requests.memory=1GB", "requests/memory"),
+        ("scheduler.resources.limit.cpu=1", "'limit'"),
+        ("agent.tolerations[0].operator=exists", "'Exists'"),
+        ("webhook.host=https://here", "webhook/host"),
         ("uninstall.evict=yes", "evict"),
     ];
     let values = faults.map(|(value, _)| value).join(",");
     let names = faults.map(|(_, name)| name);
-    plane.helm(&["template", CHART, "--set", &values])?.exits(1, &names)
+    plane.helm(&["template", CHART, "--set", &values])?.exits(1, &names)?;
+    plane.helm(&["template", CHART, "--set=scheduler.healthPort=9443"])?.exits(1, &["must differ"])
 }
 
 fn helm(plane: &ControlPlane, args: &[&str]) -> Result<Output> {

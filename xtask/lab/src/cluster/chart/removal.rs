@@ -149,10 +149,26 @@ fn succeeds(plane: &ControlPlane) -> Result<()> {
     ensure!(lends("c")?, "another system's resources were removed");
 
     plane.get(HOOK).context("the hook's log cannot be read")?;
+    nothing_is_left(plane)?;
+    plane.delete(&format!("{HOOK}?propagationPolicy=Background")).map(drop)
+}
+
+/// As the manual says.
+pub fn without_helm(plane: &ControlPlane) -> Result<()> {
+    plane.kubectl(&["apply", "--filename=deploy/manifests/uninstall/"])?.success()?;
+    let job = Output::of(&mut as_its_pod(plane, "jobs/colo-uninstall", "uninstall")?)?;
+    job.exits(0, &["can now be deleted"])?;
+    let delete = ["delete", "--recursive", "--filename=deploy/manifests/", "--ignore-not-found"];
+    // The namespace waits for pods that no kubelet will end.
+    plane.kubectl(&[&delete[..], &["--wait=false"]].concat())?.success()?;
+    nothing_is_left(plane)
+}
+
+fn nothing_is_left(plane: &ControlPlane) -> Result<()> {
     let kinds = "clusterroles,clusterrolebindings,roles,rolebindings,serviceaccounts,configmaps,\
-                 secrets,services,daemonsets,deployments,crds,mutatingwebhookconfigurations,\
+                 secrets,services,daemonsets,deployments,quota,crds,mutatingwebhookconfigurations,\
                  validatingadmissionpolicies,validatingadmissionpolicybindings";
-    wait_for("only the hook's Job is left", 20, || {
+    wait_for("Colo's objects are gone", 20, || {
         let names = plane.kubectl(&["get", kinds, "--namespace", NAMESPACE, "--output=name"])?;
         Ok(!names.success()?.contains("colo"))
     })
