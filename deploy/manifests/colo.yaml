@@ -6,6 +6,26 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: privileged
 ---
+# Source: colo/templates/quota.yaml
+# Outside kube-system, GKE refuses pods of the critical classes unless a quota covers them.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  name: colo-critical
+  namespace: "colo-system"
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  hard:
+    pods: 1G
+  scopeSelector:
+    matchExpressions:
+      - scopeName: PriorityClass
+        operator: In
+        values: [system-node-critical, system-cluster-critical]
+---
 # Source: colo/templates/agent-rbac.yaml
 apiVersion: v1
 kind: ServiceAccount
@@ -823,7 +843,7 @@ webhooks:
       - apiGroups: [""]
         apiVersions: [v1]
         resources: [pods]
-        operations: [CREATE]
+        operations: [CREATE, UPDATE]
     namespaceSelector:
       matchExpressions:
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system]}
@@ -832,9 +852,16 @@ webhooks:
       matchExpressions:
         - {key: colo.dev/class, operator: Exists}
     matchConditions:
-      # A selector cannot ignore letter case, as the agent does.
-      - name: batch
-        expression: object.metadata.?labels[?'colo.dev/class'].orValue('').lowerAscii() == 'batch'
+      # A selector cannot ignore letter case, as the agent does. A misspelt class is sent, to be refused.
+      - name: not-online
+        expression: "!(object.metadata.?labels[?'colo.dev/class'].orValue('').lowerAscii() in ['', 'online'])"
+      # Any other update, such as the removal of a finalizer, must work with the webhook down.
+      - name: newly-labelled
+        expression: >-
+          request.operation == 'CREATE' || ['colo.dev/class', 'colo.dev/level'].exists(key,
+            object.metadata.?labels[?key].orValue('') != oldObject.metadata.?labels[?key].orValue(''))
+      - name: not-critical
+        expression: object.spec.?priority.orValue(0) < 2000000000
       - name: not-static
         expression: "!object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()"
 ---

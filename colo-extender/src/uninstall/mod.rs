@@ -135,7 +135,7 @@ fn refusal(
 ) -> String {
     let annotate = format!("kubectl -n {namespace} annotate configmap {name}");
     let go_on = if evict {
-        "To go on, relax their disruption budgets or delete them, and uninstall again.".into()
+        "To go on, let them end or relax their disruption budgets, and uninstall again.".into()
     } else {
         format!(
             "To go on, let them end or delete them, and uninstall again. To have them evicted, \

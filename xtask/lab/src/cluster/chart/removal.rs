@@ -129,7 +129,13 @@ fn respects_a_budget(plane: &ControlPlane) -> Result<()> {
     let said = ["Evicted default/work-", "default/guarded on b: Cannot evict", "disruption budget"];
     Output::of(plane.command("colo-extender").args(args))?.exits(1, &said)?;
     ensure!(placed(plane)?.contains(&"guarded".into()) && step(plane)? == "drain");
-    plane.delete(&format!("{BUDGETS}/guard")).map(drop)
+    plane.delete(&format!("{BUDGETS}/guard"))?;
+
+    // A Job holds on to its evicted pod until the kubelet says that it has ended.
+    let evicted = placed(plane)?.into_iter().find(|name| name.starts_with("work-"));
+    let evicted = format!("{}/{}", pods("default"), evicted.context("the Job's pod is gone")?);
+    plane.patch(&format!("{evicted}/status"), &json!({"status": {"phase": "Failed"}}))?;
+    wait_for("the evicted pod is gone", 20, || Ok(plane.find(&evicted)?.is_none()))
 }
 
 fn succeeds(plane: &ControlPlane) -> Result<()> {
