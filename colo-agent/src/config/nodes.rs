@@ -134,9 +134,9 @@ mod tests {
     use crate::config::Config;
 
     const FILE: &str = "[eviction]\ngrace = '5s'\ncool_down = '7s'\n\
-        [[workload]]\ncgroup = 'a'\n\
+        [[workload]]\ncgroup = 'a'\nlevel = 1\n\
         [[node]]\nselector = 'pool=gpu'\n[node.Eviction]\nGrace = '1s'\n\
-        [[node.workload]]\ncgroup = 'b'\n\
+        [[node.workload]]\ncgroup = 'b'\nlevel = 2\n\
         [[node]]\nselector = 'pool, zone != a'\neviction.grace = '2s'\n";
 
     #[test]
@@ -148,8 +148,8 @@ mod tests {
             format!("{} {} {lines:?}", config.eviction.grace, config.eviction.cool_down)
         };
         assert_eq!(on(&[]), "5s 7s [4]");
-        assert_eq!(on(&[("pool", "gpu"), ("zone", "a")]), "1s 7s [10, 4]");
-        assert_eq!(on(&[("pool", "gpu")]), "2s 7s [10, 4]");
+        assert_eq!(on(&[("pool", "gpu"), ("zone", "a")]), "1s 7s [11, 4]");
+        assert_eq!(on(&[("pool", "gpu")]), "2s 7s [11, 4]");
         assert_eq!(on(&[("pool", "cpu")]), "2s 7s [4]");
     }
 

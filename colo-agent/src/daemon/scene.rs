@@ -31,6 +31,7 @@ impl Engine {
             members,
             io: self.io.watched.clone(),
             is_kubernetes: self.kubernetes.is_some(),
+            kubepods: self.kubernetes.as_ref().zip(root).and_then(|(it, root)| it.kubepods(root)),
             off: off.collect(),
             boost_off: self.why_switched_off(FeatureName::Cpu, self.config.cpu.enabled),
             root: root.and_then(|root| Cgroup::at(root.into())),

@@ -33,6 +33,8 @@ pub(crate) struct Measures {
     pub culprits: BTreeSet<String>,
     /// Whether a CPU peak is forecast, for which all batch loses some cache.
     pub is_braced: bool,
+    /// The evidence for some rein that is tight, whether it takes cores or sets a quota.
+    pub harm: Option<String>,
     pub needs: Vec<Need>,
 }
 

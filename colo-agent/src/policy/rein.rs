@@ -173,6 +173,9 @@ impl Reins {
                 (rein.is_easing, rein.strikes) = (true, 0);
                 rein.due = now + if rein.is_free() { PROBATION } else { STEP_BACK };
             }
+            if !rein.is_easing {
+                measures.harm = Some(rein.evidence.clone());
+            }
             if rein.depth > 0 {
                 let cpus = remaining((node.allowed)(path), &self.cleared[..rein.depth]);
                 measures.cpus.insert(path.clone(), (cpus, rein.evidence.clone()));

@@ -62,6 +62,7 @@ impl Spell {
 #[derive(Default)]
 pub(crate) struct Gauge {
     state: Watermark,
+    has_begun: bool,
     high: Spell,
     full: Spell,
     calm: Spell,
@@ -69,6 +70,13 @@ pub(crate) struct Gauge {
 
 impl Gauge {
     pub(crate) fn update(&mut self, now: Duration, owed: u64, marks: &Marks) -> Watermark {
+        // The last agent may have had the node shut, and a restart must not open it.
+        if !self.has_begun && marks.scheduling > 0 {
+            self.has_begun = true;
+            if owed > marks.scheduling {
+                self.state = Watermark::Scheduling;
+            }
+        }
         let is_high =
             self.high.has_lasted(owed > marks.scheduling, now, SHUT_AFTER.min(marks.hold));
         let is_full = self.full.has_lasted(owed > marks.eviction, now, marks.hold);
@@ -114,6 +122,7 @@ mod tests {
     #[test]
     fn each_mark_rises_after_its_hold_and_clears_under_the_hysteresis() {
         assert_eq!(states(&[(60, 65), (2, 99), (1, 10), (3, 66)]), "BBBS");
+        assert_eq!(states(&[(1, 66)]), "S");
         assert_eq!(states(&[(3, 66), (60, 61), (10, 60), (1, 60)]), "SSSB");
         assert_eq!(states(&[(10, 81), (1, 80), (10, 81), (1, 81), (60, 76), (1, 75)]), "SSSEES");
     }

@@ -54,7 +54,10 @@ pub(crate) async fn keep_published(
         if let Some(amounts) = resources {
             match api.publish(amounts).await {
                 // The watch may lag, and the same change would then be made twice.
-                Ok(node) => cluster.seen().node = Some(Node::of(&node)),
+                Ok(node) => {
+                    let published = Node::of(&node).published;
+                    cluster.seen().node.iter_mut().for_each(|it| it.published = published);
+                }
                 Err(error) => {
                     failure = Some(format!("cannot publish the batch resources: {error}"))
                 }

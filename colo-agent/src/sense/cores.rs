@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::{cgroup::Cgroup, cpuset::CpuSet};
+use crate::{cgroup::Cgroup, cpuset::CpuSet, workload::pod::uid_at};
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Core {
@@ -52,8 +52,13 @@ fn usable_within(cgroup: &Cgroup, granted: CpuSet, owners: Owners) -> CpuSet {
     if !cgroup.lists("cgroup.subtree_control", "cpuset") || cgroup.has_processes() {
         return own;
     }
-    let busy = cgroup.children().into_iter().filter(Cgroup::is_populated);
-    let below: Vec<_> = busy.map(|child| usable_within(&child, own.clone(), owners)).collect();
+    let mut busy: Vec<_> = cgroup.children().into_iter().filter(Cgroup::is_populated).collect();
+    // The kubelet's CPU manager gives every container a list, but for the sandbox, which only sleeps.
+    let has_list = |child: &Cgroup| owners(child).is_some_and(|list| !list.is_empty());
+    if uid_at(&cgroup.dir.to_string_lossy()).is_some() && busy.iter().any(has_list) {
+        busy.retain(has_list);
+    }
+    let below: Vec<_> = busy.iter().map(|it| usable_within(it, own.clone(), owners)).collect();
     if below.is_empty() { own } else { below.iter().collect() }
 }
 
@@ -74,16 +79,18 @@ mod tests {
         for (file, text) in [
             ("cgroup.controllers", "cpuset"),
             ("cpuset.cpus.effective", "0-15"),
-            ("pod/cgroup.subtree_control", "cpuset"),
-            ("pod/app/cpuset.cpus", "0-3,20"),
-            ("pod/app/cgroup.events", "populated 1"),
-            ("pod/ended/cgroup.events", "populated 0"),
+            ("kubepods/pod1/cgroup.subtree_control", "cpuset"),
+            ("kubepods/pod1/app/cpuset.cpus", "0-3,20"),
+            ("kubepods/pod1/app/cgroup.events", "populated 1"),
+            ("kubepods/pod1/ended/cgroup.events", "populated 0"),
+            ("kubepods/pod1/sandbox/cgroup.events", "populated 1"),
+            ("kubepods/cgroup.controllers", "cpuset"),
         ] {
             let path = root.path().join(file);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        let pod = Cgroup::at(root.path().join("pod")).unwrap();
+        let pod = Cgroup::at(root.path().join("kubepods/pod1")).unwrap();
         assert_eq!(usable(&pod, &|it| it.read("cpuset.cpus")).to_string(), "0-3");
     }
 }

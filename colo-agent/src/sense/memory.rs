@@ -38,6 +38,28 @@ impl Node {
         Self::parse(&fs::read_to_string("/proc/meminfo").ok()?)
     }
 
+    /// As pods meet it: the kubelet limits `kubepods` to the node less its reserves, and what is
+    /// beyond that limit cannot be had.
+    pub(crate) fn read_within(kubepods: Option<&Cgroup>) -> Option<Self> {
+        let node = Self::read()?;
+        let pool = kubepods.and_then(|it| {
+            let limit = it.read("memory.max")?.parse().ok().filter(|it| *it < node.total)?;
+            Some((limit, Usage::read(it)?))
+        });
+        Some(pool.map_or(node, |(limit, usage)| node.within(limit, &usage)))
+    }
+
+    fn within(self, limit: u64, usage: &Usage) -> Self {
+        let free = limit.saturating_sub(usage.charged);
+        let node = Self { free: self.free.min(free), ..self };
+        match free + usage.cache {
+            available if available < self.available => {
+                Self { available, active_cache: usage.cache - usage.inactive, ..node }
+            }
+            _ => node,
+        }
+    }
+
     fn parse(text: &str) -> Option<Self> {
         let huge = kilobytes(text, "Hugetlb:").unwrap_or(0);
         Some(Self {
@@ -151,6 +173,17 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn what_is_beyond_the_pods_limit_cannot_be_had() {
+        let node = Node { total: 160, free: 30, available: 50, ..Node::default() };
+        let usage = Usage { charged: 123, cache: 10, inactive: 4, ..Usage::default() };
+        assert_eq!(
+            node.within(130, &usage),
+            Node { free: 7, available: 17, active_cache: 6, ..node }
+        );
+        assert_eq!(node.within(200, &usage), node);
+    }
 
     #[test]
     fn a_file_that_lacks_a_figure_is_no_reading() {

@@ -152,7 +152,12 @@ impl Cluster {
                 }
                 Ok(Event::Apply(object)) => {
                     let (key, now) = digest(&object);
-                    all.insert(key, now.clone()) != Some(now)
+                    let has_changed = all.insert(key, now.clone()) != Some(now);
+                    // What is stored may have been amended from the answer to a write.
+                    if !has_changed {
+                        store(&mut self.seen(), &all);
+                    }
+                    has_changed
                 }
                 Ok(Event::Delete(object)) => all.remove(&digest(&object).0).is_some(),
                 // Its place in the history has expired, and it lists again.

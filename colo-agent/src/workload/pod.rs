@@ -37,6 +37,8 @@ pub(crate) struct Pod {
     pub booked: Amounts,
     /// Of the batch resources, for the whole pod. 0 where some container has none.
     pub limits: Amounts,
+    /// By id: the limits of the containers that have one which the whole pod lacks.
+    pub container_limits: BTreeMap<String, Amounts>,
     /// The CPU that it has asked for in either way, in millicores.
     pub cpu_request: u64,
     /// Whether it has ordinary resources, so that a resize makes the kubelet write its weight.
@@ -63,9 +65,17 @@ impl Pod {
         };
         let rate = |key| annotations.get(key).map(|it| parse_quantity(it.trim(), 0).unwrap_or(0));
         let containers = pod.spec.containers.iter().chain(&pod.spec.init_containers);
-        let limits = containers.map(|container| container.resources.limits.batch());
+        let limits = containers.clone().map(|container| container.resources.limits.batch());
         let least = limits.reduce(|a, b| a.zip(b, u64::min)).unwrap_or_default();
         let limits = pod.peak(|resources| resources.limits.batch());
+        let statuses = [&pod.status.container_statuses, &pod.status.init_container_statuses];
+        let container_limits = containers.filter_map(|container| {
+            let own = container.resources.limits.batch();
+            let own = own.zip(least, |own, least| if least > 0 { 0 } else { own });
+            let status = statuses.into_iter().flatten().find(|it| it.name == container.name)?;
+            let (_, id) = status.container_id.as_ref()?.split_once("://")?;
+            (!own.is_zero() && !id.is_empty()).then(|| (id.into(), own))
+        });
         let (booked, ordinary) = (pod.batch_requests(), pod.peak(|it| it.requests.ordinary()));
         let grace = pod.spec.termination_grace_period_seconds;
         Self {
@@ -79,6 +89,7 @@ impl Pod {
             level: pod.level().ok(),
             booked,
             limits: limits.zip(least, |all, least| if least > 0 { all } else { 0 }),
+            container_limits: container_limits.collect(),
             cpu_request: booked.cpu.max(ordinary.cpu),
             is_resizable: !(ordinary + pod.peak(|it| it.limits.ordinary())).is_zero(),
             grace: grace.and_then(|seconds| seconds.try_into().ok()),
@@ -185,6 +196,24 @@ mod tests {
         let cpu = json!({"resources": {"limits": {names::BATCH_CPU: "1k", "cpu": "0"}}});
         let pod = pod(json!({}), json!([both, cpu]));
         assert_eq!((pod.limits, pod.is_resizable), (Amounts { cpu: 1500, memory: 0 }, false));
+    }
+
+    #[test]
+    fn beside_a_container_with_no_limit_the_others_keep_their_own() {
+        let limits = json!({names::BATCH_CPU: "500", names::BATCH_MEMORY: "1Ki"});
+        let pod = json!({
+            "spec": {
+                "initContainers": [{"name": "fetch"}],
+                "containers": [{"name": "main", "resources": {"limits": limits}}],
+            },
+            "status": {"containerStatuses": [{"name": "main", "containerID": "containerd://ab12"}]},
+        });
+        let pod = Pod::of(&serde_json::from_value(pod).unwrap());
+        assert!(pod.limits.is_zero());
+        assert_eq!(
+            pod.container_limits,
+            [("ab12".into(), Amounts { cpu: 500, memory: 1024 })].into()
+        );
     }
 
     #[test]

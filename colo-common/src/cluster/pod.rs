@@ -51,6 +51,17 @@ pub struct Resources {
 #[serde(default, rename_all = "camelCase")]
 pub struct PodStatus {
     pub phase: Option<String>,
+    pub container_statuses: Vec<ContainerStatus>,
+    pub init_container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct ContainerStatus {
+    pub name: String,
+    /// `RUNTIME://ID`.
+    #[serde(rename = "containerID")]
+    pub container_id: Option<String>,
 }
 
 impl Pod {

@@ -16,6 +16,7 @@ use crate::{
         api::{FeatureName, Health},
         events::Event,
     },
+    workload::Member,
 };
 
 /// What has been said is news again only after it has been untrue for this long.
@@ -106,11 +107,8 @@ impl Evictions {
             return;
         };
         let pod = self.api.as_ref().zip(member.pod.as_deref());
-        if let Some((api, pod)) = pod.filter(|_| !is_asked_for) {
-            let message = format!(
-                "Killed on the node, since {cause} could not wait for an eviction: {evidence}"
-            );
-            api.warn(Some(pod), "ColoKilled", &message);
+        if !is_asked_for {
+            self.tell_of_kill(member, evidence);
         }
         let how = if let Some((api, pod)) = pod.filter(|_| *is_asked_for) {
             self.asked.push((victim.clone(), api.evict(pod, *grace)));
@@ -125,6 +123,13 @@ impl Evictions {
         self.evictor.begin(tick.now, victim);
     }
 
+    fn tell_of_kill(&self, member: &Member, evidence: &str) {
+        if let Some((api, pod)) = self.api.as_ref().zip(member.pod.as_deref()) {
+            let message = format!("Killed on the node, which could wait no longer: {evidence}");
+            api.warn(Some(pod), "ColoKilled", &message);
+        }
+    }
+
     /// Tells of each answer from the API server. Returns whether the present victim was refused.
     fn hear(&mut self, tick: &Tick) -> bool {
         let mut is_refused = false;
@@ -136,6 +141,9 @@ impl Evictions {
                     continue;
                 }
                 Ok(Ok(())) => ("ColoEvicted", format!("Evicted for {cause}: {evidence}")),
+                // It has been killed meanwhile, and its Event says so.
+                _ if !member.cgroup.is_populated() => continue,
+                _ if self.killing.is_some() && self.evictor.victim() == Some(&victim) => continue,
                 refusal => {
                     is_refused |= self.evictor.victim() == Some(&victim);
                     let why =
@@ -176,6 +184,9 @@ impl Evictions {
         record(match step {
             Step::Kill(hurried_by) => {
                 self.killing = tick.enforcer.as_ref().map(|it| it.kill(&member.cgroup));
+                if is_asked_for {
+                    self.tell_of_kill(&member, hurried_by.as_ref().unwrap_or(&evidence));
+                }
                 match hurried_by {
                     Some(need) => {
                         Event::action("killed it early, for an urgent need").because(need)

@@ -36,7 +36,7 @@ impl Memory {
     pub(super) fn tick(&mut self, tick: &mut Tick, measures: &mut Measures) {
         let (now, scene) = (tick.now, tick.scene);
         let is_on = !scene.off.contains_key(&FeatureName::Memory);
-        let node = is_on.then(Node::read).flatten();
+        let node = is_on.then(|| Node::read_within(scene.kubepods.as_ref())).flatten();
         self.is_blind = is_on && node.is_none();
         let Some(node) = node else {
             (self.ladder, self.reclaims) = <_>::default();

@@ -66,6 +66,8 @@ pub(super) struct Scene {
     pub io: Watched,
     /// Whether this is a Kubernetes node.
     pub is_kubernetes: bool,
+    /// There, the cgroup that holds all pods.
+    pub kubepods: Option<Cgroup>,
 }
 
 /// One turn of the loop, as each of its parts sees it.

@@ -77,7 +77,8 @@ impl Watermarks {
             return;
         }
         self.harm.take_if(|(at, _)| now >= *at + HARM_LINGERS);
-        if let Some((_, evidence)) = measures.quotas.values().next() {
+        let throttled = measures.quotas.values().next().map(|(_, evidence)| evidence);
+        if let Some(evidence) = measures.harm.as_ref().or(throttled) {
             self.harm = Some((now, evidence.clone()));
         }
         if self.sampled.is_none_or(|(at, _)| now >= at + SAMPLE) {
@@ -130,7 +131,7 @@ impl Watermarks {
     }
 
     fn sample_memory(&mut self, tick: &Tick) {
-        let Some(node) = memory::Node::read() else { return };
+        let Some(node) = memory::Node::read_within(tick.scene.kubepods.as_ref()) else { return };
         let batch = tick.scene.members.outermost_batch().filter_map(|member| {
             Usage::read(&member.cgroup)
                 .map(|usage| (member, usage.charged.saturating_sub(usage.cache)))

@@ -32,7 +32,7 @@ impl Engine {
         it.objection = objection;
         let config = &self.config.kubernetes;
         let is_protecting = it.has_batch(config) && !it.wants_dry_run() && !it.is_off();
-        it.link.plug_in(is_protecting.then_some(&config.nri_socket));
+        it.link.plug_in(is_protecting.then_some(config));
     }
 
     /// Why the node does not lend, and the fix.
@@ -104,8 +104,9 @@ impl Engine {
 
     fn wanted(&self, it: &Kubernetes) -> Option<Wanted> {
         let seen = it.link.cluster.seen();
-        let (node, is_current) =
-            (seen.node.clone()?, seen.pods.is_some() && seen.fault().is_none());
+        let unlisted = seen.pods.is_none().then_some("the node's pods have not been listed");
+        let (node, blind) = (seen.node.clone()?, seen.fault().or(unlisted).map(str::to_owned));
+        let is_current = blind.is_none();
         drop(seen);
         let [(cpu, cpu_wish), (memory, memory_wish)] = self.offers()?;
         let batch_pods = self.batch_pods().count();
@@ -121,7 +122,8 @@ impl Engine {
         let may_change =
             is_current && it.saved.has_lent && amounts.map(|it| [it; 2]) != node.published;
 
-        let state = if it.objection.is_none() && it.saved.has_lent {
+        // A pod that the agent cannot see would run with neither class nor limits.
+        let state = if it.objection.is_none() && it.saved.has_lent && is_current {
             Lending::Lending
         } else if it.known.is_restoring() && !it.known.has_lent && self.is_undone() {
             Lending::Restored
@@ -133,7 +135,12 @@ impl Engine {
         let report = Report {
             agent_version: env!("CARGO_PKG_VERSION").into(),
             state,
-            reason: it.objection.as_ref().map(|(why, _)| why.clone()).or(it.unsaved.clone()),
+            reason: it
+                .objection
+                .as_ref()
+                .map(|(why, _)| why.clone())
+                .or(it.unsaved.clone())
+                .or(blind),
             cpu,
             memory,
             interference: self.report.interference.clone(),
@@ -169,6 +176,11 @@ impl Engine {
             (Marks::of_cpu(config, cpu.capacity), Marks::of_memory(config, memory.capacity));
         let fixed_cpu = config.batch_cpu.map(|it| it.of(cpu.capacity));
         let fixed_memory = config.batch_memory.map(|it| it.of(memory.capacity));
+        // The kubelet's unused reserve is owed, and the forecast does not count it.
+        let online = outlook.map_or(u64::MAX, |it| whole(it.memory.supply.online));
+        let reserve = memory.online.saturating_sub(online);
+        let memory_marks =
+            Marks { eviction: memory_marks.eviction.saturating_sub(reserve), ..memory_marks };
         // A report of nothing to lend, for want of a first forecast, would stand for a minute.
         let is_early = outlook.is_none() && self.profiler.is_starting();
         (!is_early).then(|| {

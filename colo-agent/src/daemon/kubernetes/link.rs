@@ -1,8 +1,9 @@
 //! The thread that talks to the API server and the container runtime, so that nothing else waits.
 
 use std::{
+    collections::BTreeSet,
     future::pending,
-    path::{Path, PathBuf},
+    path::Path,
     sync::{Arc, Mutex, PoisonError, mpsc::Sender},
     time::Duration,
 };
@@ -17,6 +18,7 @@ use tokio::{
 };
 
 use crate::{
+    config::{self, Peer},
     daemon::{Options, wake::Wake},
     enforce::ApiServer,
     report::node::{self, Wanted},
@@ -51,7 +53,7 @@ pub(super) struct Link {
     pub wishes: watch::Sender<Wanted>,
     pub writes: Trouble,
     pub nri: Trouble,
-    plugin: Option<(PathBuf, AbortHandle)>,
+    plugin: Option<(config::Kubernetes, AbortHandle)>,
     engine: Sender<Wake>,
 }
 
@@ -74,21 +76,25 @@ impl Link {
         Ok(Self { api, cluster, wishes, writes, nri: Trouble::default(), plugin: None, engine })
     }
 
-    /// Has the runtime at `socket` hold new batch pods back until the engine has seen to them.
-    pub(super) fn plug_in(&mut self, socket: Option<&Path>) {
-        if let Some((_, task)) = self.plugin.take_if(|(old, _)| Some(&**old) != socket) {
+    /// Has the runtime hold new batch pods back until the engine has seen to them.
+    pub(super) fn plug_in(&mut self, config: Option<&config::Kubernetes>) {
+        let is_same = |old: &config::Kubernetes| {
+            config.is_some_and(|it| it.nri_socket == old.nri_socket && it.peers == old.peers)
+        };
+        if let Some((_, task)) = self.plugin.take_if(|(old, _)| !is_same(old)) {
             task.abort();
         }
-        let Some(socket) = socket.filter(|_| self.plugin.is_none()) else { return };
+        let Some(config) = config.filter(|_| self.plugin.is_none()) else { return };
+        let peers = config.peers.clone();
         let (cluster, engine, trouble) =
             (self.cluster.clone(), self.engine.clone(), self.nri.clone());
         trouble.set(Some("connecting".into()));
         let task = self.api.runtime.spawn(nri::serve(
-            socket.into(),
-            move |sandbox| prepare(sandbox, cluster.clone(), engine.clone()),
+            config.nri_socket.clone(),
+            move |sandbox| prepare(sandbox, peers.clone(), cluster.clone(), engine.clone()),
             move |status| trouble.set(status.err()),
         ));
-        self.plugin = Some((socket.into(), task.abort_handle()));
+        self.plugin = Some((config.clone(), task.abort_handle()));
     }
 }
 
@@ -112,7 +118,7 @@ async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
 }
 
 /// Ends when the pod may start. One that has nothing to do with Colo never waits.
-async fn prepare(sandbox: Sandbox, cluster: Cluster, engine: Sender<Wake>) {
+async fn prepare(sandbox: Sandbox, peers: BTreeSet<Peer>, cluster: Cluster, engine: Sender<Wake>) {
     let Sandbox { uid, namespace, name, labels, annotations } = sandbox;
     let is_static = annotations.get("kubernetes.io/config.source").is_some_and(|it| it != "api");
     let metadata = ObjectMeta {
@@ -130,7 +136,7 @@ async fn prepare(sandbox: Sandbox, cluster: Cluster, engine: Sender<Wake>) {
         sleep(WATCH_LAG / 50).await;
     }
     let pod = watched().unwrap_or(announced);
-    if !is_static && (pod.is_batch || !pod.peers.is_empty()) {
+    if !is_static && (pod.is_batch || !pod.peers.is_disjoint(&peers)) {
         let (done, is_done) = oneshot::channel();
         drop(engine.send(Wake::Pod(Box::new(pod), done)));
         let _ = is_done.await;

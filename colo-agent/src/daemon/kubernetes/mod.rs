@@ -96,6 +96,11 @@ impl Kubernetes {
         }
     }
 
+    /// `mount` is that of cgroup v2.
+    pub(super) fn kubepods(&self, mount: &Path) -> Option<Cgroup> {
+        Cgroup::at(mount.join(self.root.as_ref()?))
+    }
+
     pub(super) fn api(&self) -> ApiServer {
         self.link.api.clone()
     }
@@ -126,7 +131,7 @@ impl Kubernetes {
     /// Whether pods get the class that they ask for. Elsewhere they are only watched.
     pub(super) fn has_batch(&self, config: &config::Kubernetes) -> bool {
         let is_rehearsing = self.is_mute || self.known.mode == Some(Mode::Observe);
-        config.enabled && !self.known.is_restoring() && (self.known.has_lent || is_rehearsing)
+        !self.known.is_restoring() && (self.known.has_lent || (config.enabled && is_rehearsing))
     }
 
     pub(super) fn kubelet<'a>(&'a self, config: &'a config::Kubernetes) -> Option<Kubelet<'a>> {

@@ -44,7 +44,8 @@ impl Evictor {
         }
         let ranked = if is_forced { refused } else { willing };
         let is_spared = |it: &Candidate| {
-            let past = self.past.get(&it.member.path);
+            // A pod that the API server evicts is not restarted here.
+            let past = self.past.get(&it.member.path).filter(|_| it.member.pod.is_none());
             may_wait && past.is_some_and(|past| view.now < past.spared_until)
         };
         // A higher level does not die in the place of one that is only restarted.
