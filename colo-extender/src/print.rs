@@ -69,6 +69,7 @@ pub fn scheduler_config(url: &str, kubeconfig: Option<&Path>) -> Value {
             "urlPrefix": url,
             "filterVerb": "filter",
             "prioritizeVerb": "prioritize",
+            "preemptVerb": "preempt",
             "weight": WEIGHT,
             "nodeCacheCapable": true,
             "ignorable": false,

@@ -97,6 +97,11 @@ impl Cluster {
         }
     }
 
+    /// Whether a pod that holds a place is batch. One that is not known is not.
+    pub fn is_batch(&self, uid: &str) -> bool {
+        self.pods.get(uid).is_some_and(|pod| !pod.resident.batch.is_zero())
+    }
+
     pub(super) fn expire_guesses(&mut self, now: Instant) {
         while let Some((made, uid)) = self.guesses.pop_front_if(|it| it.0 + GUESS_LASTS <= now) {
             if self.pods.get(&uid).is_some_and(|pod| pod.source == Source::Guess(made)) {

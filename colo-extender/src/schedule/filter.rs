@@ -47,7 +47,7 @@ fn complaint(health: &Health) -> Option<&'static str> {
 }
 
 pub(super) fn run<'a>(
-    cluster: &'a mut Cluster,
+    cluster: &mut Cluster,
     pod: &Pod,
     mut names: Vec<&'a str>,
     now: Instant,
@@ -79,18 +79,6 @@ pub(super) fn run<'a>(
         if sampled && cluster.nodes.values().any(|node| objection(Some(node), now).is_none()) {
             cluster.waiting.resample(&id.uid);
         }
-        failed.extend(futile_to_preempt(cluster, now));
     }
     Filtered { node_names: names, failed_and_unresolvable_nodes: failed, error: "" }
-}
-
-/// Left with no node, the scheduler preempts on those that were too full to be candidates, unless
-/// they are named too. Where a node is closed, its pods would die for nothing.
-fn futile_to_preempt(
-    cluster: &Cluster,
-    now: Instant,
-) -> impl Iterator<Item = (&str, &'static str)> {
-    let holds_batch = |node: &NodeRecord| node.residents.iter().any(|pod| !pod.batch.is_zero());
-    let nodes = cluster.nodes.iter().filter(move |it| it.1.object.is_some() && holds_batch(it.1));
-    nodes.filter_map(move |(name, node)| Some((&**name, objection(Some(node), now)?)))
 }

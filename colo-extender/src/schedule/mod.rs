@@ -1,6 +1,7 @@
 //! The verbs that kube-scheduler calls. Its keys are PascalCase.
 
 mod filter;
+mod preempt;
 mod score;
 #[cfg(test)]
 mod tests;
@@ -47,10 +48,20 @@ struct Scored<'a> {
     score: u8,
 }
 
+/// The same key holds what the scheduler proposes, and what it is allowed.
+#[derive(Deserialize, Serialize)]
+#[serde(rename_all = "PascalCase")]
+struct Preemption {
+    #[serde(skip_serializing)]
+    pod: Pod,
+    node_name_to_meta_victims: preempt::Plans,
+}
+
 pub fn routes(cache: Cache) -> Router {
     Router::new()
         .route("/filter", post(filter))
         .route("/prioritize", post(prioritize))
+        .route("/preempt", post(preempt))
         .with_state(cache)
 }
 
@@ -62,12 +73,18 @@ fn parse(body: &Payload) -> Result<(Pod, Vec<&str>), Refusal> {
 
 async fn filter(State(cache): State<Cache>, body: Payload) -> Result<Response, Refusal> {
     let (pod, names) = parse(&body)?;
-    let mut cluster = cache.lock();
-    Ok(Json(filter::run(&mut cluster, &pod, names, Instant::now())).into_response())
+    let filtered = filter::run(&mut cache.lock(), &pod, names, Instant::now());
+    Ok(Json(filtered).into_response())
 }
 
 async fn prioritize(State(cache): State<Cache>, body: Payload) -> Result<Response, Refusal> {
     let (pod, names) = parse(&body)?;
     let scores = score::run(&mut cache.lock(), &pod, &names, Instant::now());
     Ok(Json(scores).into_response())
+}
+
+async fn preempt(State(cache): State<Cache>, body: Payload) -> Result<Response, Refusal> {
+    let Preemption { pod, node_name_to_meta_victims: proposed } = body.parse()?;
+    let allowed = preempt::run(&cache.lock(), &pod, proposed, Instant::now());
+    Ok(Json(Preemption { pod, node_name_to_meta_victims: allowed }).into_response())
 }

@@ -4,10 +4,10 @@ use colo_common::cluster::{Pod, names};
 use proptest::prelude::*;
 use serde_json::json;
 
-use super::{filter, score};
+use super::{filter, preempt, score};
 use crate::cache::{
     Cluster,
-    testing::{bound, pod, seeded},
+    testing::{bound, from, pod, seeded},
 };
 
 const NODES: [&str; 3] = ["a", "b", "c"];
@@ -58,6 +58,30 @@ fn only_a_pod_that_saw_a_sample_is_tried_on_another() {
         cluster.woken(now).len()
     };
     assert_eq!([retries(&["a"], 100), retries(&["a"], 99), retries(&[], 100)], [1, 0, 0]);
+}
+
+#[test]
+fn batch_preempts_only_batch_and_only_on_an_open_node() {
+    let now = Instant::now();
+    let mut cluster = Cluster::lending(&["open", "closed", "mixed", "unseen"], now);
+    cluster.set_report("closed", json!({"interference": "web waits"}), now);
+    for node in ["open", "closed", "mixed"] {
+        cluster.set_pod(bound(pod(node, "x", 0), node), now);
+    }
+    cluster.set_pod(bound(online("web", "x"), "mixed"), now);
+    let victims = |uids: &[&str]| {
+        let pods: Vec<_> = uids.iter().map(|uid| json!({"UID": uid})).collect();
+        json!({"Pods": pods, "NumPDBViolations": 1})
+    };
+    let plans = json!({
+        "open": victims(&["open"]),
+        "closed": victims(&["closed"]),
+        "mixed": victims(&["mixed", "web"]),
+        "unseen": victims(&["new"]),
+    });
+    let allowed = |pod| json!(preempt::run(&cluster, &pod, from(plans.clone()), now));
+    assert_eq!(allowed(pod("p", "x", 1)), json!({"open": plans["open"]}));
+    assert_eq!(allowed(online("p", "x")), plans);
 }
 
 #[test]

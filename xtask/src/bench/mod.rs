@@ -5,6 +5,7 @@ pub mod cache;
 mod cpi;
 mod cpu;
 mod delay;
+mod extender;
 mod ingress;
 mod io;
 mod lending;
@@ -15,6 +16,7 @@ mod packet;
 mod peak;
 mod replay;
 mod sandbox;
+mod scheduling;
 mod simulation;
 mod switch;
 mod table;
@@ -52,6 +54,8 @@ const SUITES: &[Suite] = &[
     ("memory", memory::run),
     ("peak", peak::run),
     ("lending", lending::run),
+    ("extender", extender::run),
+    ("scheduling", scheduling::run),
     ("replay", replay::run),
 ];
 

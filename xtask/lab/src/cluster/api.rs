@@ -74,10 +74,19 @@ impl Api {
     }
 
     pub fn create_all(&self, path: &str, objects: impl IntoIterator<Item = Value>) -> Result<()> {
-        let creations = stream::iter(objects).map(|object| async move {
-            accepted("POST", path, self.exchange("POST", path, Some(&object)).await?).map(drop)
+        self.send_all("POST", objects.into_iter().map(|object| (path.to_owned(), object)))
+    }
+
+    /// Many calls at once, each a path and a body. Fails if any is refused.
+    pub fn send_all(
+        &self,
+        method: &str,
+        calls: impl IntoIterator<Item = (String, Value)>,
+    ) -> Result<()> {
+        let calls = stream::iter(calls).map(|(path, body)| async move {
+            accepted(method, &path, self.exchange(method, &path, Some(&body)).await?).map(drop)
         });
-        self.block_on(creations.buffer_unordered(CALLS_AT_ONCE).try_collect())
+        self.block_on(calls.buffer_unordered(CALLS_AT_ONCE).try_collect())
     }
 
     pub fn replace(&self, path: &str, object: &Value) -> Result<Value> {

@@ -6,6 +6,7 @@ pub mod chart;
 mod control_plane;
 mod credentials;
 mod daemon;
+pub mod extender;
 pub mod kubelet;
 pub mod node;
 mod registry;
