@@ -95,6 +95,7 @@ data:
       httpTimeout: 5s
       ignorable: false
       nodeCacheCapable: true
+      preemptVerb: preempt
       prioritizeVerb: prioritize
       urlPrefix: http://127.0.0.1:8888
       weight: 31
@@ -720,7 +721,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
       annotations:
         # The scheduler reads its config once.
-        colo.dev/config-hash: "317cc83be42d9093dd93031ed10cf0b317c8a2bc25f590ff1efe59d29403a29f"
+        colo.dev/config-hash: "660e399e43f0856efb14b4cf814bcf930d308025d225512def5458c43e67591e"
         kubectl.kubernetes.io/default-container: extender
     spec:
       serviceAccountName: colo-scheduler

@@ -8,6 +8,7 @@ extenders:
   httpTimeout: 5s
   ignorable: false
   nodeCacheCapable: true
+  preemptVerb: preempt
   prioritizeVerb: prioritize
   urlPrefix: http://127.0.0.1:8888
   weight: 31
