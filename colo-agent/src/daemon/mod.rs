@@ -25,6 +25,8 @@ use std::{
 
 use anyhow::{Context, Result};
 use clap::Parser;
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{filter::Targets, prelude::*};
 
 use self::{engine::Engine, kubernetes::Kubernetes};
 pub(crate) use self::{io::survey_disks, network::survey};
@@ -134,11 +136,14 @@ fn start_logging() {
         .with_writer(std::io::stderr)
         .with_target(false)
         .log_internal_errors(false);
+    // The API client would tell of every retry. The agent tells of an outage once.
+    let filter =
+        Targets::new().with_default(LevelFilter::INFO).with_target("kube", LevelFilter::OFF);
     // journald stamps each line itself.
     if std::env::var_os("JOURNAL_STREAM").is_some() {
-        logger.without_time().init();
+        logger.without_time().finish().with(filter).init();
     } else {
-        logger.init();
+        logger.finish().with(filter).init();
     }
 }
 

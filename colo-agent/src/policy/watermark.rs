@@ -5,7 +5,7 @@
 //! time, pods go until it is under that mark by the hysteresis. The scheduling mark clears only after
 //! the hold time under it by as much, so a restless node is not opened and shut at each sample.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use colo_common::{cluster::Watermark, units::Share};
 
@@ -53,9 +53,9 @@ impl Marks {
 struct Spell(Option<Duration>);
 
 impl Spell {
-    fn has_lasted(&mut self, is_true: bool, now: Duration, span: Duration) -> bool {
-        self.0 = is_true.then(|| self.0.unwrap_or(now));
-        self.0.is_some_and(|since| now >= since + span)
+    fn has_lasted(&mut self, is_true: bool, during: &Range<Duration>, span: Duration) -> bool {
+        self.0 = is_true.then(|| self.0.unwrap_or(during.start));
+        self.0.is_some_and(|since| during.end >= since + span)
     }
 }
 
@@ -69,7 +69,13 @@ pub(crate) struct Gauge {
 }
 
 impl Gauge {
-    pub(crate) fn update(&mut self, now: Duration, owed: u64, marks: &Marks) -> Watermark {
+    /// `during` runs from the start of the sample until now. A mean counts for the time that it covers.
+    pub(crate) fn update(
+        &mut self,
+        during: &Range<Duration>,
+        owed: u64,
+        marks: &Marks,
+    ) -> Watermark {
         // The last agent may have had the node shut, and a restart must not open it.
         if !self.has_begun && marks.scheduling > 0 {
             self.has_begun = true;
@@ -78,10 +84,10 @@ impl Gauge {
             }
         }
         let is_high =
-            self.high.has_lasted(owed > marks.scheduling, now, SHUT_AFTER.min(marks.hold));
-        let is_full = self.full.has_lasted(owed > marks.eviction, now, marks.hold);
+            self.high.has_lasted(owed > marks.scheduling, during, SHUT_AFTER.min(marks.hold));
+        let is_full = self.full.has_lasted(owed > marks.eviction, during, marks.hold);
         let is_low = owed <= marks.scheduling.saturating_sub(marks.hysteresis);
-        let is_calm = self.calm.has_lasted(is_low, now, marks.hold);
+        let is_calm = self.calm.has_lasted(is_low, during, marks.hold);
         self.state = match self.state {
             _ if is_full => Watermark::Eviction,
             Watermark::Eviction if owed > marks.relief() => Watermark::Eviction,
@@ -112,7 +118,7 @@ mod tests {
         for (seconds, owed) in spells {
             for _ in 0..*seconds {
                 now += Duration::from_secs(1);
-                gauge.update(now, *owed, &marks);
+                gauge.update(&(now..now), *owed, &marks);
             }
             initials += &format!("{:?}", gauge.state)[..1];
         }
@@ -125,6 +131,15 @@ mod tests {
         assert_eq!(states(&[(1, 66)]), "S");
         assert_eq!(states(&[(3, 66), (60, 61), (10, 60), (1, 60)]), "SSSB");
         assert_eq!(states(&[(10, 81), (1, 80), (10, 81), (1, 81), (60, 76), (1, 75)]), "SSSEES");
+    }
+
+    #[test]
+    fn the_hold_counts_from_the_start_of_the_first_high_sample() {
+        let (mut gauge, marks) = (Gauge::default(), Marks::of_cpu(&<_>::default(), 100));
+        let second = |end: u64| Duration::from_secs(end - 1)..Duration::from_secs(end);
+        let first =
+            (1..20).find(|end| gauge.update(&second(*end), 90, &marks) == Watermark::Eviction);
+        assert_eq!(first, Some(marks.hold.as_secs()));
     }
 
     #[test]

@@ -22,7 +22,8 @@ use crate::{
     workload::Member,
 };
 
-const SAMPLE: Duration = Duration::from_secs(1);
+/// With a tick's delay, an eviction still begins within a second of the end of the hold time.
+const SAMPLE: Duration = Duration::from_millis(500);
 /// How long interference is reported after the last measure against it.
 const HARM_LINGERS: Duration = Duration::from_secs(10);
 
@@ -30,6 +31,8 @@ const HARM_LINGERS: Duration = Duration::from_secs(10);
 struct Resource {
     gauge: Gauge,
     load: Load,
+    /// When the sample that gave the load began.
+    since: Duration,
     /// By path: how much of what is owed each batch pod's end would free.
     owing: Vec<(String, u64)>,
 }
@@ -42,7 +45,7 @@ impl Resource {
         (name, show): (&str, fn(u64) -> String),
     ) -> Option<Need> {
         let Load { owed, online, capacity, .. } = self.load;
-        self.load.watermark = self.gauge.update(now, owed, marks);
+        self.load.watermark = self.gauge.update(&(self.since..now), owed, marks);
         (self.load.watermark == Watermark::Eviction && !self.owing.is_empty()).then(|| Need {
             cause: Cause::Load,
             amount: owed.saturating_sub(marks.relief()),
@@ -120,6 +123,7 @@ impl Watermarks {
         let used = whole(used * 1e3);
         let owed = cpu_owed(used, batch.iter().map(|(member, used)| (*used, request(member))));
         let of_batch: u64 = batch.iter().map(|(_, used)| used).sum();
+        self.cpu.since = tick.now - span;
         self.cpu.load = Load {
             capacity,
             online: used.saturating_sub(of_batch),
@@ -140,6 +144,7 @@ impl Watermarks {
         let (owed, of_batch) =
             (node.total.saturating_sub(node.available), batch.iter().map(|it| it.1).sum());
         let online = owed.saturating_sub(of_batch);
+        self.memory.since = tick.now;
         self.memory.load =
             Load { capacity: node.total, online, batch: of_batch, owed, ..self.memory.load };
         self.memory.owing = owing(batch.into_iter());

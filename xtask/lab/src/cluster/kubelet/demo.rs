@@ -6,7 +6,7 @@ use super::{
     CGROUPFS, HIGH, LOW, eviction,
     isolation::{self, Gets},
     lending,
-    pods::PEER,
+    pods::{PEER, WEB},
     site::{self, LINK_MBIT, Scheduler, Site},
 };
 
@@ -36,8 +36,10 @@ pub fn show((): ()) -> Result<()> {
     let on = Gets::measure(&site, &site.pod(HIGH.name)?, &site.pod(PEER)?)?;
     println!("{:52}{:>8}{:>8}", "", "Off", "On");
     let [share_off, share_on] = [&off, &on].map(|it| it.cpu_share * 100.0);
-    let label = "its share of a CPU that an online pod wants";
+    let label = "its share of a CPU, beside a pod that requests none";
     println!("{label:52}{share_off:>7.1}%{share_on:>7.1}%");
+    let share = isolation::cpu_share(&site, &site.pod(HIGH.name)?, &site.pod(WEB)?)? * 100.0;
+    println!("{:52}{:8}{share:>7.1}%", "its share of a CPU, beside `web`", "");
     let label = format!("what it sends, on a link set to {LINK_MBIT} Mbit/s");
     println!("{label:52}{:>8.1}{:>8.1}", off.mbit, on.mbit);
 

@@ -16,6 +16,7 @@ use super::{
     work,
 };
 use crate::{
+    agent::find,
     cluster::{
         ADDRESS,
         node::{
@@ -30,6 +31,8 @@ use crate::{
 const BURST_BYTES: usize = 1 << 20;
 /// More than any step can send while paced.
 const STREAM_BYTES: usize = 256 << 20;
+/// The peer is BestEffort, so it has the least weight there is: 10 to the kernel, where idle is 3.
+const IDLE_SHARE: f64 = 3.0 / 13.0;
 const PACED_MBIT: f64 = LINK_MBIT as f64 * 1.3;
 
 /// A TCP flow from a pod to the sandbox.
@@ -70,7 +73,6 @@ impl Flow {
 /// What a pod gets beside the online peer.
 #[derive(Debug)]
 pub struct Gets {
-    /// Its part of what the two get of a CPU that both want.
     pub cpu_share: f64,
     /// Alone on the link.
     pub mbit: f64,
@@ -79,22 +81,27 @@ pub struct Gets {
 impl Gets {
     pub fn measure(site: &Site, pod: &Pod, peer: &Pod) -> Result<Self> {
         let mbit = Flow::start(pod, BURST_BYTES)?.peak(Playing::join)?;
-        let hogs =
-            [pod.remote.start(hog, &Some(0))?.ready()?, peer.remote.start(hog, &Some(0))?.ready()?];
-        let [own, other] = site.cpu_use([pod, peer])?;
-        hogs.into_iter().rev().try_for_each(Playing::stop)?;
-        Ok(Self { cpu_share: own / (own + other), mbit })
+        Ok(Self { cpu_share: cpu_share(site, pod, peer)?, mbit })
     }
 
     pub fn assert_isolated(&self) -> Result<()> {
-        ensure!(self.cpu_share < 0.15 && self.mbit < PACED_MBIT, "batch gets {self:?}");
+        ensure!(self.cpu_share < IDLE_SHARE * 1.3 && self.mbit < PACED_MBIT, "batch gets {self:?}");
         Ok(())
     }
 
     pub fn assert_free(&self) -> Result<()> {
-        ensure!(self.cpu_share > 0.3 && self.mbit > 2.0 * PACED_MBIT, "the control gets {self:?}");
+        ensure!(self.cpu_share > 0.4 && self.mbit > 2.0 * PACED_MBIT, "the control gets {self:?}");
         Ok(())
     }
+}
+
+/// The pod's part of what it and the rival get of a CPU that both want.
+pub fn cpu_share(site: &Site, pod: &Pod, rival: &Pod) -> Result<f64> {
+    let start = |pod: &Pod| pod.remote.start(hog, &Some(0))?.ready();
+    let hogs = [start(pod)?, start(rival)?];
+    let [own, other] = site.cpu_use([pod, rival])?;
+    hogs.into_iter().rev().try_for_each(Playing::stop)?;
+    Ok(own / (own + other))
 }
 
 pub fn holds(site: &Site) -> Result<()> {
@@ -105,10 +112,10 @@ pub fn holds(site: &Site) -> Result<()> {
     Ok(())
 }
 
-/// The same pod, with the two features turned off.
+/// The same pod, with the features that isolate it turned off.
 pub fn unprotected(site: &Site) -> Result<Gets> {
     let (batch, peer) = (site.pod(HIGH.name)?, site.pod(PEER)?);
-    let off = [("cpu.enabled", "false"), ("network.enabled", "false")];
+    let off = ["cpu.enabled", "network.enabled", "interference.enabled"].map(|key| (key, "false"));
     site.with_config(&off, || Gets::measure(site, &batch, &peer))
 }
 
@@ -132,6 +139,9 @@ pub fn without_a_gap(site: &Site, meanwhile: impl FnOnce() -> Result<()>) -> Res
 
 /// Each pod's program looks at its pod's cgroup before it does anything else.
 pub fn classed(site: &Site, jobs: &[Batch]) -> Result<()> {
+    let feature = find(&site.node.colo("status")?["features"], "name", "kubernetes")?;
+    let is_held_back = feature["reason"].to_string().contains("holds pods back through NRI");
+    ensure!(is_held_back == site.setup.nri, "the agent says {feature}");
     for job in jobs {
         let classed = site.pod(job.name)?.remote.call(worker::classed, &())?;
         let is_in_time = match classed {

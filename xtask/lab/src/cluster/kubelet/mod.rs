@@ -58,7 +58,6 @@ fn a_node_lends_survives_faults_and_takes_back_under_cgroupfs() -> Result<()> {
     steps.run("with the API server down, isolation goes on", || faults::api_server_down(site));
     steps.run("the kubelet restarts after the agent's SIGKILL", || faults::agent_killed(site));
     steps.run("resize and the static CPU manager work", || faults::kubelet_features(site));
-    steps.run("an upgrade and a rollback leave no gap", || lifecycle::rolls(site));
     steps.run("spare cycles are no pressure", || eviction::spare_cycles(site));
     steps.run("online load evicts level 1 before 5, but not past a budget", || {
         eviction::by_level_and_budget(site)
@@ -84,8 +83,14 @@ fn a_node_lends_drains_and_is_restored_under_systemd() -> Result<()> {
     steps.run("resize and the static CPU manager work", || faults::kubelet_features(site));
     steps.run("proven interference evicts the culprit alone", || interference::evicts(site));
     steps.run("the switch drains the node", || lending::drains(site));
+    steps.run("an upgrade and a rollback leave no gap", || lifecycle::rolls(site));
     steps.run("an uninstall is refused while batch remains", || lifecycle::refuses(site));
     steps.run("an uninstall leaves the node as it was", || lifecycle::restores(site));
     steps.finish()
 }
-crate::cluster_test!(a_node_lends_drains_and_is_restored_under_systemd, node(), timeout(600));
+crate::cluster_test!(
+    a_node_lends_drains_and_is_restored_under_systemd,
+    node(),
+    long(),
+    timeout(900)
+);

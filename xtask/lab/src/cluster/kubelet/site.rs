@@ -12,7 +12,7 @@ use super::{
 use crate::{
     cluster::{
         ControlPlane, Daemon, chart, holds,
-        node::{Node, Setup, disk},
+        node::{self, Node, Setup, disk},
         wait_for, write,
     },
     fixture::{Machine, Output},
@@ -97,6 +97,8 @@ impl Site {
         let mut values = json!({
             "config": config,
             "image": image(disk::COLO_IMAGE),
+            // Ten times the default, as emulated code takes about that much longer.
+            "agent": {"resources": {"requests": {"cpu": "500m"}}},
             "scheduler": {"image": image(disk::SCHEDULER_IMAGE)},
         });
         if self.scheduler == Scheduler::Native {
@@ -161,8 +163,9 @@ impl Site {
 
     /// Returns once the agent has taken it.
     fn configure(&self, config: &str) -> Result<()> {
-        let taken =
-            || anyhow::Ok(self.node.sh("colo events")?.matches("took a new config").count());
+        let agent = self.await_agent("runs", |_| true)?;
+        // `colo events` folds repeats, and tells of them a minute late.
+        let taken = || anyhow::Ok(node::log_of(&agent)?.matches("took a new config").count());
         let before = taken()?;
         self.plane.patch(CONFIG_MAP, &json!({"data": {"colo.toml": config}}))?;
         wait_for("the agent takes the config", PATIENCE, || Ok(taken()? > before))?;

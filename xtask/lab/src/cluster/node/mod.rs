@@ -140,18 +140,24 @@ impl Node {
     }
 
     pub fn stop_kubelet(&self) -> Result<()> {
-        self.sh("pid=$(cat /run/kubelet.pid); kill $pid; while [ -e /proc/$pid/exe ]; do sleep 0.1; done")
-            .map(drop)
+        self.sh(match self.driver {
+            Driver::Cgroupfs => {
+                "pid=$(cat /run/kubelet.pid); kill $pid
+                 while [ -e /proc/$pid/exe ]; do sleep 0.1; done"
+            }
+            Driver::Systemd => "systemctl stop kubelet.scope",
+        })
+        .map(drop)
     }
 
     /// Under systemd the runtime's unit has `Delegate=yes`, and only that enables every controller.
     fn daemon(&self, program: &str, flags: &str) -> Result<()> {
         let launcher = match self.driver {
-            Driver::Cgroupfs => "",
-            Driver::Systemd => "systemd-run --quiet --scope --property=Delegate=yes --unit=$name",
+            Driver::Cgroupfs => String::new(),
+            Driver::Systemd => format!("systemd-run -q --scope -p Delegate=yes --unit={program}"),
         };
         self.sh(format!(
-            "name={program}-$$; {launcher} {program} {flags} >> /logs/{program}.log 2>&1 < /dev/null &
+            "{launcher} {program} {flags} >> /logs/{program}.log 2>&1 < /dev/null &
              echo $! > /run/{program}.pid"
         ))
         .map(drop)
@@ -166,6 +172,16 @@ impl Node {
     pub fn colo(&self, args: &str) -> Result<Value> {
         Ok(serde_json::from_str(&self.sh(format!("colo --json {args}"))?)?)
     }
+}
+
+/// What a pod's first container has printed since its last start. Costs the guest nothing.
+pub fn log_of(pod: &Value) -> Result<String> {
+    let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    let directory = ["namespace", "name", "uid"].map(|key| text(&pod["metadata"][key])).join("_");
+    let status = &pod["status"]["containerStatuses"][0];
+    let file = format!("pods/{directory}/{}/{}.log", text(&status["name"]), status["restartCount"]);
+    let log = fs::read(sandbox::get().logs.join(&file));
+    Ok(String::from_utf8_lossy(&log.with_context(|| format!("cannot read {file}"))?).into_owned())
 }
 
 /// The guest's one job.
