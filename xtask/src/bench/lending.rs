@@ -11,7 +11,7 @@ use colo_lab::{
 use super::{Bench, Table};
 use crate::cluster::Cluster;
 
-const STEADY_MINUTES: u32 = 3;
+const STEADY_MINUTES: u32 = 2;
 const WRITES_A_MINUTE: f64 = 2.0;
 const EVICTION_DELAY: Duration = Duration::from_secs(1);
 const CLASS_DELAY: Duration = Duration::from_millis(100);

@@ -33,13 +33,14 @@ pub fn evicts(site: &Site) -> Result<()> {
         let _work = innocent.remote.start(pulse, &(None, 1))?.ready()?;
         let alone = latency(1)?;
         let _flood = culprit.remote.start(work::flood, &())?.ready()?;
+        let harmed = latency(2)?;
+        ensure!(harmed > 3 * alone, "the control shows no harm: {harmed:?}, and {alone:?} alone");
         let reader = victim.remote.start(work::read_lightly, &())?.ready()?;
         wait_for("the culprit is evicted", 120, || {
             ensure!(!innocent.has_left(&site.plane)?, "the innocent pod was evicted");
             culprit.has_left(&site.plane)
         })?;
-        let harmed = reader.stop()?;
-        ensure!(harmed > 3 * alone, "the control shows no harm: {harmed:?}, and {alone:?} alone");
+        reader.stop()?;
         let evidence = culprit.await_event(&site.plane, "ColoEvicted")?;
         ensure!(evidence.contains("IO stall"), "the Event says: {evidence}");
 

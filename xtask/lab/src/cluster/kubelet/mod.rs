@@ -71,9 +71,23 @@ crate::cluster_test!(
     timeout(600)
 );
 
-fn a_node_lends_drains_and_is_restored_under_systemd() -> Result<()> {
+/// With a native scheduler: emulation is too slow to replace its pod along with the agent's.
+fn a_node_evicts_a_culprit_drains_and_is_upgraded() -> Result<()> {
     let mut steps = Steps::default();
     let jobs = [interference::CULPRIT, HIGH];
+    let Some(site) = &open(&mut steps, CGROUPFS, Scheduler::Native, &jobs) else {
+        return steps.finish();
+    };
+    steps.run("proven interference evicts the culprit alone", || interference::evicts(site));
+    steps.run("the switch drains the node", || lending::drains(site));
+    steps.run("an upgrade and a rollback leave no gap", || lifecycle::rolls(site));
+    steps.finish()
+}
+crate::cluster_test!(a_node_evicts_a_culprit_drains_and_is_upgraded, node(), long(), timeout(600));
+
+fn a_node_lends_and_is_restored_under_systemd() -> Result<()> {
+    let mut steps = Steps::default();
+    let jobs = [HIGH];
     let Some(site) = &open(&mut steps, SYSTEMD, Scheduler::Pod, &jobs) else {
         return steps.finish();
     };
@@ -81,16 +95,8 @@ fn a_node_lends_drains_and_is_restored_under_systemd() -> Result<()> {
     steps.run("batch is idled and paced", || isolation::holds(site));
     steps.run("the kubelet restarts after the agent's SIGKILL", || faults::agent_killed(site));
     steps.run("resize and the static CPU manager work", || faults::kubelet_features(site));
-    steps.run("proven interference evicts the culprit alone", || interference::evicts(site));
-    steps.run("the switch drains the node", || lending::drains(site));
-    steps.run("an upgrade and a rollback leave no gap", || lifecycle::rolls(site));
     steps.run("an uninstall is refused while batch remains", || lifecycle::refuses(site));
     steps.run("an uninstall leaves the node as it was", || lifecycle::restores(site));
     steps.finish()
 }
-crate::cluster_test!(
-    a_node_lends_drains_and_is_restored_under_systemd,
-    node(),
-    long(),
-    timeout(900)
-);
+crate::cluster_test!(a_node_lends_and_is_restored_under_systemd, node(), long(), timeout(900));

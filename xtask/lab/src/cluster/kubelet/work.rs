@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use nix::{sched::sched_getaffinity, unistd::Pid};
+use nix::{errno::Errno, sched::sched_getaffinity, unistd::Pid};
 
 use crate::{
     cluster::node::worker::find_cgroup,
@@ -117,6 +117,11 @@ crate::role!(read_lightly);
 /// Keeps the slow disk's queue long, until stopped.
 pub fn flood((): ()) -> Result<()> {
     let disk = open_disk()?;
+    // The agent gives a batch pod's threads SCHED_IDLE, and with it the disk's idle class, in which
+    // they do no harm. This asks for the usual class, as `ionice -c 2` does. Threads inherit it.
+    let (process, best_effort) = (1, (2 << 13) + 4);
+    // SAFETY: the call takes no pointer.
+    Errno::result(unsafe { libc::syscall(libc::SYS_ioprio_set, process, 0, best_effort) })?;
     thread::scope(|scope| {
         for _ in 0..FLOODING_THREADS {
             scope.spawn(|| while !actor::stopping() && read_block(&disk).is_ok() {});
