@@ -61,8 +61,11 @@ pub fn scheduler_config(url: &str, kubeconfig: Option<&Path>) -> Value {
                 {"name": "InterPodAffinity", "weight": PREFERENCE},
                 {"name": "PodTopologySpread", "weight": PREFERENCE},
             ]}},
-            // Spread only where the pod asks for it.
-            "pluginConfig": [{"name": "PodTopologySpread", "args": {"defaultingType": "List"}}],
+            // Only the pod's own wishes count.
+            "pluginConfig": [
+                {"name": "PodTopologySpread", "args": {"defaultingType": "List"}},
+                {"name": "InterPodAffinity", "args": {"ignorePreferredTermsOfExistingPods": true}},
+            ],
         }],
         // No `managedResources`: it refuses names under kubernetes.io.
         "extenders": [{

@@ -12,7 +12,16 @@ pub struct Node {
     #[serde(deserialize_with = "super::lean_metadata")]
     pub metadata: ObjectMeta,
     #[serde(default)]
+    pub spec: NodeSpec,
+    #[serde(default)]
     pub status: NodeStatus,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct NodeSpec {
+    pub taints: Vec<v1::Taint>,
+    pub unschedulable: bool,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

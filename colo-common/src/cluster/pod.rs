@@ -29,6 +29,8 @@ pub struct PodSpec {
     pub termination_grace_period_seconds: Option<i64>,
     pub containers: Vec<Container>,
     pub init_containers: Vec<Container>,
+    pub affinity: Option<Box<v1::Affinity>>,
+    pub topology_spread_constraints: Vec<v1::TopologySpreadConstraint>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

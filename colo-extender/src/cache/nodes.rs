@@ -31,6 +31,8 @@ pub struct NodeFacts {
     pub mode: Mode,
     /// The batch resources that it has published.
     pub offered: Amounts,
+    /// Whether it has a `PreferNoSchedule` taint.
+    pub is_shunned: bool,
     round: u32,
 }
 
@@ -88,7 +90,8 @@ impl Cluster {
             Event::Init => self.node_list.round += 1,
             Event::Apply(node) | Event::InitApply(node) => {
                 let offered = node.status.allocatable.batch();
-                let facts = NodeFacts { mode: node.mode(), offered, round };
+                let is_shunned = node.spec.taints.iter().any(|it| it.effect == "PreferNoSchedule");
+                let facts = NodeFacts { mode: node.mode(), offered, is_shunned, round };
                 self.reassess(&node.name_any(), now, |node, _| node.object = Some(facts));
             }
             Event::Delete(node) => self.reassess(&node.name_any(), now, |it, _| it.object = None),

@@ -5,8 +5,9 @@
 use std::{collections::HashMap, time::Instant};
 
 use colo_common::cluster::{Lending, Pod, Watermark};
+use k8s_openapi::api::core::v1::Affinity;
 
-use super::Filtered;
+use super::{Filtered, score};
 use crate::cache::{Cluster, Health, NodeRecord, PodName};
 
 /// The scheduler looks at every node until it has found at least this many that fit.
@@ -60,12 +61,19 @@ pub(super) fn run<'a>(
     }
     cluster.unguess(pod);
     let sampled = names.len() >= SMALLEST_SAMPLE;
-    let mut failed = HashMap::new();
+    let (mut failed, mut is_any_shunned) = (HashMap::new(), false);
     names.retain(|name| {
-        let reason = objection(cluster.nodes.get(*name), now);
+        let node = cluster.nodes.get(*name);
+        let reason = objection(node, now);
+        is_any_shunned |= node.and_then(|it| it.object.as_ref()).is_some_and(|it| it.is_shunned);
         failed.extend(reason.map(|reason| (*name, reason)));
         reason.is_none()
     });
+
+    // The score would decide alone, so the scheduler is spared a call and all its own scoring.
+    if sampled && !is_any_shunned && !has_preferences(pod) {
+        names = score::best(cluster, pod, &names).map_or(names, |best| vec![best]);
+    }
 
     let id = PodName::of(pod);
     if let [first, others @ ..] = names.as_slice() {
@@ -81,4 +89,20 @@ pub(super) fn run<'a>(
         }
     }
     Filtered { node_names: names, failed_and_unresolvable_nodes: failed, error: "" }
+}
+
+/// Whether the scheduler has a score for it that outweighs ours.
+fn has_preferences(pod: &Pod) -> bool {
+    let spread = &pod.spec.topology_spread_constraints;
+    let prefers = pod.spec.affinity.as_deref().is_some_and(|it| {
+        let Affinity { node_affinity: node, pod_affinity: near, pod_anti_affinity: far } = it;
+        node.iter().any(|it| it.preferred_during_scheduling_ignored_during_execution.is_some())
+            || near
+                .iter()
+                .any(|it| it.preferred_during_scheduling_ignored_during_execution.is_some())
+            || far
+                .iter()
+                .any(|it| it.preferred_during_scheduling_ignored_during_execution.is_some())
+    });
+    prefers || spread.iter().any(|it| it.when_unsatisfiable == "ScheduleAnyway")
 }

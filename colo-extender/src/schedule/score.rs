@@ -29,12 +29,10 @@ pub(super) fn run<'a>(
         return scores;
     }
     cluster.unguess(pod);
-    let (asks, character) = (weight(pod), cluster.apps.character_of(&pod.application()));
-    let costs: Vec<_> = names.iter().map(|name| cost(cluster, name, asks, character)).collect();
-    let known = || costs.iter().enumerate().filter_map(|(at, cost)| Some((at, (*cost)?)));
-    let Some((winner, least)) = known().min_by(|a, b| a.1.total_cmp(&b.1)) else { return scores };
-    let range = known().map(|(_, cost)| cost - least).fold(f64::EPSILON, f64::max);
-    for (at, cost) in known() {
+    let costs = costs(cluster, pod, names);
+    let Some((winner, least)) = cheapest(&costs) else { return scores };
+    let range = costs.iter().map(|(_, cost)| cost - least).fold(f64::EPSILON, f64::max);
+    for (at, cost) in costs {
         #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "0 to 9")]
         let behind = ((cost - least) / range * f64::from(BEST - 1)).round() as u8;
         scores[at].score = BEST - 1 - behind;
@@ -44,7 +42,22 @@ pub(super) fn run<'a>(
     scores
 }
 
-/// `None` for a node that is not known.
+/// The node that would score 10.
+pub(super) fn best<'a>(cluster: &Cluster, pod: &Pod, names: &[&'a str]) -> Option<&'a str> {
+    cheapest(&costs(cluster, pod, names)).map(|(at, _)| names[at])
+}
+
+fn cheapest(costs: &[(usize, f64)]) -> Option<(usize, f64)> {
+    costs.iter().copied().min_by(|a, b| a.1.total_cmp(&b.1))
+}
+
+/// Of each node that is known, by its place in `names`.
+fn costs(cluster: &Cluster, pod: &Pod, names: &[&str]) -> Vec<(usize, f64)> {
+    let (asks, character) = (weight(pod), cluster.apps.character_of(&pod.application()));
+    let cost = |(at, name): (usize, &&str)| Some((at, cost(cluster, name, asks, character)?));
+    names.iter().enumerate().filter_map(cost).collect()
+}
+
 fn cost(cluster: &Cluster, name: &str, asks: Amounts, own: Option<Character>) -> Option<f64> {
     let node = cluster.nodes.get(name)?;
     let offered = node.object.as_ref()?.offered;

@@ -61,6 +61,20 @@ fn only_a_pod_that_saw_a_sample_is_tried_on_another() {
 }
 
 #[test]
+fn in_a_large_cluster_the_filter_chooses_for_a_pod_that_prefers_nothing() {
+    let now = Instant::now();
+    let names: Vec<_> = (0..100).map(|at| format!("n{at}")).collect();
+    let names: Vec<_> = names.iter().map(String::as_str).collect();
+    let mut cluster = Cluster::lending(&names, now);
+    let mut passed = |pod: &Pod| filter::run(&mut cluster, pod, names.clone(), now).node_names;
+    assert_eq!([passed(&pod("a", "x", 1)), passed(&pod("b", "x", 1))], [["n0"], ["n1"]]);
+    let mut choosy = pod("c", "x", 1);
+    let spread = json!([{"maxSkew": 1, "topologyKey": "z", "whenUnsatisfiable": "ScheduleAnyway"}]);
+    choosy.spec.topology_spread_constraints = from(spread);
+    assert_eq!(passed(&choosy), names);
+}
+
+#[test]
 fn batch_preempts_only_batch_and_only_on_an_open_node() {
     let now = Instant::now();
     let mut cluster = Cluster::lending(&["open", "closed", "mixed", "unseen"], now);

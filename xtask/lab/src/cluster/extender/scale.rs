@@ -107,7 +107,11 @@ fn rounds(size: &Size, prefix: &str) -> Result<Vec<Duration>> {
     let mut caller = Caller::connect()?;
     let round = |round: usize| {
         let name = format!("{prefix}-{round}");
-        let mut pod = dressed(Pod::batch(&name, 500), round).0;
+        // Without a preference, the filter would choose, and no score would be asked for.
+        let spread =
+            json!([{"maxSkew": 1, "topologyKey": "zone", "whenUnsatisfiable": "ScheduleAnyway"}]);
+        let pod = dressed(Pod::batch(&name, 500), round);
+        let mut pod = pod.with("topologySpreadConstraints", spread).0;
         pod["metadata"]["namespace"] = "default".into();
         pod["metadata"]["uid"] = name.into();
         let nodes = (0..size.candidates).map(|at| (round * size.candidates + at) % size.nodes);
