@@ -20,6 +20,13 @@ pub const LEVEL: &str = "colo.dev/level";
 /// On a pod: the application whose profile it shares.
 pub const APP: &str = "colo.dev/app";
 
+/// On a pod: its `PodGroup`.
+pub const GROUP: &str = "scheduling.x-k8s.io/pod-group";
+/// The scheduling gate of a member that has affinity, until what it needs has a node.
+pub const GATE: &str = "colo.dev/group";
+/// An annotation, `true` on a member that its group can do without.
+pub const SPARE: &str = "colo.dev/spare";
+
 /// The key of the agents' config in their ConfigMap.
 pub const CONFIG_KEY: &str = "colo.toml";
 /// An annotation of that ConfigMap, by which an uninstall directs the agents.

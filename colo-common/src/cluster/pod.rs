@@ -1,8 +1,10 @@
 //! A pod: its class, its application, and what it asks for.
 
+use std::collections::BTreeMap;
+
 use k8s_openapi::api::core::v1;
 use kube::{Resource, ResourceExt, api::ObjectMeta};
-use serde::Deserialize;
+use serde::{Deserialize, de::IgnoredAny};
 
 use super::{Amounts, Quantities, names};
 use crate::units::{Class, Level, UnitError};
@@ -31,6 +33,14 @@ pub struct PodSpec {
     pub init_containers: Vec<Container>,
     pub affinity: Option<Box<v1::Affinity>>,
     pub topology_spread_constraints: Vec<v1::TopologySpreadConstraint>,
+    pub node_selector: BTreeMap<String, String>,
+    pub tolerations: Vec<v1::Toleration>,
+    pub preemption_policy: Option<String>,
+    pub scheduling_gates: Vec<v1::PodSchedulingGate>,
+    pub resource_claims: Vec<IgnoredAny>,
+    /// Of the pod as a whole.
+    pub resources: Resources,
+    pub overhead: Quantities,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -40,6 +50,13 @@ pub struct Container {
     pub resources: Resources,
     /// `Always` makes an init container a sidecar.
     pub restart_policy: Option<String>,
+    pub ports: Vec<Port>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Port {
+    pub host_port: u16,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -55,6 +72,15 @@ pub struct PodStatus {
     pub phase: Option<String>,
     pub container_statuses: Vec<ContainerStatus>,
     pub init_container_statuses: Vec<ContainerStatus>,
+    pub conditions: Vec<Condition>,
+    pub nominated_node_name: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Condition {
+    pub reason: String,
+    pub message: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -69,6 +95,11 @@ pub struct ContainerStatus {
 impl Pod {
     pub fn has_ended(&self) -> bool {
         matches!(self.status.phase.as_deref(), Some("Succeeded" | "Failed"))
+    }
+
+    /// The name of its `PodGroup`, which is in its own namespace.
+    pub fn group(&self) -> Option<&str> {
+        self.labels().get(names::GROUP).map(String::as_str).filter(|it| !it.is_empty())
     }
 
     /// The UID that the kubelet names its cgroup by. A static pod's differs from its mirror's.

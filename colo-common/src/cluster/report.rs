@@ -55,6 +55,9 @@ pub struct Report {
     /// Of the most intense applications that run or have run here.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub profiles: Vec<AppProfile>,
+    /// The UIDs of the members of pod groups that Colo has evicted here in the last five minutes.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub evicted: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
