@@ -1,6 +1,10 @@
 //! Changes that go through the Kubernetes API server. None of them waits for it.
 
-use std::{future::Future, time::Duration};
+use std::{
+    future::Future,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::{Duration, Instant},
+};
 
 use colo_common::cluster::{self, Amounts, names};
 use jiff::Timestamp;
@@ -13,7 +17,10 @@ use kube::{
 use serde_json::{Value, json};
 use tokio::{runtime::Handle, sync::oneshot};
 
-use crate::workload::{Pod, cluster::explain};
+use crate::{
+    policy::evicted::Evicted,
+    workload::{Pod, cluster::explain},
+};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// The most that the API server takes in an Event's message.
@@ -24,6 +31,7 @@ pub(crate) struct ApiServer {
     pub client: Client,
     pub runtime: Handle,
     pub node: String,
+    evicted: Arc<Mutex<Evicted>>,
 }
 
 /// Why a call failed, and the server's code if it answered.
@@ -43,6 +51,15 @@ pub(crate) async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> R
 }
 
 impl ApiServer {
+    pub(crate) fn new(client: Client, runtime: Handle, node: &str) -> Self {
+        Self { client, runtime, node: node.into(), evicted: Arc::default() }
+    }
+
+    /// All clones share it, so it has the evictions of every thread.
+    pub(crate) fn evicted(&self) -> MutexGuard<'_, Evicted> {
+        self.evicted.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Evicts the pod, unless a disruption budget forbids it. The call outlives its receiver.
     pub(crate) fn evict(
         &self,
@@ -60,12 +77,17 @@ impl ApiServer {
             "deleteOptions": {"gracePeriodSeconds": grace.as_secs().max(1), "preconditions": {"uid": pod.uid}},
         });
         let (call, (sender, receiver)) = (self.post(path, eviction), oneshot::channel());
+        let (api, pod) = (self.clone(), pod.clone());
         self.runtime.spawn(async move {
+            let outcome = call.await;
+            if outcome.is_ok() {
+                api.evicted().note(&pod, Instant::now());
+            }
             // It is gone already, or its name has passed to another pod.
             let is_gone = |it: &Refusal| {
                 it.code == Some(404) || (it.code == Some(409) && it.why.contains("UID"))
             };
-            drop(sender.send(call.await.or_else(|it| if is_gone(&it) { Ok(()) } else { Err(it) })));
+            drop(sender.send(outcome.or_else(|it| if is_gone(&it) { Ok(()) } else { Err(it) })));
         });
         receiver
     }

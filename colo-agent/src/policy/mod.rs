@@ -4,6 +4,7 @@ pub(crate) mod ahead;
 pub(crate) mod boost;
 pub(crate) mod cache;
 pub(crate) mod cpu;
+pub(crate) mod evicted;
 pub(crate) mod eviction;
 pub(crate) mod harm;
 pub(crate) mod incident;

@@ -84,7 +84,12 @@ pub(crate) fn is_due(last: &Report, now: &Report, age: Duration) -> bool {
         let kinds = it.profiles.iter().map(|it| (it.name.clone(), it.intensity.dominant()));
         (it.batch_pods, kinds.collect::<Vec<_>>())
     };
-    age >= HEARTBEAT || urgent(last) != urgent(now) || (age >= SOON && news(last) != news(now))
+    // The rest of its group holds room for nothing until the extender hears of it.
+    let has_evicted = now.evicted.iter().any(|uid| !last.evicted.contains(uid));
+    age >= HEARTBEAT
+        || has_evicted
+        || urgent(last) != urgent(now)
+        || (age >= SOON && news(last) != news(now))
 }
 
 #[cfg(test)]
@@ -122,6 +127,21 @@ mod tests {
         assert_eq!(due_after(|it| it.batch_pods = 1), Some(30));
         assert_eq!(due_after(|it| it.memory.watermark = Watermark::Scheduling), Some(0));
         assert_eq!(due_after(|it| it.interference = Some("harm".into())), Some(0));
+    }
+
+    #[test]
+    fn an_evicted_member_is_urgent_and_its_expiry_is_not() {
+        let report = |uids: &[&str]| Report {
+            evicted: uids.iter().map(|uid| (*uid).into()).collect(),
+            ..Report::default()
+        };
+        let due_after = |last: &[&str], now: &[&str]| {
+            (0..).find(|age| is_due(&report(last), &report(now), Duration::from_secs(*age)))
+        };
+        assert_eq!(due_after(&[], &["a"]), Some(0));
+        assert_eq!(due_after(&["a"], &["b"]), Some(0));
+        assert_eq!(due_after(&["a", "b"], &["b", "a"]), Some(60));
+        assert_eq!(due_after(&["a", "b"], &["b"]), Some(60));
     }
 
     proptest! {

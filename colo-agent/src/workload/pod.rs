@@ -49,6 +49,10 @@ pub(crate) struct Pod {
     pub egress: Option<u64>,
     pub ingress: Option<u64>,
     pub has_ended: bool,
+    /// The name of its pod group.
+    pub group: Option<String>,
+    /// Whether that group can do without it.
+    pub is_spare: bool,
 }
 
 /// By the UID in each one's cgroup.
@@ -96,7 +100,14 @@ impl Pod {
             egress: rate(EGRESS),
             ingress: rate(INGRESS),
             has_ended: pod.has_ended(),
+            group: pod.group().map(Into::into),
+            is_spare: annotations.get(names::SPARE).is_some_and(|it| it == "true"),
         }
+    }
+
+    /// The pod group that cannot do without it.
+    pub(crate) fn needed_by(&self) -> Option<&str> {
+        self.group.as_deref().filter(|_| !self.is_spare)
     }
 
     /// As `kubectl` takes it, after the namespace.
@@ -214,6 +225,18 @@ mod tests {
             pod.container_limits,
             [("ab12".into(), Amounts { cpu: 500, memory: 1024 })].into()
         );
+    }
+
+    #[test]
+    fn a_group_needs_each_member_that_is_not_spare() {
+        let of = |group: &str, spare: &str| {
+            let (labels, annotations) =
+                (json!({names::GROUP: group}), json!({names::SPARE: spare}));
+            pod(json!({"labels": labels, "annotations": annotations}), json!([]))
+        };
+        assert_eq!(of("train", "false").needed_by(), Some("train"));
+        assert_eq!(of("train", "true").needed_by(), None);
+        assert_eq!(of("", "false").needed_by(), None);
     }
 
     #[test]

@@ -1,6 +1,9 @@
 //! Carries out evictions for the needs that other parts state, and records each with its evidence.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use tokio::sync::oneshot::{Receiver, error::TryRecvError};
 
@@ -127,6 +130,7 @@ impl Evictions {
         if let Some((api, pod)) = self.api.as_ref().zip(member.pod.as_deref()) {
             let message = format!("Killed on the node, which could wait no longer: {evidence}");
             api.warn(Some(pod), "ColoKilled", &message);
+            api.evicted().note(pod, Instant::now());
         }
     }
 

@@ -1,5 +1,7 @@
 //! Whether the node lends, how much, and what it tells the cluster.
 
+use std::time::Instant;
+
 use colo_common::cluster::{Amounts, Lending, Load, Mode, Report, names};
 
 use super::Kubernetes;
@@ -146,6 +148,7 @@ impl Engine {
             interference: self.report.interference.clone(),
             batch_pods: batch_pods.try_into().unwrap_or(u32::MAX),
             profiles: self.profiler.profiles(),
+            evicted: it.link.api.evicted().uids(Instant::now()),
             ..Report::default()
         };
         Some(Wanted {

@@ -61,7 +61,7 @@ impl Link {
     pub(super) fn start(options: &Options, node: &str, engine: Sender<Wake>) -> Result<Self> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let client = runtime.block_on(connect(options.kubeconfig.as_deref()))?;
-        let api = ApiServer { client, runtime: runtime.handle().clone(), node: node.into() };
+        let api = ApiServer::new(client, runtime.handle().clone(), node);
         let (cluster, writes) = (Cluster::default(), Trouble::default());
 
         let waker = engine.clone();

@@ -1,5 +1,5 @@
-//! Who goes first: the lowest level, and in it the heaviest user. Taking the heaviest each time
-//! covers a need with the fewest victims that the order of levels allows.
+//! Who goes first: the lowest level, in it those that break no pod group, and of those the heaviest
+//! user. Taking the heaviest each time covers a need with the fewest victims that this order allows.
 
 use std::{cmp::Reverse, time::Duration};
 
@@ -23,6 +23,25 @@ struct Candidate<'a> {
     member: &'a Member,
     level: Level,
     frees: u64,
+}
+
+impl Candidate<'_> {
+    /// The pod group that its eviction would break.
+    fn breaks(&self) -> Option<&str> {
+        self.member.pod.as_ref()?.needed_by()
+    }
+
+    /// What pod groups had to do with choosing it, as the end of the evidence.
+    fn among_groups(&self, ranked: &[Candidate]) -> String {
+        let needed = ranked.iter().filter(|it| it.level == self.level && it.breaks().is_some());
+        match (self.breaks(), needed.count()) {
+            (Some(group), _) => {
+                format!("; it breaks the pod group {group}, for want of a victim that breaks none")
+            }
+            (None, 0) => String::new(),
+            (None, count) => format!("; it breaks no pod group, unlike {count} at that level"),
+        }
+    }
 }
 
 impl Evictor {
@@ -50,7 +69,7 @@ impl Evictor {
         };
         // A higher level does not die in the place of one that is only restarted.
         let mut lowest = ranked.iter().take_while(|it| it.level == ranked[0].level);
-        let Some(Candidate { member, level, frees }) = lowest.find(|it| !is_spared(it)) else {
+        let Some(chosen) = lowest.find(|it| !is_spared(it)) else {
             let paths = ranked.iter().filter(|it| is_spared(it)).map(|it| it.member.path.clone());
             return Err(Obstacle {
                 reason: format!("evicting only gets it restarted: {}", list(paths.collect())),
@@ -63,11 +82,13 @@ impl Evictor {
                 fix: "run less batch here, or raise `max_per_hour` under [eviction]",
             });
         }
+        let Candidate { member, level, frees } = chosen;
         let evidence = format!(
-            "{}; at level {level} it is the first of {} that may go, and frees {}% of what is needed",
+            "{}; at level {level} it is the first of {} that may go, and frees {}% of what is needed{}",
             need.evidence,
             ranked.len(),
             (u128::from(*frees) * 100 / u128::from(need.amount)).min(100),
+            chosen.among_groups(&ranked),
         );
         let own = member.pod.as_ref().and_then(|pod| pod.grace);
         let own = own.map_or(Duration::MAX, |seconds| Duration::from_secs(seconds.into()));
@@ -101,7 +122,9 @@ impl Evictor {
                 fix: "move some work off this node, or allow more with a rule's `evict` key",
             });
         }
-        ranked.sort_by_key(|it| (it.level, Reverse(it.frees), &it.member.path));
+        ranked.sort_by_key(|it| {
+            (it.level, it.breaks().is_some(), Reverse(it.frees), &it.member.path)
+        });
         Ok(ranked)
     }
 }

@@ -103,6 +103,32 @@ fn a_refused_pod_is_passed_over_at_once_and_asked_for_again_later() {
 }
 
 #[test]
+fn within_a_level_a_pod_that_breaks_no_group_goes_first() {
+    // The first victim and its evidence, with these in a group, and those of them spare.
+    let first = |grouped: &[&str], spare: &[&str]| {
+        let pod = |it: &Member| {
+            let group = grouped.contains(&it.path.as_str()).then(|| "train".to_owned());
+            let pod = Pod { group, is_spare: spare.contains(&it.path.as_str()), ..Pod::default() };
+            Member { pod: Some(pod.into()), ..it.clone() }
+        };
+        let mut node = Node::of(Node::new().members.iter().map(pod));
+        node.after(0, &[interference()]);
+        let victim = node.evictor.victim().unwrap();
+        format!("{}: {}", victim.member.path, victim.evidence)
+    };
+    for (said, victim, ending) in [
+        (first(&[], &[]), "a:", "50% of what is needed"),
+        (first(&["a"], &[]), "b:", "it breaks no pod group, unlike 1 at that level"),
+        (first(&["a", "b"], &["b"]), "b:", "it breaks no pod group, unlike 1 at that level"),
+        (first(&["a", "c"], &["a"]), "a:", "50% of what is needed"),
+        // Not `c`, which is of a higher level.
+        (first(&["a", "b"], &[]), "a:", "group train, for want of a victim that breaks none"),
+    ] {
+        assert!(said.starts_with(victim) && said.ends_with(ending), "{said}");
+    }
+}
+
+#[test]
 fn only_memory_that_cannot_wait_overrides_a_refusal() {
     let (mut node, needs) = (Node::of_pods(&["a", "b", "c"]), [interference()]);
     for _ in 0..3 {
