@@ -1,12 +1,16 @@
-//! Admission: makes a batch pod ask for batch resources, from the scheduler `colo`.
+//! Admission: makes a batch pod ask for batch resources, from the scheduler `colo`, and gives
+//! that scheduler the members of pod groups.
 //!
 //! The API server may call twice, with another webhook's sidecar added in
 //! between. Converting a converted pod changes nothing.
 
 mod downward;
+mod group;
 mod resources;
 #[cfg(test)]
 mod tests;
+
+use std::collections::BTreeMap;
 
 use colo_common::{
     cluster::{Pod, names},
@@ -67,15 +71,15 @@ fn decide(request: &Request) -> Result<Consent, String> {
         if pod.is_labelled_batch() {
             consent.warnings.push(format!("{exemption}, so {} is ignored", names::CLASS));
         }
-        return Ok(consent);
+    } else if pod.labels().get(names::CLASS).is_some_and(|class| !class.is_empty()) {
+        check_label::<Class>(&pod, request, names::CLASS)?;
     }
-    check_label::<Class>(&pod, request, names::CLASS)?;
     if pod.is_batch() {
         check_label::<Level>(&pod, request, names::LEVEL)?;
-        // What a pod requests cannot change once it exists.
-        if request.operation == "CREATE" {
-            convert(&pod, object, &mut consent)?;
-        }
+    }
+    // Neither a pod's requests nor its scheduler can change once it exists.
+    if request.operation == "CREATE" && (pod.is_batch() || pod.group().is_some()) {
+        convert(&pod, object, &mut consent)?;
     }
     Ok(consent)
 }
@@ -96,16 +100,29 @@ fn convert(pod: &Pod, object: &Value, consent: &mut Consent) -> Result<(), Strin
     let Consent { patch, warnings } = consent;
     let before = object["spec"].as_object().ok_or("the pod has no spec")?;
     let mut spec = before.clone();
-    resources::convert(&mut spec, warnings)?;
-    let mut annotations = downward::preserve(&mut spec);
+    let mut annotations = BTreeMap::new();
+    if pod.is_batch() {
+        resources::convert(&mut spec, warnings)?;
+        annotations = downward::preserve(&mut spec);
+    }
 
     let scheduler = pod.spec.scheduler_name.as_deref().unwrap_or_default();
     if !["", "default-scheduler", names::SCHEDULER].contains(&scheduler) {
-        warnings.push(format!("batch pods are scheduled by colo, not by {scheduler:.63}"));
+        let kind = if pod.is_batch() { "batch pods" } else { "pod groups" };
+        warnings.push(format!("{kind} are scheduled by colo, not by {scheduler:.63}"));
     }
     spec.insert("schedulerName".into(), names::SCHEDULER.into());
-    if pod.spec.node_name.as_ref().is_some_and(|name| !name.is_empty()) {
+    let is_placed = pod.spec.node_name.as_ref().is_some_and(|name| !name.is_empty());
+    if is_placed && pod.is_batch() {
         warnings.push("nodeName skips the check that the node can take a batch pod".into());
+    }
+    match pod.group() {
+        // The API server would refuse a gate beside it.
+        Some(_) if is_placed => {
+            warnings.push("nodeName starts the pod without waiting for its group".into());
+        }
+        Some(_) => group::gate(pod, &mut spec),
+        None => {}
     }
 
     // Only keys that this module names can differ, and none of them needs escaping.

@@ -1,6 +1,6 @@
 use colo_common::cluster::{
     Amounts, Pod,
-    names::{BATCH_CPU, BATCH_MEMORY, CLASS, LEVEL},
+    names::{BATCH_CPU, BATCH_MEMORY, CLASS, GATE, GROUP, LEVEL},
 };
 use k8s_openapi::ByteString;
 use proptest::prelude::*;
@@ -139,6 +139,71 @@ fn online_and_exempt_pods_are_left_alone() {
     pod["spec"]["priority"] = 0.into();
     pod["metadata"]["labels"][CLASS] = "online".into();
     assert_eq!(admit(&pod), (pod.clone(), "[]".into()));
+}
+
+fn member(class: &str, affinity: Value) -> Value {
+    let containers = json!([{"resources": {"requests": {"cpu": "1", "memory": "1Gi"}}}]);
+    json!({
+        "metadata": {"labels": {GROUP: "train", CLASS: class}},
+        "spec": {"schedulerName": "default-scheduler", "containers": containers, "affinity": affinity},
+    })
+}
+
+fn required(kind: &str) -> Value {
+    json!({kind: {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "zone"}]}})
+}
+
+#[test]
+fn an_ordinary_member_changes_only_its_scheduler() {
+    for (class, priority) in [("online", 0), ("", 0), ("online", 2_000_000_000)] {
+        let mut pod = member(class, Value::Null);
+        pod["spec"]["priority"] = priority.into();
+        let mut expected = pod.clone();
+        expected["spec"]["schedulerName"] = "colo".into();
+        assert_eq!(admit(&pod), (expected.clone(), "[]".into()));
+
+        pod["spec"]["schedulerName"] = "volcano".into();
+        let warning = r#"["pod groups are scheduled by colo, not by volcano"]"#;
+        assert_eq!(admit(&pod), (expected, warning.into()));
+    }
+}
+
+#[test]
+fn a_member_with_required_affinity_is_gated_once_beside_its_other_gates() {
+    for class in ["online", "batch"] {
+        let mut pod = member(class, required("podAffinity"));
+        assert_eq!(admit(&pod).0["spec"]["schedulingGates"], json!([{"name": GATE}]));
+
+        pod["spec"]["schedulingGates"] = json!([{"name": "queue"}]);
+        let (gated, _) = admit(&pod);
+        assert_eq!(gated["spec"]["schedulingGates"], json!([{"name": "queue"}, {"name": GATE}]));
+        let requests = &gated["spec"]["containers"][0]["resources"]["requests"];
+        assert_eq!(requests.get(BATCH_CPU).is_some(), class == "batch");
+        assert_eq!(create(&gated).get("patch"), None);
+    }
+}
+
+#[test]
+fn no_other_pod_is_gated() {
+    let term = json!({"weight": 1, "podAffinityTerm": {"topologyKey": "zone"}});
+    let preferred = json!({"podAffinity": {
+        "requiredDuringSchedulingIgnoredDuringExecution": [],
+        "preferredDuringSchedulingIgnoredDuringExecution": [term],
+    }});
+    let mut placed = member("online", required("podAffinity"));
+    placed["spec"]["nodeName"] = "a".into();
+    assert!(admit(&placed).1.contains("without waiting for its group"));
+    let mut alone = member("batch", required("podAffinity"));
+    alone["metadata"]["labels"][GROUP] = "".into();
+    let apart = member("online", required("podAntiAffinity"));
+    for pod in [member("online", preferred), apart, placed, alone] {
+        assert_eq!(admit(&pod).0["spec"].get("schedulingGates"), None, "{pod}");
+    }
+
+    // Or the extender could never lift the gate.
+    let pod = member("online", required("podAffinity"));
+    let response = ask(json!({"uid": "u", "operation": "UPDATE", "object": pod, "oldObject": pod}));
+    assert_eq!((&response["allowed"], response.get("patch")), (&json!(true), None));
 }
 
 /// As the API server hands it over: a request is at most its limit, and defaults to it.

@@ -20,7 +20,7 @@ use serde_json::json;
 
 use super::{
     ConfigMapName,
-    remains::{Reports, name},
+    remains::{Reports, concerns_us, name},
 };
 
 const PAGE: u32 = 500;
@@ -76,9 +76,9 @@ impl Cluster {
         self.gather(entry).await.context("cannot list the NodeReports")
     }
 
-    pub async fn batch_pods(&self) -> Result<Vec<Pod>> {
-        let live = |pod: Pod| (pod.is_batch() && !pod.has_ended()).then_some(pod);
-        self.gather(live).await.context("cannot list the pods")
+    pub async fn pods_of_concern(&self) -> Result<Vec<Pod>> {
+        let keep = |pod: Pod| concerns_us(&pod).then_some(pod);
+        self.gather(keep).await.context("cannot list the pods")
     }
 
     /// A page at a time, so that only what `keep` returns is held.

@@ -101,7 +101,7 @@ async fn clear(cluster: &Cluster, args: &Args, evict: bool) -> Result<()> {
     let mut patience = Patience::new(if evict { args.evict_seconds } else { args.agent_seconds });
     loop {
         let reports = cluster.reports().await?;
-        let remains = Remains::of(cluster.batch_pods().await?, &reports, Timestamp::now());
+        let remains = Remains::of(cluster.pods_of_concern().await?, &reports, Timestamp::now());
         if remains.is_clear() {
             if !remains.pending.is_empty() {
                 println!(

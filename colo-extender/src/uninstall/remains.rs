@@ -28,7 +28,7 @@ pub struct Remains {
 }
 
 impl Remains {
-    /// `pods` are batch, and have not ended.
+    /// `pods` are those that [`concerns_us`] accepts.
     pub fn of(pods: Vec<Pod>, reports: &Reports, now: Timestamp) -> Self {
         let is_current = |report: &Report| {
             report.state == Lending::Draining
@@ -39,15 +39,14 @@ impl Remains {
         let mut remains = Self { unnamed, ..Self::default() };
 
         for pod in pods {
-            let is_ours = pod.spec.scheduler_name.as_deref() == Some(names::SCHEDULER);
             let Some(node) = &pod.spec.node_name else {
-                remains.pending.extend(is_ours.then_some(pod));
+                remains.pending.extend(is_stranded(&pod).then_some(pod));
                 continue;
             };
             if let Some(count) = remains.unnamed.get_mut(node) {
                 *count = count.saturating_sub(1);
             }
-            if !is_ours && !reports.get(node).is_some_and(has_lent) {
+            if !is_ours(&pod) && !reports.get(node).is_some_and(has_lent) {
                 continue;
             }
             let deadline = pod.metadata.deletion_timestamp.as_ref().map(|it| it.0.as_second());
@@ -84,6 +83,20 @@ impl Remains {
         });
         list(running.chain(leaving).chain(unnamed))
     }
+}
+
+/// A group's ordinary member that has its node needs Colo no longer.
+pub fn concerns_us(pod: &Pod) -> bool {
+    !pod.has_ended() && (pod.is_batch() || is_stranded(pod))
+}
+
+fn is_ours(pod: &Pod) -> bool {
+    pod.spec.scheduler_name.as_deref() == Some(names::SCHEDULER)
+}
+
+fn is_stranded(pod: &Pod) -> bool {
+    let is_gated = pod.spec.scheduling_gates.iter().any(|it| it.name == names::GATE);
+    pod.spec.node_name.is_none() && (is_ours(pod) || is_gated)
 }
 
 pub fn has_lent(report: &Report) -> bool {
@@ -167,6 +180,20 @@ mod tests {
         let remains = remains(pods, Lending::Draining, 0, NOW);
         assert!(remains.is_clear());
         assert_eq!(remains.pending.len(), 1);
+    }
+
+    #[test]
+    fn an_ordinary_member_is_named_only_while_it_waits_for_colo() {
+        let mut gated = pod("volcano", None, None);
+        gated.spec.scheduling_gates =
+            serde_json::from_value(json!([{"name": names::GATE}])).unwrap();
+        let mut pods = vec![gated, pod("colo", None, None)];
+        pods.extend([pod("colo", Some("node"), None), pod("volcano", None, None)]);
+        assert_eq!(pods.iter().map(concerns_us).collect::<Vec<_>>(), [true, true, false, false]);
+        pods.retain(concerns_us);
+        let remains = remains(pods, Lending::Draining, 0, NOW);
+        assert!(remains.is_clear());
+        assert_eq!(remains.pending.len(), 2);
     }
 
     #[test]
