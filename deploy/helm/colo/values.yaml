@@ -60,6 +60,11 @@ webhook:
   # A name or address at which the API server reaches the port, if not by the Service.
   host: ""
   timeoutSeconds: 10
+  # Give the members of pod groups to Colo's scheduler. Turn it off if another scheduler has them.
+  groups: true
+
+# Install the PodGroup CRD, unless the cluster has one. It is never deleted.
+podGroupCrd: true
 
 uninstall:
   # Evict the batch pods that remain, rather than refuse.

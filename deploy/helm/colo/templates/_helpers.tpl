@@ -71,3 +71,8 @@ subjects:
     name: colo-{{ index . 1 }}
     namespace: {{ (first .).Release.Namespace | quote }}
 {{- end }}
+
+{{/* In CEL, whether `object` is a pod that the extender makes to wake the scheduler. It never runs. */}}
+{{- define "colo.isBell" -}}
+object.spec.?nodeName.orValue('') == 'bell.colo.invalid'
+{{- end }}

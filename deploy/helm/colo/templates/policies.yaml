@@ -1,6 +1,7 @@
 {{- /*
 These confine each agent to its own node, which the API server names in the token of the agent's
-pod. They run inside the API server, so they hold with the extender down.
+pod, and the extender to pods that never run. They run inside the API server, so they hold with the
+extender down.
 */ -}}
 
 {{/* Takes the root and a policy's name. Leaves the policy's `spec` open. */}}
@@ -118,3 +119,36 @@ spec:
     selector: {}
     # With no pod in the namespace, the answer should be the usual 404.
     parameterNotFoundAction: Allow
+---
+# Whoever may create any pod may act as any service account.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: colo-only-bells
+  labels:
+    {{- include "colo.labels" (list . "scheduler") | nindent 4 }}
+spec:
+  failurePolicy: Fail
+  matchConditions:
+    - name: scheduler
+      expression: request.userInfo.username == 'system:serviceaccount:{{ .Release.Namespace }}:colo-scheduler'
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+  validations:
+    - expression: {{ include "colo.isBell" . }}
+      reason: Forbidden
+      message: the extender may create pods only on the node bell.colo.invalid
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: colo-only-bells
+  labels:
+    {{- include "colo.labels" (list . "scheduler") | nindent 4 }}
+spec:
+  policyName: colo-only-bells
+  validationActions: [Deny]

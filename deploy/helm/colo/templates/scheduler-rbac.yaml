@@ -26,11 +26,24 @@ metadata:
     {{- include "colo.labels" (list $ "scheduler") | nindent 4 }}
 rules:
   - apiGroups: [""]
-    resources: [nodes, pods]
+    resources: [namespaces, nodes, pods]
     verbs: [list, watch]
-  # An annotation makes the scheduler try a rejected pod again.
+  # It annotates pods, lifts their gate, and undoes a commit that fell short. The policy
+  # colo-only-bells confines what it creates.
   - apiGroups: [""]
     resources: [pods]
+    verbs: [create, patch, delete]
+  - apiGroups: [""]
+    resources: [pods/binding, pods/eviction]
+    verbs: [create]
+  - apiGroups: ["", events.k8s.io]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [scheduling.x-k8s.io]
+    resources: [podgroups]
+    verbs: [list, watch, patch]
+  - apiGroups: [scheduling.x-k8s.io]
+    resources: [podgroups/status]
     verbs: [patch]
   - apiGroups: [colo.dev]
     resources: [nodereports]
@@ -59,7 +72,7 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [colo-scheduler]
-    verbs: [get, update]
+    verbs: [get, list, watch, update]
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [colo-webhook]

@@ -52,6 +52,8 @@ spec:
             - serve
             # The scheduler's calls stay on the pod's loopback.
             - --listen=127.0.0.1:8888
+            # Only the extender beside the leading scheduler acts on pod groups.
+            - --lease={{ .Release.Namespace }}/colo-scheduler
             - --webhook-listen={{ .Values.webhook.ipv6 | ternary "[::]" "0.0.0.0" }}:{{ .Values.webhook.port }}
             - --webhook=colo
             - --secret={{ .Release.Namespace }}/colo-webhook

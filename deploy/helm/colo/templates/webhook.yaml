@@ -1,3 +1,31 @@
+{{/* What the entries share. */}}
+{{- define "colo.webhook" -}}
+admissionReviewVersions: [v1]
+sideEffects: None
+timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
+clientConfig:
+  {{- with .Values.webhook.host }}
+  url: https://{{ contains ":" . | ternary (printf "[%s]" .) . }}:{{ $.Values.webhook.port }}/admit
+  {{- else }}
+  service:
+    name: colo-webhook
+    namespace: {{ .Release.Namespace | quote }}
+    path: /admit
+  {{- end }}
+namespaceSelector:
+  matchExpressions:
+    - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system]}
+{{- end }}
+
+{{/* Entries of `matchConditions`. */}}
+{{- define "colo.webhookExemptions" -}}
+- name: not-static
+  expression: "!object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()"
+# A bell has some of a member's labels.
+- name: not-a-bell
+  expression: "!({{ include "colo.isBell" . }})"
+{{- end }}
+
 {{- /* The Secret's data and the caBundle are the extender's. Naming them here would make an upgrade wipe them. */ -}}
 apiVersion: v1
 kind: Secret
@@ -31,30 +59,16 @@ metadata:
     {{- include "colo.labels" (list . "scheduler") | nindent 4 }}
 webhooks:
   - name: batch.colo.dev
-    admissionReviewVersions: [v1]
-    sideEffects: None
+    {{- include "colo.webhook" . | nindent 4 }}
     # Admitted as it is, a batch pod would book ordinary capacity.
     failurePolicy: Fail
     # For sidecars that a later webhook adds.
     reinvocationPolicy: IfNeeded
-    timeoutSeconds: {{ .Values.webhook.timeoutSeconds }}
-    clientConfig:
-      {{- with .Values.webhook.host }}
-      url: https://{{ contains ":" . | ternary (printf "[%s]" .) . }}:{{ $.Values.webhook.port }}/admit
-      {{- else }}
-      service:
-        name: colo-webhook
-        namespace: {{ .Release.Namespace | quote }}
-        path: /admit
-      {{- end }}
     rules:
       - apiGroups: [""]
         apiVersions: [v1]
         resources: [pods]
         operations: [CREATE, UPDATE]
-    namespaceSelector:
-      matchExpressions:
-        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system]}
     # Colo's own pods have no such label.
     objectSelector:
       matchExpressions:
@@ -70,5 +84,23 @@ webhooks:
             object.metadata.?labels[?key].orValue('') != oldObject.metadata.?labels[?key].orValue(''))
       - name: not-critical
         expression: object.spec.?priority.orValue(0) < 2000000000
-      - name: not-static
-        expression: "!object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()"
+      {{- include "colo.webhookExemptions" . | nindent 6 }}
+  {{- if .Values.webhook.groups }}
+  - name: groups.colo.dev
+    {{- include "colo.webhook" . | nindent 4 }}
+    # Admitted as it is, a member would start without its group.
+    failurePolicy: Fail
+    # For affinity that a later webhook adds.
+    reinvocationPolicy: IfNeeded
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+    objectSelector:
+      matchExpressions:
+        - {key: scheduling.x-k8s.io/pod-group, operator: Exists}
+        - {key: scheduling.x-k8s.io/pod-group, operator: NotIn, values: [""]}
+    matchConditions:
+      {{- include "colo.webhookExemptions" . | nindent 6 }}
+  {{- end }}
