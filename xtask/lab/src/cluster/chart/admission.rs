@@ -103,7 +103,6 @@ pub fn schedules(plane: &ControlPlane) -> Result<()> {
     plane.patch("/api/v1/nodes/a/status", &lend(Some("2k"), Some("1Gi")))?;
     plane.patch("/api/v1/nodes/b/status", &lend(Some("64k"), Some("64Gi")))?;
     plane.patch(&format!("{REPORTS}/a/status"), &state("Lending"))?;
-    let _scheduler = start_scheduler(plane)?;
 
     let mut template = pod("", Some("batch"));
     template["spec"]["restartPolicy"] = "Never".into();
@@ -195,11 +194,11 @@ pub fn examples(plane: &ControlPlane) -> Result<()> {
     // All in one namespace, so under the quota recipe too.
     plane.namespace("examples")?;
     apply_example(plane, "examples", "")?;
-    ensure!(fs::read_dir(root().join("deploy/examples"))?.count() == 4, "check the new example");
+    ensure!(fs::read_dir(root().join("deploy/examples"))?.count() == 5, "check the new example");
     let mut all = Vec::new();
     wait_for("each example has its pods", 30, || {
         all = plane.list(&pods("examples"))?;
-        Ok(all.len() == 2 + 4 + 1)
+        Ok(all.len() == 2 + 4 + 1 + 4)
     })?;
     for pod in all {
         let name = pod["metadata"]["name"].as_str().context("a pod has no name")?;

@@ -2,8 +2,9 @@
 
 use std::{fs, path::Path, process::Command};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
+use super::POD_GROUPS;
 use crate::fixture::Output;
 
 const NOTICE: &str = "# Made by `cargo xtask manifests`. Do not edit.\n";
@@ -19,15 +20,22 @@ metadata:
 ---
 ";
 
+/// Where each document of `colo-extender crds` goes, by its name.
+const DEFINITIONS: [(&str, &str); 3] = [
+    ("deploy/helm/colo/files/crds.yaml", "nodereports.colo.dev"),
+    ("deploy/helm/colo/files/podgroup-crd.yaml", POD_GROUPS),
+    // Outside `deploy/manifests/`, which is applied and deleted whole.
+    ("deploy/podgroup-crd.yaml", POD_GROUPS),
+];
+
 /// Each file, what precedes its command's output, and that command. The later need the earlier.
-const FILES: [(&str, &str, [&str; 2]); 4] = [
-    ("deploy/helm/colo/files/crds.yaml", "", ["colo-extender", "crds"]),
+const FILES: [(&str, &str, [&str; 2]); 3] = [
     (
         "deploy/helm/colo/files/scheduler.yaml",
         "",
         ["colo-extender", "scheduler-config --url http://127.0.0.1:8888"],
     ),
-    ("deploy/manifests/colo.yaml", NAMESPACE, [TEMPLATE, "--no-hooks"]),
+    ("deploy/manifests/colo.yaml", NAMESPACE, [TEMPLATE, "--no-hooks --set podGroupCrd=false"]),
     // A level down, or `kubectl apply -f deploy/manifests/` would install and then uninstall.
     ("deploy/manifests/uninstall/job.yaml", "", [TEMPLATE, "--show-only templates/uninstall.yaml"]),
 ];
@@ -50,6 +58,13 @@ fn each(
     program: impl Fn(&str) -> Command,
     take: impl Fn(&Path, &str) -> Result<()>,
 ) -> Result<()> {
+    let printed = tidy(&Output::of(program("colo-extender").arg("crds"))?.success()?);
+    for (path, name) in DEFINITIONS {
+        let line = format!("\n  name: {name}\n");
+        let found = printed.split("\n---\n").find(|it| it.contains(&line));
+        let found = found.with_context(|| format!("`colo-extender crds` lacks {name}"))?;
+        take(&root.join(path), &format!("{NOTICE}{}", tidy(found)))?;
+    }
     for (path, head, command) in FILES {
         let words: Vec<_> = command.iter().flat_map(|part| part.split(' ')).collect();
         let printed =

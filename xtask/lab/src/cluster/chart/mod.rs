@@ -3,6 +3,7 @@
 
 mod admission;
 pub mod generated;
+mod groups;
 mod removal;
 mod rights;
 
@@ -20,6 +21,7 @@ const NAMESPACE: &str = "colo-system";
 const WEBHOOK: &str = "/apis/admissionregistration.k8s.io/v1/mutatingwebhookconfigurations/colo";
 const CONFIG_MAP: &str = "/api/v1/namespaces/colo-system/configmaps/colo";
 const REPORTS: &str = "/apis/colo.dev/v1alpha1/nodereports";
+const POD_GROUPS: &str = "podgroups.scheduling.x-k8s.io";
 const CPU: &str = "kubernetes.io/batch-cpu";
 const MEMORY: &str = "kubernetes.io/batch-memory";
 
@@ -31,16 +33,22 @@ fn the_chart_installs_confines_and_uninstalls() -> Result<()> {
         generated::check(root(), |program| plane.command(program))
     });
     steps.run("the schema refuses bad values", || bad_values_are_refused(plane));
+    let theirs = groups::define_as_another(plane)?;
     if !steps.run("the chart installs", || install(plane)) {
         return steps.finish();
     }
     steps.run("an agent is confined to its node", || rights::agents_are_confined(plane));
-    steps.run("with the webhook down, only batch is refused", || admission::while_down(plane));
+    steps.run("with the webhook down, batch is refused", || admission::while_down(plane));
+    steps.run("so is a member, but not a bell", || groups::while_down(plane));
+    steps.run("the extender can create only bells", || groups::only_bells(plane));
 
     let extender = start_extender(plane)?;
     steps.run("the API server calls the webhook", || admission::converts(plane));
     steps.run("sidecars and a pod's own resources convert", || admission::converts_all(plane));
+    let scheduler = start_scheduler(plane)?;
     steps.run("the scheduler places a Job", || admission::schedules(plane));
+    steps.run("a group binds whole", || groups::binds_whole(plane));
+    drop(scheduler);
     steps.run("the quota recipe works", || admission::quotas(plane));
     steps.run("every example is accepted", || admission::examples(plane));
     let labelled = steps.run("a bad level cannot be added later", || admission::relabels(plane));
@@ -58,6 +66,8 @@ fn the_chart_installs_confines_and_uninstalls() -> Result<()> {
         plane.kubectl(&["apply", "--filename=deploy/manifests/"])?.success()?;
         rights::evictions_are_confined(plane)
     }) && steps.run("they uninstall", || removal::without_helm(plane));
+    steps.run("another's PodGroup CRD is as it was", || groups::is_untouched(plane, &theirs));
+    steps.run("the chart's own outlives it", || groups::own_definition_is_kept(plane));
     steps.finish()
 }
 crate::cluster_test!(the_chart_installs_confines_and_uninstalls, timeout(300));
@@ -75,6 +85,7 @@ fn bad_values_are_refused(plane: &ControlPlane) -> Result<()> {
         ("scheduler.resources.limit.cpu=1", "'limit'"),
         ("agent.tolerations[0].operator=exists", "'Exists'"),
         ("webhook.host=https://here", "webhook/host"),
+        ("webhook.groups=no", "webhook/groups"),
         ("uninstall.evict=yes", "evict"),
     ];
     let values = faults.map(|(value, _)| value).join(",");
