@@ -13,8 +13,8 @@ pub mod throughput;
 
 use anyhow::Result;
 pub use caller::Caller;
-pub use objects::{Lender, Pod, profile};
-pub use rig::Rig;
+pub use objects::{Lender, POOL, Pod, profile};
+pub use rig::{NODES, Rig};
 
 use super::Steps;
 

@@ -7,7 +7,7 @@ use crate::cluster::node_object;
 const CPU: &str = "kubernetes.io/batch-cpu";
 const MEMORY: &str = "kubernetes.io/batch-memory";
 /// A label that confines a step's pods to its own nodes.
-const POOL: &str = "pool";
+pub const POOL: &str = "pool";
 
 /// A node with 8 cores of ordinary capacity, whose switch is on and whose report is healthy.
 pub struct Lender {
