@@ -2,10 +2,12 @@
 
 mod burst;
 pub mod cache;
+mod contention;
 mod cpi;
 mod cpu;
 mod delay;
 mod extender;
+mod groups;
 mod ingress;
 mod io;
 mod lending;
@@ -56,6 +58,8 @@ const SUITES: &[Suite] = &[
     ("lending", lending::run),
     ("extender", extender::run),
     ("scheduling", scheduling::run),
+    ("contention", contention::run),
+    ("groups", groups::run),
     ("replay", replay::run),
 ];
 

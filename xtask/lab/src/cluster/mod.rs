@@ -7,6 +7,7 @@ mod control_plane;
 mod credentials;
 mod daemon;
 pub mod extender;
+pub mod gang;
 pub mod kubelet;
 pub mod node;
 mod registry;
