@@ -15,6 +15,9 @@ pub const RELEASE: &str = "colo.dev/release";
 /// On a pod that exists only to make the scheduler retry.
 pub const BELL: &str = "colo.dev/bell";
 
+/// How every sentence about a group begins.
+pub const SUBJECT: &str = "the pod group ";
+
 /// What a group needs.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema, CustomResource)]
 #[kube(
@@ -116,7 +119,7 @@ pub struct Why {
 
 impl Why {
     pub fn sentence(&self, group: &str) -> String {
-        format!("the pod group {group} {}", self.message)
+        format!("{SUBJECT}{group} {}", self.message)
     }
 }
 

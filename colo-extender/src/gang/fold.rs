@@ -1,0 +1,248 @@
+//! Folds the watches' events into the groups and the sites.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use colo_common::cluster::{Node, Pod, lean_metadata, names};
+use k8s_openapi::api::core::v1;
+use kube::{Resource, ResourceExt, api::ObjectMeta, runtime::watcher::Event};
+use serde::Deserialize;
+
+use super::{
+    AnyGroup, Groups,
+    group::{Group, Key, Member, Observed, Spec, State},
+    labels::Labels,
+    object::{BELL, COMMIT, RELEASE, SUBJECT},
+    shape::Shape,
+    upkeep::Published,
+};
+
+/// Each parked member holds a connection.
+pub const MAX_MEMBERS: usize = 4096;
+/// In seconds. It must stay under the scheduler's timeout for a bind.
+const LONGEST_ATTEMPT: u64 = 60;
+
+#[derive(Clone, Debug, Deserialize, Resource)]
+#[resource(inherit = v1::Namespace)]
+pub struct Namespace {
+    #[serde(deserialize_with = "lean_metadata")]
+    metadata: ObjectMeta,
+}
+
+/// In each of these, `round` counts the lists of that kind which have begun.
+impl Groups {
+    pub fn on_node(&mut self, event: &Event<Node>, round: u32) {
+        match event {
+            Event::Init => {}
+            Event::Apply(node) | Event::InitApply(node) => self.sites.set_node(node, round),
+            Event::Delete(node) => {
+                let gone = node.name_any();
+                self.sites.drop_nodes(|name, _| name == gone);
+            }
+            Event::InitDone => self.sites.drop_nodes(|_, seen| seen != round),
+        }
+    }
+
+    pub fn on_namespace(&mut self, event: &Event<Namespace>, round: u32) {
+        match event {
+            Event::Init => {}
+            Event::Apply(it) | Event::InitApply(it) => {
+                self.sites.set_namespace(&it.name_any(), Labels::of(it.labels()), round);
+            }
+            Event::Delete(it) => {
+                let gone = it.name_any();
+                self.sites.drop_namespaces(|name, _| name == gone);
+            }
+            Event::InitDone => self.sites.drop_namespaces(|_, seen| seen != round),
+        }
+    }
+
+    pub fn on_group(&mut self, event: &Event<AnyGroup>, round: u32) {
+        match event {
+            Event::Init => {}
+            Event::Apply(object) | Event::InitApply(object) => {
+                let group = self.entry(key_of(&object.metadata, &object.name_any()));
+                group.define(Some(spec_of(object, round)));
+                group.commit.recorded = object.annotations().get(COMMIT).cloned();
+            }
+            Event::Delete(object) => {
+                let key = key_of(&object.metadata, &object.name_any());
+                self.entry(key.clone()).define(None);
+                self.prune(&key);
+            }
+            Event::InitDone => self.all.retain(|_, group| {
+                if group.spec.as_ref().is_some_and(|it| it.round != round) {
+                    group.define(None);
+                }
+                group.spec.is_some() || !group.members.is_empty()
+            }),
+        }
+    }
+
+    pub fn on_pod(&mut self, event: &Event<Pod>, round: u32, now: Instant) {
+        match event {
+            Event::Init => {}
+            Event::Apply(pod) | Event::InitApply(pod) => self.set_pod(pod, round, now),
+            Event::Delete(pod) => {
+                let uid = pod.metadata.uid.as_deref().unwrap_or_default();
+                self.sites.drop_tenant(uid);
+                self.drop_member(uid, now);
+            }
+            Event::InitDone => {
+                self.sites.sweep_tenants(round);
+                let members = self.all.values().flat_map(|group| group.members.values());
+                let missed = members.filter(|it| it.pod.round != round).map(|it| it.uid.clone());
+                missed.collect::<Vec<_>>().iter().for_each(|uid| self.drop_member(uid, now));
+            }
+        }
+    }
+
+    /// A node has begun to take batch pods.
+    pub fn node_opened(&mut self) {
+        self.sites.changes.gains += 1;
+    }
+
+    pub fn set_evicted(&mut self, node: &str, uids: &[String]) {
+        match uids {
+            [] => self.evicted.remove(node),
+            uids => self.evicted.insert(node.into(), uids.into()),
+        };
+    }
+
+    fn set_pod(&mut self, pod: &Pod, round: u32, now: Instant) {
+        let uid = pod.metadata.uid.as_deref().unwrap_or_default();
+        match &pod.spec.node_name {
+            Some(node) if node == BELL_NODE && pod.annotations().contains_key(BELL) => return,
+            Some(node) if !pod.has_ended() => self.sites.set_tenant(pod, uid, node, round),
+            _ => self.sites.drop_tenant(uid),
+        }
+        let key = pod.group().map(|name| key_of(&pod.metadata, name));
+        if self.homes.get(uid) != key.as_ref() {
+            self.drop_member(uid, now);
+        }
+        let Some(key) = key else { return };
+        let group = self.entry(key);
+        group.set_member(pod, uid, round, now);
+        let key = group.key.clone();
+        if !self.homes.contains_key(uid) {
+            self.homes.insert(uid.into(), key);
+        }
+    }
+
+    fn drop_member(&mut self, uid: &str, now: Instant) {
+        let Some(key) = self.homes.remove(uid) else { return };
+        let group = self.entry(key.clone());
+        if let Some(member) = group.members.remove(uid) {
+            group.version += 1;
+            if member.pod.state == State::Bound {
+                group.departures.extend(member.departure(now));
+            }
+        }
+        self.prune(&key);
+    }
+
+    fn entry(&mut self, key: Key) -> &mut Group {
+        self.all.entry(key).or_insert_with_key(|key| Group::new(key.clone()))
+    }
+
+    fn prune(&mut self, key: &Key) {
+        if self.all.get(key).is_some_and(|it| it.spec.is_none() && it.members.is_empty()) {
+            self.all.remove(key);
+        }
+    }
+}
+
+/// No node has this name.
+pub const BELL_NODE: &str = "bell.colo.invalid";
+
+impl Group {
+    fn define(&mut self, spec: Option<Spec>) {
+        let (old, new) = (self.spec.as_ref(), spec.as_ref());
+        if old.map(|it| &it.uid) != new.map(|it| &it.uid) {
+            self.published = Published::of(self.is_ours());
+            (self.setback, self.commit) = Default::default();
+        }
+        self.version += u64::from(old.map(|it| &it.min_member) != new.map(|it| &it.min_member));
+        self.spec = spec;
+    }
+
+    fn set_member(&mut self, pod: &Pod, uid: &str, round: u32, now: Instant) {
+        let is_ours = pod.spec.scheduler_name.as_deref() == Some(names::SCHEDULER);
+        self.published.is_ours |= is_ours;
+        let gates = &pod.spec.scheduling_gates;
+        let state = match pod.status.phase.as_deref() {
+            Some("Succeeded") => State::Succeeded,
+            Some("Failed") => State::Failed,
+            _ if pod.metadata.deletion_timestamp.is_some() => State::Leaving,
+            _ if pod.spec.node_name.is_some() => State::Bound,
+            _ if is_ours && gates.iter().all(|it| it.name == names::GATE) => State::Pending,
+            _ => State::Held,
+        };
+        let refusal = pod.status.conditions.iter().find(|it| it.reason == "Unschedulable");
+        let was_refused = refusal.is_some_and(|it| it.message.contains(SUBJECT));
+        let controller = pod.owner_references().iter().find(|it| it.controller == Some(true));
+        let new = Observed {
+            shape: self.intern(Shape::of(pod)),
+            labels: Labels::of(pod.labels()),
+            state,
+            node: pod.spec.node_name.as_deref().map(Arc::from),
+            controller: controller.map(|it| it.uid.clone()),
+            commit: pod.annotations().get(COMMIT).cloned(),
+            is_gated: gates.iter().any(|it| it.name == names::GATE),
+            is_turned_down: refusal.is_some() && !was_refused,
+            is_nominated: pod.status.nominated_node_name.as_ref().is_some_and(|it| !it.is_empty()),
+            is_running: pod.status.phase.as_deref() == Some("Running"),
+            is_spare: pod.annotations().get(names::SPARE).is_some_and(|it| it == "true"),
+            round,
+        };
+
+        let old = self.members.get(uid).map(|it| &it.pod);
+        let is_same = old.is_some_and(|old| {
+            old.state == state && Arc::ptr_eq(&old.shape, &new.shape) && old.labels == new.labels
+        });
+        self.version += u64::from(!is_same);
+        let has_left = matches!(state, State::Leaving | State::Failed)
+            && old.is_none_or(|it| it.state == State::Bound);
+        if let Some(member) = self.members.get_mut(uid) {
+            member.pod = new;
+        } else {
+            self.grown = Some(now);
+            let member = Member {
+                uid: uid.into(),
+                name: pod.name_any(),
+                pod: new,
+                // By an earlier process.
+                is_refused: was_refused,
+                nudged: None,
+                marked: None,
+                doomed: None,
+            };
+            self.members.insert(member.uid.clone(), member);
+        }
+        if has_left {
+            self.departures.extend(self.members.get(uid).and_then(|it| it.departure(now)));
+        }
+    }
+}
+
+pub fn key_of(metadata: &ObjectMeta, name: &str) -> Key {
+    Key { namespace: metadata.namespace.as_deref().unwrap_or_default().into(), name: name.into() }
+}
+
+fn spec_of(object: &AnyGroup, round: u32) -> Spec {
+    let written = &object.spec["minMember"];
+    let min_member = written.as_u64().and_then(|it| usize::try_from(it).ok());
+    let timeout = object.spec["scheduleTimeoutSeconds"].as_u64().filter(|it| *it > 0);
+    Spec {
+        uid: object.uid().unwrap_or_default(),
+        created: object.creation_timestamp().map(|it| it.0),
+        min_member: min_member.filter(|it| (1..=MAX_MEMBERS).contains(it)).ok_or_else(|| {
+            written.as_number().map_or("no minMember".into(), |it| format!("minMember {it}"))
+        }),
+        timeout: Duration::from_secs(timeout.unwrap_or(u64::MAX).min(LONGEST_ATTEMPT)),
+        releases: !object.annotations().get(RELEASE).is_some_and(|it| it.eq_ignore_ascii_case("false")),
+        round,
+    }
+}

@@ -1,0 +1,124 @@
+//! Pod groups, placed all or nothing. `docs/groups.md` has the rules.
+//!
+//! [`Groups`] is a state machine that does no I/O. The watches feed it (`fold`), the scheduler asks
+//! it (`verbs`), and time moves it on (`turn`, `upkeep`). What it wants done it leaves as
+//! [`Order`]s, which `act` carries out.
+
+pub mod act;
+mod api;
+mod commit;
+mod fold;
+mod group;
+mod labels;
+pub mod lead;
+mod needs;
+mod nudge;
+mod object;
+mod problem;
+mod release;
+mod room;
+mod shape;
+mod sites;
+mod standing;
+#[cfg(test)]
+mod tests;
+mod turn;
+mod upkeep;
+mod verbs;
+mod verdict;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Instant,
+};
+
+use tokio::sync::Notify;
+
+pub use self::{
+    fold::Namespace,
+    object::{AnyGroup, PodGroup},
+    verbs::{Answer, Binding, Leave},
+};
+use self::{
+    group::{Group, Key},
+    object::{Status, Why},
+    sites::Sites,
+    turn::Turn,
+};
+use crate::cache::PodName;
+
+#[derive(Default)]
+pub struct Groups {
+    /// Turns off the verdict and the search for room, for a benchmark's control run.
+    pub skips_checks: bool,
+    /// Whether another replica's scheduler leads, so that this one must do nothing.
+    is_standby: bool,
+    sites: Sites,
+    /// A group lasts while a `PodGroup` or a pod bears its name.
+    all: BTreeMap<Key, Group>,
+    /// By UID: the group of each member.
+    homes: HashMap<Arc<str>, Key>,
+    /// By node: the UIDs that its agent last reported as evicted.
+    evicted: HashMap<String, Vec<String>>,
+    turn: Option<Turn>,
+    /// When the scheduler last asked about a member.
+    heard: Option<Instant>,
+    orders: Vec<Order>,
+    /// Hurries the next step.
+    signal: Arc<Notify>,
+}
+
+/// What a decision needs from outside.
+#[derive(Clone, Copy)]
+pub struct Moment<'a> {
+    pub now: Instant,
+    /// Whether a node takes batch pods.
+    pub is_open: &'a dyn Fn(&str) -> bool,
+}
+
+#[derive(Debug)]
+enum Order {
+    /// Has the scheduler try a pod that the filter refused.
+    Wake(PodName),
+    Ungate(PodName),
+    /// Has it try the pods that its own filters turned down. `owner` is the `PodGroup`'s UID.
+    Ring { key: Key, owner: String, labels: BTreeMap<String, String> },
+    Commit { key: Key, binds: Vec<Binding>, rehearse: bool },
+    /// Removes the record of a commit.
+    Close(Key),
+    /// Deletes what a short commit bound.
+    Undo(Key, Vec<PodName>),
+    Evict(PodName),
+    MarkSpare(PodName, bool),
+    Report(Key, Status),
+    Tell { subject: Subject, group: Arc<str>, why: Why },
+}
+
+/// What an Event is about.
+#[derive(Debug)]
+enum Subject {
+    Pod(PodName),
+    /// With the `PodGroup`'s UID.
+    Group(Key, String),
+}
+
+impl Groups {
+    /// Takes every step that is due.
+    fn step(&mut self, at: Moment) -> Vec<Order> {
+        if !self.is_standby {
+            self.advance_turn(at);
+            self.keep_up(at);
+        }
+        std::mem::take(&mut self.orders)
+    }
+
+    fn stand_by(&mut self, is_standby: bool, now: Instant) {
+        if is_standby && !self.is_standby {
+            self.abort("another scheduler leads", now);
+            // The leader's records are read afresh if the lead comes back.
+            self.all.values_mut().for_each(Group::forget_own_writes);
+        }
+        self.is_standby = is_standby;
+    }
+}

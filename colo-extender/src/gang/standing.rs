@@ -1,0 +1,176 @@
+//! How a group stands: whole, free to go on pod by pod, barred, or fit for an attempt.
+
+use std::time::{Duration, Instant};
+
+use tracing::info;
+
+use super::{
+    Moment,
+    fold::MAX_MEMBERS,
+    group::{Group, Member, State, is_due},
+    object::{Reason, Why, some_of},
+    problem::Problem,
+    room::{self, Room},
+    sites::{Changes, Sites},
+    verdict::{self, Reach},
+};
+
+/// How long a standing may lag behind the cluster. It never lags behind the group.
+pub const LAG: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Debug, Default)]
+pub enum Standing {
+    #[default]
+    Whole,
+    /// Any one member makes it whole, so they go as ordinary pods do.
+    Free,
+    Barred(Why),
+    /// So many more members must be placed.
+    Eligible(usize, Room),
+}
+
+#[derive(Default)]
+pub struct Assessment {
+    pub standing: Standing,
+    /// The group's version and the cluster's changes that it was made from, and when.
+    basis: Option<(u64, Changes, Instant)>,
+    verdict: Option<Verdict>,
+}
+
+/// The early check's result, for one state of the group and of what its terms can see.
+struct Verdict {
+    version: u64,
+    changes: Changes,
+    result: Result<Reach, Why>,
+}
+
+/// The cluster, as an assessment needs it.
+#[derive(Clone, Copy)]
+pub struct Scene<'a> {
+    pub sites: &'a Sites,
+    pub at: Moment<'a>,
+    pub skips_checks: bool,
+}
+
+impl Group {
+    /// Assesses it anew if it has changed, or if the cluster has and `lag` has passed.
+    pub fn assess(&mut self, scene: Scene, lag: Duration) -> &Standing {
+        let (changes, now) = (scene.sites.changes, scene.at.now);
+        let is_current = self.assessment.basis.is_some_and(|(version, then, made)| {
+            let stands = match &self.assessment.standing {
+                Standing::Whole | Standing::Free => then.layout == changes.layout,
+                Standing::Barred(why) if why.reason == Reason::NoRoom && !self.has_terms() => {
+                    then.gains == changes.gains && self.may_preempt(made) == self.may_preempt(now)
+                }
+                Standing::Barred(_) => then == changes,
+                // A report that goes stale closes its node, and no event says so.
+                Standing::Eligible(..) => false,
+            };
+            version == self.version && (stands || !is_due(Some(made), lag, now))
+        });
+        if !is_current {
+            self.assessment.standing = self.judge(scene).unwrap_or_else(Standing::Barred);
+            self.assessment.basis = Some((self.version, changes, now));
+        }
+        &self.assessment.standing
+    }
+
+    /// How many more members it needs, or `None` if it does not say.
+    pub fn need(&self, sites: &Sites) -> Option<usize> {
+        let min_member = self.spec.as_ref()?.min_member.as_ref().ok()?;
+        Some(min_member.saturating_sub(self.placed(|node| sites.facts(node).is_some())))
+    }
+
+    fn has_terms(&self) -> bool {
+        self.shapes().any(|it| it.terms().next().is_some())
+    }
+
+    fn judge(&mut self, scene: Scene) -> Result<Standing, Why> {
+        let mut kept = self.assessment.verdict.take();
+        let need = self.check_rules(scene.sites)?;
+        if need == 0 {
+            return Ok(Standing::Whole);
+        } else if need == 1 && !self.commit.is_open() {
+            return Ok(Standing::Free);
+        }
+        let room = self.find_room(need, scene, &mut kept);
+        self.assessment.verdict = kept;
+        Ok(Standing::Eligible(need, room?))
+    }
+
+    /// Gives how many more members it needs.
+    fn check_rules(&self, sites: &Sites) -> Result<usize, Why> {
+        let Some(spec) = &self.spec else {
+            return Err(Reason::GroupMissing
+                .because("has no PodGroup in this namespace; create one, or mend the pods' label"));
+        };
+        let min_member = spec.min_member.as_ref().map_err(|written| {
+            Reason::BadMinMember.because(format!("has {written}; set it to 1 to {MAX_MEMBERS}"))
+        })?;
+        let pending = self.pending().count();
+        if pending > 0 {
+            self.check_priorities()?;
+        }
+        let need = self.need(sites).unwrap_or_default();
+        if pending < need {
+            let have = min_member - need + pending;
+            let mut message = format!("has {have} of the {min_member} members that it needs");
+            let held = some_of(self.in_state(State::Held).map(|it| it.name.as_str()));
+            if !held.is_empty() {
+                message += &format!(", without {held} (gated, or not for the scheduler colo)");
+            }
+            return Err(Reason::TooFewMembers.because(message));
+        }
+        Ok(need)
+    }
+
+    fn check_priorities(&self) -> Result<(), Why> {
+        let preemptors = || self.live().filter(|it| !it.pod.shape.never_preempts);
+        let priority = |member: &Member| member.pod.shape.priority;
+        let (low, high) = (preemptors().map(priority).min(), preemptors().map(priority).max());
+        let Some((low, high)) = low.zip(high).filter(|(low, high)| low != high) else { return Ok(()) };
+        let with = |value| some_of(preemptors().filter(|it| priority(it) == value).map(|it| &*it.name));
+        Err(Reason::MixedPriority.because(format!(
+            "mixes the priorities {high} ({}) and {low} ({}); only a member whose preemptionPolicy \
+             is Never may differ",
+            with(high),
+            with(low),
+        )))
+    }
+
+    fn find_room(&self, need: usize, scene: Scene, kept: &mut Option<Verdict>) -> Result<Room, Why> {
+        if scene.skips_checks {
+            return Ok(Room::default());
+        }
+        let Changes { layout, tenancy, .. } = scene.sites.changes;
+        let changes = Changes { layout, tenancy: if self.has_terms() { tenancy } else { 0 }, gains: 0 };
+        let is_news = kept.as_ref().is_none_or(|it| it.version != self.version);
+        kept.take_if(|it| is_news || it.changes != changes);
+        if let Some(Verdict { result: Err(why), .. }) = kept {
+            return Err(why.clone());
+        }
+
+        // Only for the log.
+        let began = Instant::now();
+        let Some(problem) = Problem::of(self, need, scene.sites) else { return Ok(Room::default()) };
+        let check = || Verdict { version: self.version, changes, result: verdict::check(&problem) };
+        let verdict = kept.get_or_insert_with(check);
+        if is_news {
+            let (took, pods) = (began.elapsed().as_micros(), self.pending().count());
+            info!("checked the pod group {} of {pods} pods in {took} us", self.key);
+        }
+
+        let mut reach = verdict.result.clone()?;
+        for (_, nodes) in problem.classes.iter().zip(&mut reach).filter(|it| it.0.shape.is_batch) {
+            for (may, node) in nodes.iter_mut().zip(&problem.nodes) {
+                *may = *may && (scene.at.is_open)(node.name);
+            }
+        }
+        room::find(&problem, &reach, self.may_preempt(scene.at.now))
+    }
+
+    /// Makes the next assessment a fresh one.
+    pub fn doubt(&mut self) {
+        self.assessment.basis = None;
+    }
+}
