@@ -64,6 +64,7 @@ pub struct Groups {
     turn: Option<Turn>,
     /// When the scheduler last asked about a member.
     heard: Option<Instant>,
+    kept_up: Option<Instant>,
     orders: Vec<Order>,
     /// Hurries the next step.
     signal: Arc<Notify>,

@@ -1,0 +1,223 @@
+//! The turn: which one group may reserve room, and for how long.
+
+use std::{
+    cmp::Reverse,
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use tokio::sync::oneshot;
+use tracing::info;
+
+use super::{
+    Groups, Moment,
+    commit::Stage,
+    group::{Group, Key, Member, is_due},
+    object::some_of,
+    room::Room,
+    standing::{LAG, Scene, Standing},
+};
+
+/// How long an attempt lasts after the scheduler has turned down all that are left, and gone quiet.
+const DEAD_END: Duration = Duration::from_secs(2);
+const STALL: Duration = Duration::from_secs(15);
+const LONGEST_PAUSE: Duration = Duration::from_secs(60);
+/// The longest pause once the group has changed, or the cluster has gained room.
+const PAUSE_AFTER_CHANGE: Duration = Duration::from_secs(5);
+/// After an attempt that preempted in vain.
+const NO_PREEMPTION: Duration = Duration::from_secs(300);
+
+pub struct Turn {
+    pub key: Key,
+    pub room: Room,
+    /// Whether the filter holds each member to the node that `room` plans for it.
+    pub steers: bool,
+    pub stage: Stage,
+    /// By UID.
+    pub parked: HashMap<Arc<str>, Parked>,
+    began: Instant,
+    /// When a member was last parked, or the scheduler last given cause to try one.
+    pub progress: Instant,
+    /// How many were parked when the bell last rang.
+    pub rung: Option<usize>,
+    /// Whether a member was allowed to preempt.
+    pub has_preempted: bool,
+    /// Whether another pod was kept from preempting a parked member.
+    pub has_shielded: bool,
+}
+
+/// A bind that has not been answered.
+pub struct Parked {
+    pub node: String,
+    pub reply: oneshot::Sender<Result<(), String>>,
+}
+
+/// The failures since a group was last whole.
+pub struct Setback {
+    pub failures: u32,
+    pub cause: String,
+    when: Instant,
+    /// The group's version, and the cluster's gains.
+    basis: (u64, u64),
+    preempted: Option<Instant>,
+}
+
+impl Group {
+    pub fn may_preempt(&self, now: Instant) -> bool {
+        is_due(self.setback.as_ref().and_then(|it| it.preempted), NO_PREEMPTION, now)
+    }
+
+    pub fn is_backing_off(&self, gains: u64, now: Instant) -> bool {
+        self.setback.as_ref().is_some_and(|it| {
+            let has_changed = it.basis != (self.version, gains);
+            let longest = if has_changed { PAUSE_AFTER_CHANGE } else { LONGEST_PAUSE };
+            now < it.when + longest.min(Duration::from_secs(1 << (it.failures - 1).min(8)))
+        })
+    }
+
+    fn failures(&self) -> u32 {
+        self.setback.as_ref().map_or(0, |it| it.failures)
+    }
+}
+
+impl Turn {
+    /// The pending members that are not parked.
+    pub fn outstanding<'a>(&self, group: &'a Group) -> impl Iterator<Item = &'a Member> {
+        group.pending().filter(|it| !self.parked.contains_key(&it.uid))
+    }
+
+    /// Why the attempt is hopeless. `heard` is when the scheduler last asked about any member.
+    fn check_time(&self, group: &Group, heard: Option<Instant>, now: Instant) -> Result<(), String> {
+        let left = || self.outstanding(group);
+        let names = || some_of(left().map(|it| it.name.as_str()));
+        let timeout = group.spec.as_ref().map(|it| it.timeout).unwrap_or_default();
+        let idle = now.saturating_duration_since(self.progress);
+        if self.began + timeout <= now {
+            Err(format!("{} had no node after {timeout:?}", names()))
+        } else if idle < DEAD_END || self.has_preempted && left().any(|it| it.pod.is_nominated) {
+            Ok(())
+        } else if is_due(heard, DEAD_END, now) && left().all(|it| it.pod.is_turned_down) {
+            Err(format!("the scheduler found no node for {}; see their Events", names()))
+        } else if idle >= STALL {
+            Err(format!("the scheduler placed none of {} in {STALL:?}", names()))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+impl Groups {
+    pub(super) fn standing(&mut self, key: &Key, at: Moment, lag: Duration) -> Option<&Standing> {
+        let scene = Scene { sites: &self.sites, at, skips_checks: self.skips_checks };
+        Some(self.all.get_mut(key)?.assess(scene, lag))
+    }
+
+    pub(super) fn advance_turn(&mut self, at: Moment) {
+        let outcome = match self.turn.as_ref().map(|it| it.stage) {
+            Some(Stage::Assembling) => self.assemble(at),
+            Some(Stage::Settling(since)) => {
+                self.settle(since, at.now);
+                Ok(())
+            }
+            Some(Stage::Committing) | None => Ok(()),
+        };
+        if let Err(cause) = outcome {
+            self.end_turn(Some(cause), at.now);
+        }
+        if self.turn.is_none() {
+            self.give_turn(at);
+        }
+    }
+
+    fn assemble(&mut self, at: Moment) -> Result<(), String> {
+        let Some(key) = self.turn.as_ref().map(|it| it.key.clone()) else { return Ok(()) };
+        let need = match self.standing(&key, at, LAG) {
+            Some(Standing::Eligible(need, _)) => *need,
+            Some(Standing::Barred(why)) => return Err(format!("it {}", why.message)),
+            Some(Standing::Whole | Standing::Free) | None => {
+                self.end_turn(None, at.now);
+                return Ok(());
+            }
+        };
+        self.check_parked(at)?;
+        let (Some(turn), Some(group)) = (&mut self.turn, self.all.get_mut(&key)) else { return Ok(()) };
+        if turn.parked.len() >= need {
+            self.orders.extend(turn.commit(group));
+            return Ok(());
+        }
+        turn.nudge(group, &self.sites, at.now, &mut self.orders);
+        turn.check_time(group, self.heard, at.now)
+    }
+
+    /// Gives the turn to the foremost group that could use it.
+    pub(super) fn give_turn(&mut self, at: Moment) {
+        let scene = Scene { sites: &self.sites, at, skips_checks: self.skips_checks };
+        let mut line: Vec<_> = self.all.values_mut().filter(|it| it.is_ours()).collect();
+        line.retain_mut(|group| {
+            group.adopt();
+            !group.is_backing_off(scene.sites.changes.gains, at.now)
+                && !group.commit.is_overdue(at.now)
+                && matches!(group.assess(scene, LAG), Standing::Eligible(..))
+        });
+        line.sort_by_cached_key(|group| {
+            let created = group.spec.as_ref().and_then(|it| it.created);
+            (!group.commit.is_open(), Reverse(group.priority()), group.failures() > 0, created)
+        });
+        for group in line {
+            let Standing::Eligible(_, room) = group.assess(scene, Duration::ZERO).clone() else {
+                continue;
+            };
+            info!("the pod group {} has the turn", group.key);
+            let turn = self.turn.insert(Turn {
+                key: group.key.clone(),
+                steers: room.preempts || group.failures() % 2 == 1,
+                room,
+                stage: Stage::Assembling,
+                parked: HashMap::new(),
+                began: at.now,
+                progress: at.now,
+                rung: None,
+                has_preempted: false,
+                has_shielded: false,
+            });
+            turn.nudge(group, scene.sites, at.now, &mut self.orders);
+            self.signal.notify_one();
+            return;
+        }
+    }
+
+    /// Ends an attempt, unless its binds are under way.
+    pub(super) fn abort(&mut self, cause: &str, now: Instant) {
+        if self.turn.as_ref().is_some_and(|it| it.stage == Stage::Assembling) {
+            self.end_turn(Some(cause.into()), now);
+        }
+    }
+
+    /// Refuses the binds that are still parked, which frees their room.
+    pub(super) fn end_turn(&mut self, failure: Option<String>, now: Instant) {
+        let Some(turn) = self.turn.take() else { return };
+        let answer = match &failure {
+            Some(cause) => format!("the pod group {} backs off: {cause}", turn.key.name),
+            None => format!("the pod group {} no longer waits for this pod", turn.key.name),
+        };
+        turn.parked.into_values().for_each(|it| drop(it.reply.send(Err(answer.clone()))));
+        self.signal.notify_one();
+        let Some(group) = self.all.get_mut(&turn.key) else { return };
+        if turn.has_shielded {
+            self.orders.extend(group.bell(Default::default()));
+        }
+        group.setback = failure.map(|cause| {
+            info!("the pod group {} backs off: {cause}", group.key);
+            let earlier = group.setback.as_ref().and_then(|it| it.preempted);
+            Setback {
+                failures: group.failures() + 1,
+                cause,
+                when: now,
+                basis: (group.version, self.sites.changes.gains),
+                preempted: turn.has_preempted.then_some(now).or(earlier),
+            }
+        });
+        group.doubt();
+    }
+}

@@ -1,0 +1,152 @@
+//! What every group needs now and then: its status, its Events, and its loose ends.
+
+use std::time::{Duration, Instant};
+
+use super::{
+    Groups, Moment, Order, Subject,
+    commit::Stage,
+    group::{Group, Key, State, is_due},
+    object::{Reason, Status, Why},
+    standing::{LAG, Scene, Standing},
+};
+
+const EVERY: Duration = Duration::from_millis(200);
+/// Between one group's writes of its status.
+const STATUS_PAUSE: Duration = Duration::from_secs(1);
+/// A fault must last this long to get an Event, since a group is short of members while it is made.
+const LASTING: Duration = Duration::from_secs(1);
+/// Between Events of one reason, if the message changes.
+const REPEAT: Duration = Duration::from_secs(30);
+/// Of a group's pods, at one time. The rest have the same words in the scheduler's own Event.
+const MAX_TOLD: usize = 16;
+
+/// What users have been shown of a group.
+#[derive(Default)]
+pub struct Published {
+    pub is_ours: bool,
+    status: Option<Status>,
+    written: Option<Instant>,
+    is_writing: bool,
+    /// The present fault, and since when.
+    fault: Option<(Why, Instant)>,
+    told: Option<(Why, Instant)>,
+}
+
+impl Published {
+    pub fn of(is_ours: bool) -> Self {
+        Self { is_ours, ..Self::default() }
+    }
+}
+
+impl Groups {
+    pub(super) fn keep_up(&mut self, at: Moment) {
+        if !is_due(self.kept_up, EVERY, at.now) {
+            return;
+        }
+        self.kept_up = Some(at.now);
+        let holder = self.turn.as_ref().filter(|it| it.stage == Stage::Assembling);
+        if holder.and_then(|it| self.all.get(&it.key)).is_some_and(|it| it.commit.is_overdue(at.now)) {
+            self.abort("its commit was not completed in time", at.now);
+        }
+
+        let scene = Scene { sites: &self.sites, at, skips_checks: self.skips_checks };
+        let orders = &mut self.orders;
+        for group in self.all.values_mut().filter(|it| it.is_ours()) {
+            let has_turn = self.turn.as_ref().is_some_and(|it| it.key == group.key);
+            if !has_turn {
+                group.mend(scene.sites, at.now, orders);
+                group.release(scene.sites, &self.evicted, at.now, orders);
+            }
+            if matches!(group.assess(scene, LAG), Standing::Whole | Standing::Free) {
+                (group.setback, group.lingering) = (None, None);
+                group.rouse(|_| true, at.now, orders);
+            }
+            group.mark_spares(scene.sites, at.now, orders);
+            let why = group.why(has_turn, scene.sites.changes.gains, at.now);
+            group.tell(&why, at.now, orders);
+            group.report(why, at.now, orders);
+        }
+    }
+
+    pub(super) fn reported(&mut self, key: &Key, is_written: bool) {
+        if let Some(published) = self.all.get_mut(key).map(|it| &mut it.published) {
+            published.is_writing = false;
+            published.status.take_if(|_| !is_written);
+        }
+    }
+}
+
+impl Group {
+    /// By its latest assessment.
+    pub fn why(&self, has_turn: bool, gains: u64, now: Instant) -> Why {
+        match (&self.assessment.standing, &self.setback) {
+            (Standing::Barred(why), _) => why.clone(),
+            (Standing::Whole, _) => Reason::Scheduled.because("is whole"),
+            (Standing::Free, _) => Reason::Assembling.because("needs one more member placed"),
+            _ if has_turn => Reason::Assembling.because("is being placed"),
+            (_, Some(setback)) if self.is_backing_off(gains, now) => {
+                Reason::BackingOff.because(format!("backs off: {}", setback.cause))
+            }
+            _ => Reason::Queued.because("waits for its turn"),
+        }
+    }
+
+    fn tell(&mut self, why: &Why, now: Instant, orders: &mut Vec<Order>) {
+        let is_waiting = why.reason.is_fault() && self.pending().next().is_some();
+        let Published { fault, told, .. } = &mut self.published;
+        fault.take_if(|it| !is_waiting || it.0 != *why);
+        told.take_if(|_| why.reason == Reason::Scheduled);
+        if !is_waiting || now < fault.get_or_insert_with(|| (why.clone(), now)).1 + LASTING {
+            return;
+        }
+        let is_old = |(old, then): &(Why, Instant)| {
+            old == why || old.reason == why.reason && now < *then + REPEAT
+        };
+        if told.as_ref().is_some_and(is_old) {
+            return;
+        }
+        *told = Some((why.clone(), now));
+
+        let mut pods: Vec<_> = self.pending().collect();
+        pods.sort_by_cached_key(|it| (!why.message.contains(&it.name), !it.pod.is_gated));
+        let pods = pods.into_iter().take(MAX_TOLD).map(|it| Subject::Pod(it.id(&self.key)));
+        let group = self.spec.as_ref().map(|it| Subject::Group(self.key.clone(), it.uid.clone()));
+        let tell = |subject| Order::Tell { subject, group: self.key.name.clone(), why: why.clone() };
+        orders.extend(pods.chain(group).map(tell));
+    }
+
+    fn report(&mut self, why: Why, now: Instant, orders: &mut Vec<Order>) {
+        let published = &self.published;
+        if self.spec.is_none() || published.is_writing || !is_due(published.written, STATUS_PAUSE, now) {
+            return;
+        }
+        let status = self.status(why);
+        if published.status.as_ref() != Some(&status) {
+            orders.push(Order::Report(self.key.clone(), status.clone()));
+            let published = &mut self.published;
+            (published.status, published.written, published.is_writing) = (Some(status), Some(now), true);
+        }
+    }
+
+    fn status(&self, why: Why) -> Status {
+        let count = |members: usize| i32::try_from(members).unwrap_or(i32::MAX);
+        let [scheduled, succeeded, failed] =
+            [State::Bound, State::Succeeded, State::Failed].map(|it| count(self.in_state(it).count()));
+        let running = count(self.in_state(State::Bound).filter(|it| it.pod.is_running).count());
+        let needed = self.spec.as_ref().and_then(|it| it.min_member.as_ref().ok());
+        let needed = needed.map_or(i32::MAX, |it| count(*it));
+        let is_over = self.live().next().is_none() && succeeded + failed > 0;
+        let phase = match why.reason {
+            _ if is_over && (succeeded >= needed || failed == 0) => "Finished",
+            _ if is_over => "Failed",
+            Reason::Scheduled if running + succeeded >= needed => "Running",
+            Reason::Scheduled | Reason::Assembling => "Scheduling",
+            _ => "Pending",
+        };
+        let (reason, message) = match is_over {
+            true => Default::default(),
+            false => (why.reason.to_string(), why.sentence(&self.key.name)),
+        };
+        Status { phase: phase.into(), reason, message, scheduled, running, succeeded, failed }
+    }
+}

@@ -1,0 +1,167 @@
+//! What the scheduler is told about a member: when it filters, preempts and binds.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use colo_common::cluster::Pod;
+use tokio::sync::oneshot;
+use tracing::info;
+
+use super::{
+    Groups, Moment,
+    commit::Stage,
+    fold::key_of,
+    group::{Group, Key, State},
+    object::Reason,
+    standing::{LAG, Standing},
+    turn::Parked,
+};
+use crate::cache::PodName;
+
+/// A refusal costs the pod three writes and a second try. So the filter waits a little, for the
+/// watch to catch up or for another group's binds: this long in one call.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// It also waits for a group's members, while they arrive at most this far apart,
+const ARRIVALS: Duration = Duration::from_millis(50);
+/// and for this long in all.
+const ALL_ARRIVALS: Duration = Duration::from_secs(3);
+
+#[derive(Debug, PartialEq)]
+pub enum Answer {
+    Pass,
+    /// To this node if it is among those offered. If not, to none when `insists`.
+    Steer { node: Arc<str>, insists: bool },
+    Refuse(String),
+    /// Ask again in a moment.
+    Wait,
+    /// Have the scheduler ask again.
+    Retry(&'static str),
+}
+
+/// Where a pod may preempt.
+#[derive(Debug, PartialEq)]
+pub enum Leave {
+    Anywhere,
+    /// On this node, if the scheduler proposes it.
+    Rather(Arc<str>),
+    Nowhere,
+}
+
+#[derive(Clone, Debug)]
+pub struct Binding {
+    pub pod: PodName,
+    pub node: String,
+}
+
+impl Groups {
+    /// `asked` is when the scheduler's call came.
+    pub fn filter(&mut self, pod: &Pod, asked: Instant, at: Moment) -> Answer {
+        let Some(name) = pod.group() else { return Answer::Pass };
+        let key = key_of(&pod.metadata, name);
+        let uid = pod.metadata.uid.as_deref().unwrap_or_default();
+        let is_patient = at.now < asked + PATIENCE;
+        self.heard = Some(at.now);
+        let member = self.all.get(&key).and_then(|it| it.members.get(uid));
+        if self.is_standby || member.is_none_or(|it| it.pod.state != State::Pending) {
+            let why = "colo-extender has not seen this pod waiting, or does not lead yet";
+            return if is_patient { Answer::Wait } else { Answer::Retry(why) };
+        }
+
+        let is_eligible = matches!(self.standing(&key, at, LAG), Some(Standing::Eligible(..)));
+        if is_eligible && self.turn.is_none() {
+            self.give_turn(at);
+        }
+        let (turn, gains) = (self.turn.as_ref(), self.sites.changes.gains);
+        let Some(group) = self.all.get_mut(&key) else { return Answer::Wait };
+        let own = turn.filter(|it| it.key == key);
+        let is_ending = turn.is_some_and(|it| it.stage != Stage::Assembling);
+        let why = group.why(own.is_some(), gains, at.now);
+        let is_free = matches!(group.assessment.standing, Standing::Whole | Standing::Free);
+        let answer = match why.reason {
+            _ if is_free => Answer::Pass,
+            Reason::Queued | Reason::Assembling if is_ending && is_patient => return Answer::Wait,
+            Reason::GroupMissing | Reason::TooFewMembers if group.is_arriving(at.now) => {
+                return Answer::Wait;
+            }
+            _ if is_ending && own.is_some() => {
+                Answer::Retry("its pod group is being bound")
+            }
+            Reason::Assembling => {
+                let steered = own.filter(|it| it.steers);
+                match steered.map(|it| (it.room.plan.get(uid), it.room.preempts)) {
+                    Some((Some(node), insists)) => Answer::Steer { node: node.clone(), insists },
+                    // It might take the room that others have preempted for.
+                    Some((None, true)) => Answer::Refuse(why.sentence(name)),
+                    _ => Answer::Pass,
+                }
+            }
+            _ => Answer::Refuse(why.sentence(name)),
+        };
+        if let Some(member) = group.members.get_mut(uid) {
+            member.is_refused = matches!(answer, Answer::Refuse(_));
+            member.nudged = (member.is_refused && own.is_some()).then_some(at.now);
+        }
+        answer
+    }
+
+    pub fn preempt(&mut self, pod: &Pod, at: Moment) -> Leave {
+        let Some(name) = pod.group() else { return Leave::Anywhere };
+        let key = key_of(&pod.metadata, name);
+        let uid = pod.metadata.uid.as_deref().unwrap_or_default();
+        self.heard = Some(at.now);
+        match self.standing(&key, at, LAG) {
+            Some(Standing::Whole | Standing::Free) => return Leave::Anywhere,
+            Some(Standing::Barred(_)) | None => return Leave::Nowhere,
+            Some(Standing::Eligible(..)) => {}
+        }
+        let turn = self.turn.as_mut().filter(|it| it.key == key && it.room.preempts);
+        let Some(turn) = turn.filter(|it| it.stage == Stage::Assembling) else { return Leave::Nowhere };
+        let Some(node) = turn.room.plan.get(uid) else { return Leave::Nowhere };
+        turn.has_preempted = true;
+        Leave::Rather(node.clone())
+    }
+
+    /// Whether `pod` must not preempt the victim: one that is parked, or of its own group.
+    pub fn shields(&mut self, victim: &str, pod: &Pod) -> bool {
+        if let Some(turn) = self.turn.as_mut().filter(|it| it.parked.contains_key(victim)) {
+            turn.has_shielded = true;
+            return true;
+        }
+        pod.group().is_some_and(|name| self.homes.get(victim) == Some(&key_of(&pod.metadata, name)))
+    }
+
+    /// Gives `None` if the pod is to be bound at once, and else where its answer will come.
+    pub fn bind(&mut self, bind: &Binding, at: Moment) -> Option<oneshot::Receiver<Result<(), String>>> {
+        let (uid, key): (Arc<str>, Key) =
+            self.homes.get_key_value(bind.pod.uid.as_str()).map(|(a, b)| (a.clone(), b.clone()))?;
+        let need = match self.standing(&key, at, LAG)? {
+            Standing::Whole | Standing::Free => return None,
+            Standing::Eligible(need, _) => *need,
+            Standing::Barred(_) => usize::MAX,
+        };
+        let (reply, answer) = oneshot::channel();
+        match self.turn.as_mut().filter(|it| it.key == key) {
+            Some(turn) => {
+                if turn.parked.is_empty() {
+                    info!("parked {}/{} on {}", key.namespace, bind.pod.name, bind.node);
+                }
+                turn.parked.insert(uid, Parked { node: bind.node.clone(), reply });
+                turn.progress = at.now;
+                if turn.parked.len() >= need {
+                    self.signal.notify_one();
+                }
+            }
+            None => drop(reply.send(Err(format!("the pod group {} has lost its turn", key.name)))),
+        }
+        Some(answer)
+    }
+}
+
+impl Group {
+    fn is_arriving(&mut self, now: Instant) -> bool {
+        self.grown.is_some_and(|grown| now < grown + ARRIVALS)
+            && now < *self.lingering.get_or_insert(now) + ALL_ARRIVALS
+    }
+}
