@@ -2,6 +2,7 @@
 
 mod admit;
 mod cache;
+mod gang;
 mod http;
 mod print;
 mod schedule;
@@ -19,7 +20,7 @@ use std::{
 use anyhow::{Context, Result};
 use clap::{Parser, Subcommand};
 use kube::{
-    Client, Config,
+    Config,
     config::{KubeConfigOptions, Kubeconfig},
 };
 use tokio::runtime::Runtime;
@@ -76,7 +77,7 @@ fn run(command: Command) -> Result<()> {
         Command::Uninstall(args) => runtime()?.block_on(uninstall::run(args)),
         Command::Crds => print::yaml(&print::crds()),
         Command::SchedulerConfig { url, kubeconfig } => {
-            print::yaml(&print::scheduler_config(&url, kubeconfig.as_deref()))
+            print::yaml(&[print::scheduler_config(&url, kubeconfig.as_deref())])
         }
     }
 }
@@ -84,11 +85,6 @@ fn run(command: Command) -> Result<()> {
 /// The scheduler asks one thing at a time, so threads for every core would only cost memory.
 fn runtime() -> io::Result<Runtime> {
     tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()
-}
-
-async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
-    Client::try_from(find_cluster(kubeconfig).await?)
-        .context("cannot make a client of the API server")
 }
 
 async fn find_cluster(kubeconfig: Option<&Path>) -> Result<Config> {

@@ -12,21 +12,24 @@ use kube::CustomResourceExt;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use crate::gang::PodGroup;
+
 /// The scheduler multiplies a score by ten times this. One point so outweighs its three tastes of
 /// its own (least allocated, balanced, image present), each worth 100 at most.
 const WEIGHT: u32 = 31;
 /// What a pod itself prefers is worth 100 times this, which outweighs all ten points.
 const PREFERENCE: u32 = 40;
 
-pub fn yaml(document: &impl Serialize) -> Result<()> {
-    match io::stdout().write_all(serde_saphyr::to_string(document)?.as_bytes()) {
+pub fn yaml(documents: &[impl Serialize]) -> Result<()> {
+    let texts = documents.iter().map(serde_saphyr::to_string).collect::<Result<Vec<_>, _>>()?;
+    match io::stdout().write_all(texts.join("---\n").as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => Ok(written?),
     }
 }
 
-pub fn crds() -> impl Serialize {
-    NodeReport::crd()
+pub fn crds() -> [impl Serialize; 2] {
+    [NodeReport::crd(), PodGroup::crd()]
 }
 
 pub fn parse_url(text: &str) -> Result<String, &'static str> {
@@ -53,6 +56,8 @@ pub fn scheduler_config(url: &str, kubeconfig: Option<&Path>) -> Value {
         "clientConnection": connection,
         // Under the stock name it would contend with the cluster's own scheduler.
         "leaderElection": {"leaderElect": true, "resourceName": "colo-scheduler"},
+        // Groups back off by their own rule, and the turn is held while a woken member waits.
+        "podMaxBackoffSeconds": 1,
         "profiles": [{
             "schedulerName": names::SCHEDULER,
             "plugins": {"score": {"enabled": [
@@ -77,6 +82,13 @@ pub fn scheduler_config(url: &str, kubeconfig: Option<&Path>) -> Value {
             "nodeCacheCapable": true,
             "ignorable": false,
             "httpTimeout": "5s",
+        }, {
+            // Apart, since a group's bind is answered only when its attempt ends.
+            "urlPrefix": url,
+            "bindVerb": "bind",
+            "nodeCacheCapable": true,
+            "ignorable": false,
+            "httpTimeout": "90s",
         }],
     })
 }

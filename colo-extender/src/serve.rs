@@ -1,6 +1,6 @@
 //! `colo-extender serve`: wires the watches, the listeners and the certificate together.
 
-use std::{future::pending, net::SocketAddr, path::PathBuf, sync::Arc, time::Duration};
+use std::{future::pending, net::SocketAddr, path::PathBuf, sync::Arc, time::{Duration, Instant}};
 
 use anyhow::{Context, Result};
 use axum::{
@@ -8,6 +8,7 @@ use axum::{
     http::StatusCode,
     routing::{get, post},
 };
+use nix::{sys::resource::{Resource, getrlimit, setrlimit}, unistd::gethostname};
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -19,6 +20,7 @@ use tracing::info;
 use crate::{
     admit,
     cache::{self, Cache},
+    gang::{act::{self, Calls}, lead::{self, LeaseName}},
     http::{self, Payload},
     schedule,
     tls::{self, Keeper},
@@ -36,6 +38,12 @@ pub struct Options {
     /// Where to answer in plain HTTP. Callers are not authenticated, so keep it on loopback
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8888")]
     listen: SocketAddr,
+    /// The scheduler's Lease. With several replicas, only the leader's may act on pod groups
+    #[arg(long, value_name = "NAMESPACE/NAME", value_parser = lead::parse)]
+    lease: Option<LeaseName>,
+    /// For the control run of a benchmark
+    #[arg(long, hide = true)]
+    no_early_check: bool,
     #[command(flatten)]
     webhook: Option<tls::Options>,
 }
@@ -43,8 +51,16 @@ pub struct Options {
 pub async fn run(options: Options) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let client = crate::connect(options.kubeconfig.as_deref()).await?;
+    let config = crate::find_cluster(options.kubeconfig.as_deref()).await?;
+    let calls = Calls::new(config).context("cannot make a client of the API server")?;
+    let client = calls.client.clone();
+    let host = gethostname()?.to_string_lossy().into_owned();
+    // Each parked bind holds a connection.
+    let (_, most_files) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let _ = setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files);
     let cache = Cache::default();
+    cache.lock().groups.skips_checks = options.no_early_check;
+    cache.lock().groups.stand_by(options.lease.is_some(), Instant::now());
     let keeper = options.webhook.map(|options| Arc::new(Keeper::new(client.clone(), options)));
     let (stop, stopping) = watch::channel(());
 
@@ -53,7 +69,7 @@ pub async fn run(options: Options) -> Result<()> {
         let listener = bind(keeper.address(), "--webhook-listen").await?;
         tokio::spawn(http::serve(listener, Some(keeper.clone()), both.clone(), stopping.clone()));
     }
-    let all = both.merge(schedule::routes(cache.clone()));
+    let all = both.merge(schedule::routes(cache.clone(), calls.clone()));
     tokio::spawn(http::serve(bind(options.listen, "--listen").await?, None, all, stopping));
 
     let certify = async {
@@ -62,15 +78,24 @@ pub async fn run(options: Options) -> Result<()> {
             None => pending().await,
         }
     };
+    let lead = async {
+        match &options.lease {
+            Some(lease) => lead::follow(&client, lease, &host, &cache).await,
+            None => pending().await,
+        }
+    };
     // These run on the main thread, so that decoding a long list holds up no request.
     tokio::select! {
         () = cache::follow(&client, &cache) => {}
         () = wake::run(&client, &cache) => {}
+        () = act::run(&calls, &cache) => {}
+        () = lead => {}
         () = certify => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
     info!("stopping");
+    cache.lock().groups.stand_by(true, Instant::now());
     stop.send_replace(());
     let _ = timeout(GRACE, stop.closed()).await;
     Ok(())

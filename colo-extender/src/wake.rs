@@ -31,14 +31,14 @@ pub async fn run(client: &Client, cache: &Cache) {
         ticks.tick().await;
         let Some(pod) = cache.lock().tick(Instant::now()) else { continue };
         if let Err(error) = annotate(client, &pod).await {
-            warn!("cannot wake the pod {}/{}: {error}", pod.namespace, pod.name);
+            warn!("cannot wake the pod {pod}: {error}");
             cache.lock().waiting.call(&pod.uid);
             sleep(AFTER_FAILURE).await;
         }
     }
 }
 
-async fn annotate(client: &Client, pod: &PodName) -> Result<()> {
+pub async fn annotate(client: &Client, pod: &PodName) -> Result<()> {
     let api = Api::<Pod>::namespaced(client.clone(), &pod.namespace);
     let patch = Patch::Merge(json!({"metadata": {"annotations": {ANNOTATION: Timestamp::now()}}}));
     match timeout(PATIENCE, api.patch(&pod.name, &PatchParams::default(), &patch)).await? {

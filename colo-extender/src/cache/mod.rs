@@ -20,6 +20,8 @@ use std::{
     time::Instant,
 };
 
+use kube::runtime::watcher::Event;
+
 use self::{apps::Apps, pods::PodRecord, waiting::Waiting};
 pub use self::{
     apps::Character,
@@ -27,6 +29,10 @@ pub use self::{
     pods::weight,
     waiting::PodName,
     watch::follow,
+};
+use crate::{
+    gang::{AnyGroup, Groups, Moment, Namespace},
+    schedule::objection,
 };
 
 #[derive(Clone, Default)]
@@ -48,9 +54,12 @@ pub struct Cluster {
     guesses: VecDeque<(Instant, Box<str>)>,
     pub apps: Apps,
     pub waiting: Waiting,
+    pub groups: Groups,
     node_list: Listing,
     report_list: Listing,
     pod_list: Listing,
+    group_list: Listing,
+    namespace_list: Listing,
 }
 
 /// How far the listing of one kind has come.
@@ -61,12 +70,39 @@ struct Listing {
     ever_finished: bool,
 }
 
+impl Listing {
+    /// Gives the round that the event belongs to.
+    fn note<K>(&mut self, event: &Event<K>) -> u32 {
+        self.round += u32::from(matches!(event, Event::Init));
+        self.ever_finished |= matches!(event, Event::InitDone);
+        self.round
+    }
+}
+
 impl Cluster {
     /// A kind that has not yet been read in full.
     pub fn unlisted(&self) -> Option<&'static str> {
-        [("nodes", &self.node_list), ("nodereports", &self.report_list), ("pods", &self.pod_list)]
-            .into_iter()
-            .find_map(|(kind, list)| (!list.ever_finished).then_some(kind))
+        let lists = [
+            ("nodes", &self.node_list),
+            ("nodereports", &self.report_list),
+            ("pods", &self.pod_list),
+            ("podgroups", &self.group_list),
+            ("namespaces", &self.namespace_list),
+        ];
+        lists.into_iter().find_map(|(kind, list)| (!list.ever_finished).then_some(kind))
+    }
+
+    pub fn ask_groups<T>(&mut self, now: Instant, ask: impl FnOnce(&mut Groups, Moment) -> T) -> T {
+        let is_open = |node: &str| objection(self.nodes.get(node), now).is_none();
+        ask(&mut self.groups, Moment { now, is_open: &is_open })
+    }
+
+    fn on_group(&mut self, event: &Event<AnyGroup>) {
+        self.groups.on_group(event, self.group_list.note(event));
+    }
+
+    fn on_namespace(&mut self, event: &Event<Namespace>) {
+        self.groups.on_namespace(event, self.namespace_list.note(event));
     }
 
     /// Forgets what has expired, and gives the next pod to wake.

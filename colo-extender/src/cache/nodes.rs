@@ -85,9 +85,10 @@ impl NodeRecord {
 
 impl Cluster {
     pub(super) fn on_node(&mut self, event: Event<Node>, now: Instant) {
-        let round = self.node_list.round;
+        let round = self.node_list.note(&event);
+        self.groups.on_node(&event, round);
         match event {
-            Event::Init => self.node_list.round += 1,
+            Event::Init => {}
             Event::Apply(node) | Event::InitApply(node) => {
                 let offered = node.status.allocatable.batch();
                 let is_shunned = node.spec.taints.iter().any(|it| it.effect == "PreferNoSchedule");
@@ -95,33 +96,31 @@ impl Cluster {
                 self.reassess(&node.name_any(), now, |node, _| node.object = Some(facts));
             }
             Event::Delete(node) => self.reassess(&node.name_any(), now, |it, _| it.object = None),
-            Event::InitDone => {
-                self.nodes.retain(|_, node| {
-                    node.object.take_if(|it| it.round != round);
-                    !node.is_empty()
-                });
-                self.node_list.ever_finished = true;
-            }
+            Event::InitDone => self.nodes.retain(|_, node| {
+                node.object.take_if(|it| it.round != round);
+                !node.is_empty()
+            }),
         }
     }
 
     /// `wall` is `now` by the calendar.
     pub(super) fn on_report(&mut self, event: Event<AnyReport>, now: Instant, wall: Timestamp) {
-        let round = self.report_list.round;
+        let round = self.report_list.note(&event);
         match event {
-            Event::Init => self.report_list.round += 1,
+            Event::Init => {}
             Event::Apply(report) | Event::InitApply(report) => self.note_report(report, now, wall),
             Event::Delete(report) => {
+                self.groups.set_evicted(&report.name_any(), &[]);
                 self.reassess(&report.name_any(), now, |node, apps| node.set_report(None, apps));
             }
             Event::InitDone => {
-                self.nodes.retain(|_, node| {
+                self.nodes.retain(|name, node| {
                     if node.report.as_ref().is_some_and(|it| it.round != round) {
+                        self.groups.set_evicted(name, &[]);
                         node.set_report(None, &mut self.apps);
                     }
                     !node.is_empty()
                 });
-                self.report_list.ever_finished = true;
             }
         }
     }
@@ -130,6 +129,8 @@ impl Cluster {
     /// Only in the first list is there nothing to go by but the heartbeat's own time.
     fn note_report(&mut self, object: AnyReport, now: Instant, wall: Timestamp) {
         let (round, starting) = (self.report_list.round, !self.report_list.ever_finished);
+        let report = object.status.as_ref().and_then(|it| it.0.as_ref());
+        self.groups.set_evicted(&object.name_any(), report.map_or(&[], |it| &it.evicted));
         self.reassess(&object.name_any(), now, |node, apps| {
             let facts = object.status.map(|Readable(report)| {
                 let heartbeat = report.as_ref().map(|it| it.heartbeat).unwrap_or_default();
@@ -164,6 +165,7 @@ impl Cluster {
         self.edit(name, change);
         if was_closed && objection(self.nodes.get(name), now).is_none() {
             self.waiting.node_opened();
+            self.groups.node_opened();
         }
     }
 }

@@ -51,9 +51,11 @@ fn uid(pod: &Pod) -> &str {
 
 impl Cluster {
     pub(super) fn on_pod(&mut self, event: Event<Pod>, now: Instant) {
-        let current = Source::Watch(self.pod_list.round);
+        let round = self.pod_list.note(&event);
+        self.groups.on_pod(&event, round, now);
+        let current = Source::Watch(round);
         match event {
-            Event::Init => self.pod_list.round += 1,
+            Event::Init => {}
             Event::Apply(pod) | Event::InitApply(pod) if !pod.has_ended() => {
                 if let Some(node) = &pod.spec.node_name {
                     self.waiting.forget(uid(&pod));
@@ -61,6 +63,7 @@ impl Cluster {
                 } else if !self.pod_list.ever_finished
                     && pod.spec.scheduler_name.as_deref() == Some(names::SCHEDULER)
                     && pod.is_batch()
+                    && pod.group().is_none()
                 {
                     // An earlier process may have rejected it.
                     self.waiting.rejected(PodName::of(&pod), now);
@@ -76,7 +79,6 @@ impl Cluster {
                 for uid in gone.map(|(uid, _)| uid.clone()).collect::<Vec<_>>() {
                     self.displace(&uid);
                 }
-                self.pod_list.ever_finished = true;
             }
         }
     }

@@ -62,6 +62,8 @@ impl Cluster {
         self.on_node(Event::InitDone, now);
         self.on_report(Event::InitDone, now, WALL);
         self.on_pod(Event::InitDone, now);
+        self.on_group(&Event::InitDone);
+        self.on_namespace(&Event::InitDone);
     }
 
     pub fn set_node(&mut self, name: &str, labels: Value, now: Instant) {

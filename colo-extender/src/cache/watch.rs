@@ -10,27 +10,31 @@ use futures_util::StreamExt;
 use jiff::Timestamp;
 use kube::{
     Api, Client, Resource,
-    runtime::watcher::{Config, Event, watcher},
+    runtime::watcher::{self, Config, Event, watcher},
 };
 use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::{Cache, Cluster};
+use crate::gang::AnyGroup;
 
 /// A page is held twice as text and once decoded, so its size sets the peak of memory.
 const PAGE: u32 = 250;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// Short, since every report is stale three minutes after the last that was seen.
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
+const DEFINE: &str = "; run `colo-extender crds | kubectl apply -f -`";
 
 /// Never returns.
 pub async fn follow(client: &Client, cache: &Cache) {
     let all = Config::default().page_size(PAGE);
-    let running = all.clone().fields("status.phase!=Succeeded,status.phase!=Failed");
     tokio::join!(
         follow_kind(client, all.clone(), cache, Cluster::on_node),
-        follow_kind(client, running, cache, Cluster::on_pod),
+        // Ended pods too, since a member that has succeeded may count.
+        follow_kind(client, all.clone(), cache, Cluster::on_pod),
+        follow_kind(client, all.clone(), cache, |cluster, event, _| cluster.on_group(&event)),
+        follow_kind(client, all.clone(), cache, |cluster, event, _| cluster.on_namespace(&event)),
         follow_kind(client, all, cache, |cluster, event, now| {
             cluster.on_report(event, now, Timestamp::now());
         }),
@@ -60,7 +64,16 @@ async fn follow_kind<K>(
                 fold(&mut cache.lock(), event, Instant::now());
             }
             Err(error) => {
-                warn!("cannot follow the {kind}, and will try again: {error}{}", advice(&error));
+                let is_undefined = is_undefined(&error);
+                let advice = if is_undefined { DEFINE } else { "" };
+                // A cluster that does not use groups need not define them.
+                let is_none = is_undefined && kind == AnyGroup::plural(&());
+                if is_none {
+                    fold(&mut cache.lock(), Event::InitDone, Instant::now());
+                }
+                if !is_none || pause == FIRST_PAUSE {
+                    warn!("cannot follow the {kind}, and will try again: {error}{advice}");
+                }
                 sleep(pause).await;
                 pause = LONGEST_PAUSE.min(pause * 2);
             }
@@ -68,12 +81,6 @@ async fn follow_kind<K>(
     }
 }
 
-fn advice(error: &kube::runtime::watcher::Error) -> &'static str {
-    use kube::runtime::watcher::Error::InitialListFailed;
-    match error {
-        InitialListFailed(kube::Error::Api(status)) if status.code == 404 => {
-            "; run `colo-extender crds | kubectl apply -f -`"
-        }
-        _ => "",
-    }
+fn is_undefined(error: &watcher::Error) -> bool {
+    matches!(error, watcher::Error::InitialListFailed(kube::Error::Api(it)) if it.is_not_found())
 }

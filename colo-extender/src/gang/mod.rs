@@ -114,9 +114,9 @@ impl Groups {
         std::mem::take(&mut self.orders)
     }
 
-    fn stand_by(&mut self, is_standby: bool, now: Instant) {
+    pub fn stand_by(&mut self, is_standby: bool, now: Instant) {
         if is_standby && !self.is_standby {
-            self.abort("another scheduler leads", now);
+            self.abort("its extender is stopping, or no longer leads", now);
             // The leader's records are read afresh if the lead comes back.
             self.all.values_mut().for_each(Group::forget_own_writes);
         }

@@ -34,8 +34,9 @@ const IDLE: Duration = Duration::from_secs(120);
 /// the connection, and the caller might never see the answer.
 const LINGER: Duration = Duration::from_secs(1);
 const MAX_HEAD: usize = 32 << 10;
-/// On each listener. Further callers wait to be accepted.
-const MAX_CONNECTIONS: usize = 400;
+/// Further callers wait to be accepted. The scheduler opens one for each parked bind.
+const MAX_PLAIN_CONNECTIONS: usize = 8192;
+const MAX_TLS_CONNECTIONS: usize = 400;
 
 const TOO_SLOW: &[u8] =
     b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
@@ -48,7 +49,8 @@ pub async fn serve(
     mut stopping: watch::Receiver<()>,
 ) {
     let routes = routes.layer(Extension(Budget::default()));
-    let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    let most = if tls.is_some() { MAX_TLS_CONNECTIONS } else { MAX_PLAIN_CONNECTIONS };
+    let places = Arc::new(Semaphore::new(most));
     loop {
         let next = async { (places.clone().acquire_owned().await, listener.accept().await) };
         let (place, stream) = tokio::select! {

@@ -47,6 +47,8 @@ fn complaint(health: &Health) -> Option<&'static str> {
     })
 }
 
+pub(super) const STILL_READING: &str = "colo-extender is still reading the cluster";
+
 pub(super) fn run<'a>(
     cluster: &mut Cluster,
     pod: &Pod,
@@ -57,7 +59,7 @@ pub(super) fn run<'a>(
         return Filtered { node_names: names, ..Filtered::default() };
     }
     if cluster.unlisted().is_some() {
-        return Filtered { error: "colo-extender is still reading the cluster", ..<_>::default() };
+        return Filtered { error: STILL_READING, ..Filtered::default() };
     }
     cluster.unguess(pod);
     let sampled = names.len() >= SMALLEST_SAMPLE;

@@ -1,6 +1,8 @@
 //! The verbs that kube-scheduler calls. Its keys are PascalCase.
 
+mod bind;
 mod filter;
+mod member;
 mod preempt;
 mod score;
 #[cfg(test)]
@@ -20,6 +22,7 @@ use serde::{Deserialize, Serialize};
 pub use self::filter::objection;
 use crate::{
     cache::Cache,
+    gang::act::Calls,
     http::{Payload, Refusal},
 };
 
@@ -36,7 +39,7 @@ struct Args<'a> {
 struct Filtered<'a> {
     node_names: Vec<&'a str>,
     /// Unresolvable, since preempting a pod cures none of these.
-    failed_and_unresolvable_nodes: HashMap<&'a str, &'static str>,
+    failed_and_unresolvable_nodes: HashMap<&'a str, &'a str>,
     /// The scheduler shows it, and tries again within seconds.
     error: &'static str,
 }
@@ -57,12 +60,13 @@ struct Preemption {
     node_name_to_meta_victims: preempt::Plans,
 }
 
-pub fn routes(cache: Cache) -> Router {
+pub fn routes(cache: Cache, calls: Calls) -> Router {
     Router::new()
         .route("/filter", post(filter))
         .route("/prioritize", post(prioritize))
         .route("/preempt", post(preempt))
-        .with_state(cache)
+        .with_state(cache.clone())
+        .route("/bind", post(bind::run).with_state((cache, calls)))
 }
 
 fn parse(body: &Payload) -> Result<(Pod, Vec<&str>), Refusal> {
@@ -73,7 +77,10 @@ fn parse(body: &Payload) -> Result<(Pod, Vec<&str>), Refusal> {
 
 async fn filter(State(cache): State<Cache>, body: Payload) -> Result<Response, Refusal> {
     let (pod, names) = parse(&body)?;
-    let filtered = filter::run(&mut cache.lock(), &pod, names, Instant::now());
+    let answer = member::ask(&cache, &pod).await;
+    let filtered = member::narrow(&answer, names, |names| {
+        filter::run(&mut cache.lock(), &pod, names, Instant::now())
+    });
     Ok(Json(filtered).into_response())
 }
 
@@ -85,6 +92,6 @@ async fn prioritize(State(cache): State<Cache>, body: Payload) -> Result<Respons
 
 async fn preempt(State(cache): State<Cache>, body: Payload) -> Result<Response, Refusal> {
     let Preemption { pod, node_name_to_meta_victims: proposed } = body.parse()?;
-    let allowed = preempt::run(&cache.lock(), &pod, proposed, Instant::now());
+    let allowed = preempt::run(&mut cache.lock(), &pod, proposed, Instant::now());
     Ok(Json(Preemption { pod, node_name_to_meta_victims: allowed }).into_response())
 }

@@ -1,4 +1,5 @@
-//! Where a batch pod may preempt: only on a node that would then take it, and only batch pods.
+//! Where a pod may preempt. A batch pod: only on a node that would then take it, and only batch
+//! pods. A member of a group: only in an attempt that can then succeed.
 //!
 //! The filter cannot see to this. It hears only of nodes that have room, and of none if all are full.
 
@@ -8,7 +9,7 @@ use colo_common::cluster::Pod;
 use serde::{Deserialize, Serialize};
 
 use super::objection;
-use crate::cache::Cluster;
+use crate::{cache::Cluster, gang::Leave};
 
 /// By node.
 pub(super) type Plans = HashMap<String, Victims>;
@@ -27,12 +28,22 @@ struct Victim {
     uid: String,
 }
 
-pub(super) fn run(cluster: &Cluster, pod: &Pod, mut plans: Plans, now: Instant) -> Plans {
+pub(super) fn run(cluster: &mut Cluster, pod: &Pod, mut plans: Plans, now: Instant) -> Plans {
     if pod.is_batch() {
         plans.retain(|node, victims| {
             objection(cluster.nodes.get(node.as_str()), now).is_none()
                 && victims.pods.iter().all(|victim| cluster.is_batch(&victim.uid))
         });
     }
+    let is_member_too_soon = pod.group().is_some() && cluster.unlisted().is_some();
+    cluster.ask_groups(now, |groups, at| {
+        let leave = if is_member_too_soon { Leave::Nowhere } else { groups.preempt(pod, at) };
+        plans.retain(|_, victims| {
+            leave != Leave::Nowhere && !victims.pods.iter().any(|it| groups.shields(&it.uid, pod))
+        });
+        if let Leave::Rather(node) = leave && plans.contains_key(&*node) {
+            plans.retain(|name, _| *name == *node);
+        }
+    });
     plans
 }

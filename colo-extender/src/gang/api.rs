@@ -1,0 +1,192 @@
+//! The calls that groups make to the API server.
+
+use std::{collections::BTreeMap, fmt::Debug, time::Duration};
+
+use anyhow::{Result, anyhow};
+use colo_common::cluster::{Pod, names};
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1;
+use kube::{
+    Api, Client, Config, Resource,
+    api::{DeleteParams, EvictParams, Patch, PatchParams, PostParams, Preconditions},
+};
+use serde::de::IgnoredAny;
+use serde_json::{Value, from_value, json};
+use tokio::time::timeout;
+
+use super::{
+    AnyGroup, Binding, Subject,
+    fold::BELL_NODE,
+    group::Key,
+    object::{BELL, COMMIT, Reason, Status},
+};
+use crate::cache::PodName;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+
+#[derive(Clone)]
+pub struct Calls {
+    pub client: Client,
+    /// Does not retry a 429, which from an eviction means a disruption budget.
+    evictor: Client,
+}
+
+impl Calls {
+    pub fn new(mut config: Config) -> kube::Result<Self> {
+        let client = config.clone().try_into()?;
+        config.default_retry = false;
+        Ok(Self { client, evictor: config.try_into()? })
+    }
+
+    /// A binding's annotations are copied to its pod in the same write.
+    pub async fn bind(&self, bind: &Binding, commit: Option<&str>, dry_run: bool) -> Result<()> {
+        let Binding { pod, node } = bind;
+        let annotations = commit.map(|id| json!({COMMIT: id}));
+        let binding = json!({
+            "apiVersion": "v1",
+            "kind": "Binding",
+            "metadata": {"name": pod.name, "uid": pod.uid, "annotations": annotations},
+            "target": {"kind": "Node", "name": node},
+        });
+        let (pods, params) = (self.pods(&pod.namespace), PostParams { dry_run, field_manager: None });
+        strictly(pods.create_subresource::<_, IgnoredAny>("binding", &pod.name, &params, &binding))
+            .await
+            .map(drop)
+    }
+
+    /// `None` removes the record.
+    pub async fn record(&self, key: &Key, commit: Option<&str>) -> Result<()> {
+        let patch = Patch::Merge(json!({"metadata": {"annotations": {COMMIT: commit}}}));
+        let (groups, params) = (self.groups(key), PatchParams::default());
+        let call = groups.patch(&key.name, &params, &patch);
+        if commit.is_some() { strictly(call).await.map(drop) } else { unless_gone(call).await }
+    }
+
+    pub async fn report(&self, key: &Key, status: &Status) -> Result<()> {
+        let patch = Patch::Merge(json!({"status": status}));
+        unless_gone(self.groups(key).patch_status(&key.name, &PatchParams::default(), &patch)).await
+    }
+
+    pub async fn wake(&self, pod: &PodName) -> Result<()> {
+        crate::wake::annotate(&self.client, pod).await
+    }
+
+    pub async fn ungate(&self, pod: &PodName) -> Result<()> {
+        let gate = json!({"$patch": "delete", "name": names::GATE});
+        let patch = json!({"metadata": {"uid": pod.uid}, "spec": {"schedulingGates": [gate]}});
+        self.patch(pod, &Patch::Strategic(patch)).await
+    }
+
+    pub async fn mark_spare(&self, pod: &PodName, is_spare: bool) -> Result<()> {
+        let annotations = json!({names::SPARE: is_spare.then_some("true")});
+        let patch = json!({"metadata": {"uid": pod.uid, "annotations": annotations}});
+        self.patch(pod, &Patch::Merge(patch)).await
+    }
+
+    pub async fn delete(&self, pod: &PodName) -> Result<()> {
+        unless_gone(self.pods(&pod.namespace).delete(&pod.name, &only(pod))).await
+    }
+
+    pub async fn evict(&self, pod: &PodName) -> Result<()> {
+        let pods = Api::<v1::Pod>::namespaced(self.evictor.clone(), &pod.namespace);
+        let params = EvictParams { delete_options: Some(only(pod)), ..EvictParams::default() };
+        unless_gone(pods.evict(&pod.name, &params)).await
+    }
+
+    /// The owner keeps a controller from adopting it for its labels, and has it collected if this
+    /// process dies between the two calls. It meets the restricted Pod Security Standard.
+    pub async fn ring(&self, key: &Key, owner: &str, labels: &BTreeMap<String, String>) -> Result<()> {
+        let mut owner = reference(key, owner);
+        owner["controller"] = true.into();
+        let nothing = json!({"cpu": "0", "memory": "0"});
+        let bell = from_value(json!({
+            "metadata": {
+                "generateName": "colo-bell-",
+                "labels": labels,
+                "annotations": {BELL: "true"},
+                "ownerReferences": [owner],
+            },
+            "spec": {
+                "nodeName": BELL_NODE,
+                "automountServiceAccountToken": false,
+                "terminationGracePeriodSeconds": 0,
+                "securityContext": {"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}},
+                "containers": [{
+                    "name": "bell",
+                    "image": format!("{BELL_NODE}/none"),
+                    "resources": {"requests": nothing, "limits": nothing},
+                    "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}},
+                }],
+            },
+        }))?;
+        let pods = Api::<v1::Pod>::namespaced(self.client.clone(), &key.namespace);
+        let name = strictly(pods.create(&PostParams::default(), &bell)).await?.metadata.name;
+        unless_gone(pods.delete(&name.unwrap_or_default(), &DeleteParams::default().grace_period(0))).await
+    }
+
+    pub async fn tell(&self, subject: &Subject, reason: Reason, message: &str) -> Result<()> {
+        let (namespace, mut object) = match subject {
+            Subject::Group(key, uid) => (&*key.namespace, reference(key, uid)),
+            Subject::Pod(PodName { uid, namespace, name }) => {
+                (&**namespace, json!({"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid}))
+            }
+        };
+        object["namespace"] = namespace.into();
+        let now = Timestamp::now();
+        let event = from_value(json!({
+            "metadata": {"generateName": "colo-group-"},
+            "involvedObject": object,
+            "type": "Warning",
+            "reason": reason.to_string(),
+            "message": message,
+            "source": {"component": "colo-extender"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        }))?;
+        let events = Api::<v1::Event>::namespaced(self.client.clone(), namespace);
+        unless_gone(events.create(&PostParams::default(), &event)).await
+    }
+
+    async fn patch(&self, pod: &PodName, patch: &Patch<Value>) -> Result<()> {
+        unless_gone(self.pods(&pod.namespace).patch(&pod.name, &PatchParams::default(), patch)).await
+    }
+
+    fn pods(&self, namespace: &str) -> Api<Pod> {
+        Api::namespaced(self.client.clone(), namespace)
+    }
+
+    fn groups(&self, key: &Key) -> Api<AnyGroup> {
+        Api::namespaced(self.client.clone(), &key.namespace)
+    }
+}
+
+fn reference(key: &Key, uid: &str) -> Value {
+    let (version, kind) = (AnyGroup::api_version(&()), AnyGroup::kind(&()));
+    json!({"apiVersion": version, "kind": kind, "name": &*key.name, "uid": uid})
+}
+
+/// Not a later pod of the same name.
+fn only(pod: &PodName) -> DeleteParams {
+    let preconditions = Preconditions { uid: Some(pod.uid.clone()), resource_version: None };
+    DeleteParams::default().preconditions(preconditions)
+}
+
+/// A refusal reads as the API server's own words.
+async fn strictly<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T> {
+    match timeout(PATIENCE, call).await {
+        Err(_) => Err(anyhow!("the API server did not answer in {PATIENCE:?}")),
+        Ok(Err(kube::Error::Api(status))) => Err(anyhow!(status.message)),
+        Ok(answer) => Ok(answer?),
+    }
+}
+
+async fn unless_gone<T: Debug>(call: impl Future<Output = kube::Result<T>>) -> Result<()> {
+    strictly(async {
+        match call.await {
+            Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
+            answer => answer.map(drop),
+        }
+    })
+    .await
+}

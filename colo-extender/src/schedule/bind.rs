@@ -1,0 +1,62 @@
+//! Binds a pod at once, or with its group. Until the answer, the scheduler keeps its room reserved.
+
+use std::time::Instant;
+
+use axum::{Json, extract::State};
+use serde::{Deserialize, Serialize};
+
+use super::filter::STILL_READING;
+use crate::{
+    cache::{Cache, PodName},
+    gang::{Binding, act::Calls},
+    http::{Payload, Refusal},
+};
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Args {
+    pod_name: String,
+    pod_namespace: String,
+    #[serde(rename = "PodUID")]
+    pod_uid: String,
+    node: String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub(super) struct Outcome {
+    /// Empty if it is bound.
+    error: String,
+}
+
+pub(super) async fn run(
+    State((cache, calls)): State<(Cache, Calls)>,
+    body: Payload,
+) -> Result<Json<Outcome>, Refusal> {
+    let Args { pod_name: name, pod_namespace: namespace, pod_uid: uid, node } = body.parse()?;
+    // They become part of a path.
+    let is_name = |it: &str| {
+        it.starts_with(|c: char| c.is_ascii_alphanumeric())
+            && it.bytes().all(|c| c.is_ascii_alphanumeric() || b"-.".contains(&c))
+    };
+    if !is_name(&name) || !is_name(&namespace) {
+        return Err(Refusal::bad("PodName and PodNamespace must be names of Kubernetes objects"));
+    }
+    let bound = bind(&Binding { pod: PodName { uid, namespace, name }, node }, &cache, &calls).await;
+    Ok(Json(Outcome { error: bound.err().unwrap_or_default() }))
+}
+
+async fn bind(binding: &Binding, cache: &Cache, calls: &Calls) -> Result<(), String> {
+    let parked = {
+        let mut cluster = cache.lock();
+        // It could be a member that an earlier process let through.
+        if cluster.unlisted().is_some() {
+            return Err(STILL_READING.into());
+        }
+        cluster.ask_groups(Instant::now(), |groups, at| groups.bind(binding, at))
+    };
+    match parked {
+        Some(answer) => answer.await.unwrap_or_else(|_| Err("a later call took its place".into())),
+        None => calls.bind(binding, None, false).await.map_err(|error| error.to_string()),
+    }
+}
