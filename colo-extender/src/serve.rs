@@ -1,6 +1,12 @@
 //! `colo-extender serve`: wires the watches, the listeners and the certificate together.
 
-use std::{future::pending, net::SocketAddr, path::PathBuf, sync::Arc, time::{Duration, Instant}};
+use std::{
+    future::pending,
+    net::SocketAddr,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, Result};
 use axum::{
@@ -8,7 +14,10 @@ use axum::{
     http::StatusCode,
     routing::{get, post},
 };
-use nix::{sys::resource::{Resource, getrlimit, setrlimit}, unistd::gethostname};
+use nix::{
+    sys::resource::{Resource, getrlimit, setrlimit},
+    unistd::gethostname,
+};
 use tokio::{
     net::TcpListener,
     signal::unix::{SignalKind, signal},
@@ -20,7 +29,10 @@ use tracing::info;
 use crate::{
     admit,
     cache::{self, Cache},
-    gang::{act::{self, Calls}, lead::{self, LeaseName}},
+    gang::{
+        act::{self, Calls},
+        lead::{self, LeaseName},
+    },
     http::{self, Payload},
     schedule,
     tls::{self, Keeper},

@@ -34,8 +34,10 @@ pub async fn run(calls: &Calls, cache: &Cache) {
             (orders.unwrap_or_default(), cluster.groups.turn.is_some())
         };
         for order in orders {
-            let is_chore = matches!(order, Order::Report(..) | Order::Tell { .. } | Order::MarkSpare(..));
-            let (lane, calls, cache) = (lanes[usize::from(!is_chore)].clone(), calls.clone(), cache.clone());
+            let is_chore =
+                matches!(order, Order::Report(..) | Order::Tell { .. } | Order::MarkSpare(..));
+            let (lane, calls, cache) =
+                (lanes[usize::from(!is_chore)].clone(), calls.clone(), cache.clone());
             tokio::spawn(async move {
                 let _place = lane.acquire().await;
                 if let Err(error) = obey(order, &calls, &cache).await {
@@ -50,15 +52,16 @@ pub async fn run(calls: &Calls, cache: &Cache) {
 async fn obey(order: Order, calls: &Calls, cache: &Cache) -> Result<()> {
     match order {
         Order::Wake(pod) => calls.wake(&pod).await.context(format!("cannot wake the pod {pod}")),
-        Order::Ungate(pod) => calls.ungate(&pod).await.context(format!("cannot ungate the pod {pod}")),
+        Order::Ungate(pod) => {
+            calls.ungate(&pod).await.context(format!("cannot ungate the pod {pod}"))
+        }
         Order::Evict(pod) => calls.evict(&pod).await.context(format!("cannot evict the pod {pod}")),
         Order::MarkSpare(pod, is_spare) => {
             calls.mark_spare(&pod, is_spare).await.context(format!("cannot annotate the pod {pod}"))
         }
-        Order::Ring { key, owner, labels } => calls
-            .ring(&key, &owner, &labels)
-            .await
-            .context(format!("cannot ring the bell for the pod group {key}, which may wait minutes")),
+        Order::Ring { key, owner, labels } => calls.ring(&key, &owner, &labels).await.context(
+            format!("cannot ring the bell for the pod group {key}, which may wait minutes"),
+        ),
         Order::Tell { subject, group, why } => calls
             .tell(&subject, why.reason, &why.sentence(&group))
             .await
@@ -115,7 +118,8 @@ async fn bind_all(
     bound: &mut Vec<String>,
     calls: &Calls,
 ) -> Result<(), String> {
-    let (mut left, mut running, mut outcome) = (binds.iter(), stream::FuturesUnordered::new(), Ok(()));
+    let (mut left, mut running, mut outcome) =
+        (binds.iter(), stream::FuturesUnordered::new(), Ok(()));
     loop {
         let room = if outcome.is_ok() { URGENT - running.len() } else { 0 };
         for bind in left.by_ref().take(room) {

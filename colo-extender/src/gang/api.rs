@@ -48,7 +48,8 @@ impl Calls {
             "metadata": {"name": pod.name, "uid": pod.uid, "annotations": annotations},
             "target": {"kind": "Node", "name": node},
         });
-        let (pods, params) = (self.pods(&pod.namespace), PostParams { dry_run, field_manager: None });
+        let (pods, params) =
+            (self.pods(&pod.namespace), PostParams { dry_run, field_manager: None });
         strictly(pods.create_subresource::<_, IgnoredAny>("binding", &pod.name, &params, &binding))
             .await
             .map(drop)
@@ -95,7 +96,12 @@ impl Calls {
 
     /// The owner keeps a controller from adopting it for its labels, and has it collected if this
     /// process dies between the two calls. It meets the restricted Pod Security Standard.
-    pub async fn ring(&self, key: &Key, owner: &str, labels: &BTreeMap<String, String>) -> Result<()> {
+    pub async fn ring(
+        &self,
+        key: &Key,
+        owner: &str,
+        labels: &BTreeMap<String, String>,
+    ) -> Result<()> {
         let mut owner = reference(key, owner);
         owner["controller"] = true.into();
         let nothing = json!({"cpu": "0", "memory": "0"});
@@ -121,7 +127,10 @@ impl Calls {
         }))?;
         let pods = Api::<v1::Pod>::namespaced(self.client.clone(), &key.namespace);
         let name = strictly(pods.create(&PostParams::default(), &bell)).await?.metadata.name;
-        unless_gone(pods.delete(&name.unwrap_or_default(), &DeleteParams::default().grace_period(0))).await
+        unless_gone(
+            pods.delete(&name.unwrap_or_default(), &DeleteParams::default().grace_period(0)),
+        )
+        .await
     }
 
     pub async fn tell(&self, subject: &Subject, reason: Reason, message: &str) -> Result<()> {
@@ -149,7 +158,8 @@ impl Calls {
     }
 
     async fn patch(&self, pod: &PodName, patch: &Patch<Value>) -> Result<()> {
-        unless_gone(self.pods(&pod.namespace).patch(&pod.name, &PatchParams::default(), patch)).await
+        unless_gone(self.pods(&pod.namespace).patch(&pod.name, &PatchParams::default(), patch))
+            .await
     }
 
     fn pods(&self, namespace: &str) -> Api<Pod> {

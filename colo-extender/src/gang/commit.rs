@@ -188,7 +188,10 @@ impl Group {
                 orders.push(Order::Tell { subject, group: self.key.name.clone(), why });
             }
             open.is_undone = true;
-            orders.push(Order::Undo(self.key.clone(), bound.iter().map(|it| it.id(&self.key)).collect()));
+            orders.push(Order::Undo(
+                self.key.clone(),
+                bound.iter().map(|it| it.id(&self.key)).collect(),
+            ));
         } else {
             return;
         }

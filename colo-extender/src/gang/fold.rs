@@ -242,7 +242,10 @@ fn spec_of(object: &AnyGroup, round: u32) -> Spec {
             written.as_number().map_or("no minMember".into(), |it| format!("minMember {it}"))
         }),
         timeout: Duration::from_secs(timeout.unwrap_or(u64::MAX).min(LONGEST_ATTEMPT)),
-        releases: !object.annotations().get(RELEASE).is_some_and(|it| it.eq_ignore_ascii_case("false")),
+        releases: !object
+            .annotations()
+            .get(RELEASE)
+            .is_some_and(|it| it.eq_ignore_ascii_case("false")),
         round,
     }
 }

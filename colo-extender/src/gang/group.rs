@@ -134,7 +134,10 @@ impl Group {
     }
 
     pub fn priority(&self) -> Option<i32> {
-        self.pending().map(|it| (!it.pod.shape.never_preempts, it.pod.shape.priority)).max().map(|it| it.1)
+        self.pending()
+            .map(|it| (!it.pod.shape.never_preempts, it.pod.shape.priority))
+            .max()
+            .map(|it| it.1)
     }
 
     /// Whether this replica's scheduler has had, or will have, anything to do with it.

@@ -33,7 +33,8 @@ impl Labels {
 
     /// Any one term will do, but an empty term selects nothing. `name` is the node's.
     pub fn meet_for_node(&self, name: &str, selector: &NodeSelector) -> bool {
-        let on = |value, it: &NodeSelectorRequirement| holds(value, &it.operator, it.values.as_deref());
+        let on =
+            |value, it: &NodeSelectorRequirement| holds(value, &it.operator, it.values.as_deref());
         selector.node_selector_terms.iter().any(|term| {
             let labels = term.match_expressions.as_deref().unwrap_or_default();
             let fields = term.match_fields.as_deref().unwrap_or_default();
@@ -110,7 +111,8 @@ mod tests {
         ] {
             assert_eq!(labels.meet(&from(selector.clone())), selects, "{selector}");
         }
-        let by_name = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n"]}]});
+        let by_name =
+            json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["n"]}]});
         for (terms, selects) in [
             (json!([{}]), false),
             (json!([rule("a", "Gt", &["1"]), rule("a", "Lt", &["2"])]), true),

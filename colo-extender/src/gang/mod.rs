@@ -84,8 +84,16 @@ enum Order {
     Wake(PodName),
     Ungate(PodName),
     /// Has it try the pods that its own filters turned down. `owner` is the `PodGroup`'s UID.
-    Ring { key: Key, owner: String, labels: BTreeMap<String, String> },
-    Commit { key: Key, binds: Vec<Binding>, rehearse: bool },
+    Ring {
+        key: Key,
+        owner: String,
+        labels: BTreeMap<String, String>,
+    },
+    Commit {
+        key: Key,
+        binds: Vec<Binding>,
+        rehearse: bool,
+    },
     /// Removes the record of a commit.
     Close(Key),
     /// Deletes what a short commit bound.
@@ -93,7 +101,11 @@ enum Order {
     Evict(PodName),
     MarkSpare(PodName, bool),
     Report(Key, Status),
-    Tell { subject: Subject, group: Arc<str>, why: Why },
+    Tell {
+        subject: Subject,
+        group: Arc<str>,
+        why: Why,
+    },
 }
 
 /// What an Event is about.

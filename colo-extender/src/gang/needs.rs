@@ -52,7 +52,8 @@ impl Needs {
 
     /// How many times it goes into what `booked` leaves of `offered`.
     pub fn times_in(&self, offered: &Self, booked: &Self) -> usize {
-        let times = |&(id, amount): &(u64, u64)| offered.get(id).saturating_sub(booked.get(id)) / amount;
+        let times =
+            |&(id, amount): &(u64, u64)| offered.get(id).saturating_sub(booked.get(id)) / amount;
         self.0.iter().map(times).min().and_then(|it| it.try_into().ok()).unwrap_or(usize::MAX)
     }
 

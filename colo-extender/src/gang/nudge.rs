@@ -53,10 +53,15 @@ impl Group {
 }
 
 impl Turn {
-    pub fn nudge(&mut self, group: &mut Group, sites: &Sites, now: Instant, orders: &mut Vec<Order>) {
-        let is_on_its_way = |it: &Member| {
-            !it.pod.is_turned_down && (!it.pod.is_gated || it.nudged.is_some())
-        };
+    pub fn nudge(
+        &mut self,
+        group: &mut Group,
+        sites: &Sites,
+        now: Instant,
+        orders: &mut Vec<Order>,
+    ) {
+        let is_on_its_way =
+            |it: &Member| !it.pod.is_turned_down && (!it.pod.is_gated || it.nudged.is_some());
         // If none is, a gated member's target is itself, or is outside the group.
         let is_any_coming = self.outstanding(group).any(is_on_its_way);
         let mut has_target: HashMap<*const Shape, bool> = HashMap::new();
@@ -65,7 +70,8 @@ impl Turn {
             has_target.entry(Arc::as_ptr(shape)).or_insert_with(find);
         }
         let is_wanted = |it: &Member| {
-            let may_pass = !it.pod.is_gated || has_target.get(&Arc::as_ptr(&it.pod.shape)) == Some(&true);
+            let may_pass =
+                !it.pod.is_gated || has_target.get(&Arc::as_ptr(&it.pod.shape)) == Some(&true);
             may_pass && !self.parked.contains_key(&it.uid)
         };
         if group.rouse(is_wanted, now, orders) {
@@ -79,7 +85,8 @@ impl Turn {
                     shapes.push(&member.pod.shape);
                 }
             }
-            let bells: BTreeSet<_> = shapes.iter().map(|it| self.disguise(group, sites, it)).collect();
+            let bells: BTreeSet<_> =
+                shapes.iter().map(|it| self.disguise(group, sites, it)).collect();
             if !bells.is_empty() {
                 (self.rung, self.progress) = (Some(self.parked.len()), now);
                 orders.extend(bells.into_iter().take(MAX_BELLS).filter_map(|it| group.bell(it)));

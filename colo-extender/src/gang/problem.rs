@@ -83,7 +83,8 @@ impl<'a> Problem<'a> {
     /// `None` if it has too many terms or classes.
     pub fn of(group: &'a Group, need: usize, sites: &'a Sites) -> Option<Self> {
         let home = &*group.key.namespace;
-        let place = |(name, site): (_, &'a Site)| Some(Place { name, site, facts: site.facts.as_ref()? });
+        let place =
+            |(name, site): (_, &'a Site)| Some(Place { name, site, facts: site.facts.as_ref()? });
         let nodes: Vec<_> = sites.nodes.iter().filter_map(place).collect();
 
         let mut terms: Vec<&Term> = Vec::new();

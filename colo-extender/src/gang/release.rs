@@ -32,7 +32,8 @@ pub struct Departure {
 
 impl Member {
     pub fn departure(&self, when: Instant) -> Option<Departure> {
-        let node = self.pod.node.clone().filter(|_| self.pod.shape.is_batch && self.doomed.is_none())?;
+        let node =
+            self.pod.node.clone().filter(|_| self.pod.shape.is_batch && self.doomed.is_none())?;
         Some(Departure { uid: self.uid.clone(), name: self.name.clone(), node, when })
     }
 }
@@ -75,7 +76,10 @@ impl Group {
         ));
         let mut subjects = Vec::new();
         for member in self.members.values_mut() {
-            if member.pod.state == State::Bound && member.pod.shape.is_batch && member.doomed.is_none() {
+            if member.pod.state == State::Bound
+                && member.pod.shape.is_batch
+                && member.doomed.is_none()
+            {
                 member.doomed = Some((now, None));
                 subjects.push(Subject::Pod(member.id(&self.key)));
             }
@@ -84,7 +88,8 @@ impl Group {
             info!("{}", why.sentence(&self.key.to_string()));
             self.version += 1;
             subjects.push(Subject::Group(self.key.clone(), spec.uid.clone()));
-            let tell = |subject| Order::Tell { subject, group: self.key.name.clone(), why: why.clone() };
+            let tell =
+                |subject| Order::Tell { subject, group: self.key.name.clone(), why: why.clone() };
             orders.extend(subjects.into_iter().map(tell));
         }
     }

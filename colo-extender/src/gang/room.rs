@@ -82,8 +82,10 @@ impl<'a> Board<'a> {
 
     /// How many of the class the node's resources would hold.
     fn holds(&self, class: &Class, node: usize, preempting: bool) -> usize {
-        let booked = if preempting && !class.shape.never_preempts { &self.firm } else { &self.booked };
-        let times = class.shape.needs.times_in(&self.problem.nodes[node].facts.offered, &booked[node]);
+        let booked =
+            if preempting && !class.shape.never_preempts { &self.firm } else { &self.booked };
+        let times =
+            class.shape.needs.times_in(&self.problem.nodes[node].facts.offered, &booked[node]);
         times.min(class.members.len())
     }
 
@@ -92,7 +94,8 @@ impl<'a> Board<'a> {
         let problem = self.problem;
         let (mut most, mut short) = (0, Vec::new());
         for (at, class) in problem.classes.iter().enumerate() {
-            let roomy: Vec<_> = chosen(&reach[at]).filter(|&it| self.holds(class, it, true) > 0).collect();
+            let roomy: Vec<_> =
+                chosen(&reach[at]).filter(|&it| self.holds(class, it, true) > 0).collect();
             let by_room = roomy.iter().map(|&node| self.holds(class, node, true)).sum();
             let apart = problem.keys_of(class.ties.conflicts(class.ties));
             let by_domains = apart
@@ -135,7 +138,8 @@ impl<'a> Board<'a> {
         let classes = &self.problem.classes;
         let near: Terms = classes.iter().fold(0, |all, it| all | it.ties.near);
         let is_tied = |class: &Class| class.ties.near | class.ties.matches & near != 0;
-        let mut domains: Vec<_> = self.problem.keys_of(near).flat_map(|it| it.1.partition()).collect();
+        let mut domains: Vec<_> =
+            self.problem.keys_of(near).flat_map(|it| it.1.partition()).collect();
         domains.sort_by_cached_key(|nodes| {
             let fit = classes.iter().zip(reach).filter(|it| is_tied(it.0)).map(|(class, open)| {
                 let open = nodes.iter().filter(|&&node| open[node]);
@@ -192,7 +196,9 @@ impl<'a> Board<'a> {
         let is_first = !self.has_target[at] && ties.supports(ties);
         let agrees = self.problem.keys.iter().zip(&self.present).all(|(key, present)| {
             let follows = ties.near & key.terms != 0;
-            let Some(there) = key.domain[node].map(|domain| &present[domain]) else { return !follows };
+            let Some(there) = key.domain[node].map(|domain| &present[domain]) else {
+                return !follows;
+            };
             there.iter().all(|it| it.conflicts(ties) & key.terms == 0)
                 && (!follows || is_first || there.iter().any(|it| it.supports(ties)))
         });

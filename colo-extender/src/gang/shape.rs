@@ -68,7 +68,10 @@ impl Shape {
     pub fn suits(&self, name: &str, node: &Facts) -> bool {
         node.labels.include(&self.node_selector)
             && self.node_affinity.iter().all(|it| node.labels.meet_for_node(name, it))
-            && node.taints.iter().all(|taint| self.tolerations.iter().any(|it| tolerates(it, taint)))
+            && node
+                .taints
+                .iter()
+                .all(|taint| self.tolerations.iter().any(|it| tolerates(it, taint)))
     }
 }
 

@@ -101,8 +101,9 @@ impl Group {
     /// Gives how many more members it needs.
     fn check_rules(&self, sites: &Sites) -> Result<usize, Why> {
         let Some(spec) = &self.spec else {
-            return Err(Reason::GroupMissing
-                .because("has no PodGroup in this namespace; create one, or mend the pods' label"));
+            return Err(Reason::GroupMissing.because(
+                "has no PodGroup in this namespace; create one, or mend the pods' label",
+            ));
         };
         let min_member = spec.min_member.as_ref().map_err(|written| {
             Reason::BadMinMember.because(format!("has {written}; set it to 1 to {MAX_MEMBERS}"))
@@ -128,8 +129,11 @@ impl Group {
         let preemptors = || self.live().filter(|it| !it.pod.shape.never_preempts);
         let priority = |member: &Member| member.pod.shape.priority;
         let (low, high) = (preemptors().map(priority).min(), preemptors().map(priority).max());
-        let Some((low, high)) = low.zip(high).filter(|(low, high)| low != high) else { return Ok(()) };
-        let with = |value| some_of(preemptors().filter(|it| priority(it) == value).map(|it| &*it.name));
+        let Some((low, high)) = low.zip(high).filter(|(low, high)| low != high) else {
+            return Ok(());
+        };
+        let with =
+            |value| some_of(preemptors().filter(|it| priority(it) == value).map(|it| &*it.name));
         Err(Reason::MixedPriority.because(format!(
             "mixes the priorities {high} ({}) and {low} ({}); only a member whose preemptionPolicy \
              is Never may differ",
@@ -138,12 +142,18 @@ impl Group {
         )))
     }
 
-    fn find_room(&self, need: usize, scene: Scene, kept: &mut Option<Verdict>) -> Result<Room, Why> {
+    fn find_room(
+        &self,
+        need: usize,
+        scene: Scene,
+        kept: &mut Option<Verdict>,
+    ) -> Result<Room, Why> {
         if scene.skips_checks {
             return Ok(Room::default());
         }
         let Changes { layout, tenancy, .. } = scene.sites.changes;
-        let changes = Changes { layout, tenancy: if self.has_terms() { tenancy } else { 0 }, gains: 0 };
+        let changes =
+            Changes { layout, tenancy: if self.has_terms() { tenancy } else { 0 }, gains: 0 };
         let is_news = kept.as_ref().is_none_or(|it| it.version != self.version);
         kept.take_if(|it| is_news || it.changes != changes);
         if let Some(Verdict { result: Err(why), .. }) = kept {
@@ -152,7 +162,9 @@ impl Group {
 
         // Only for the log.
         let began = Instant::now();
-        let Some(problem) = Problem::of(self, need, scene.sites) else { return Ok(Room::default()) };
+        let Some(problem) = Problem::of(self, need, scene.sites) else {
+            return Ok(Room::default());
+        };
         let check = || Verdict { version: self.version, changes, result: verdict::check(&problem) };
         let verdict = kept.get_or_insert_with(check);
         if is_news {

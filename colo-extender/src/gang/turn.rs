@@ -88,7 +88,12 @@ impl Turn {
     }
 
     /// Why the attempt is hopeless. `heard` is when the scheduler last asked about any member.
-    fn check_time(&self, group: &Group, heard: Option<Instant>, now: Instant) -> Result<(), String> {
+    fn check_time(
+        &self,
+        group: &Group,
+        heard: Option<Instant>,
+        now: Instant,
+    ) -> Result<(), String> {
         let left = || self.outstanding(group);
         let names = || some_of(left().map(|it| it.name.as_str()));
         let timeout = group.spec.as_ref().map(|it| it.timeout).unwrap_or_default();
@@ -141,7 +146,9 @@ impl Groups {
             }
         };
         self.check_parked(at)?;
-        let (Some(turn), Some(group)) = (&mut self.turn, self.all.get_mut(&key)) else { return Ok(()) };
+        let (Some(turn), Some(group)) = (&mut self.turn, self.all.get_mut(&key)) else {
+            return Ok(());
+        };
         if turn.parked.len() >= need {
             self.orders.extend(turn.commit(group));
             return Ok(());

@@ -45,7 +45,10 @@ impl Groups {
         }
         self.kept_up = Some(at.now);
         let holder = self.turn.as_ref().filter(|it| it.stage == Stage::Assembling);
-        if holder.and_then(|it| self.all.get(&it.key)).is_some_and(|it| it.commit.is_overdue(at.now)) {
+        if holder
+            .and_then(|it| self.all.get(&it.key))
+            .is_some_and(|it| it.commit.is_overdue(at.now))
+        {
             self.abort("its commit was not completed in time", at.now);
         }
 
@@ -111,27 +114,32 @@ impl Group {
         pods.sort_by_cached_key(|it| (!why.message.contains(&it.name), !it.pod.is_gated));
         let pods = pods.into_iter().take(MAX_TOLD).map(|it| Subject::Pod(it.id(&self.key)));
         let group = self.spec.as_ref().map(|it| Subject::Group(self.key.clone(), it.uid.clone()));
-        let tell = |subject| Order::Tell { subject, group: self.key.name.clone(), why: why.clone() };
+        let tell =
+            |subject| Order::Tell { subject, group: self.key.name.clone(), why: why.clone() };
         orders.extend(pods.chain(group).map(tell));
     }
 
     fn report(&mut self, why: Why, now: Instant, orders: &mut Vec<Order>) {
         let published = &self.published;
-        if self.spec.is_none() || published.is_writing || !is_due(published.written, STATUS_PAUSE, now) {
+        if self.spec.is_none()
+            || published.is_writing
+            || !is_due(published.written, STATUS_PAUSE, now)
+        {
             return;
         }
         let status = self.status(why);
         if published.status.as_ref() != Some(&status) {
             orders.push(Order::Report(self.key.clone(), status.clone()));
             let published = &mut self.published;
-            (published.status, published.written, published.is_writing) = (Some(status), Some(now), true);
+            (published.status, published.written, published.is_writing) =
+                (Some(status), Some(now), true);
         }
     }
 
     fn status(&self, why: Why) -> Status {
         let count = |members: usize| i32::try_from(members).unwrap_or(i32::MAX);
-        let [scheduled, succeeded, failed] =
-            [State::Bound, State::Succeeded, State::Failed].map(|it| count(self.in_state(it).count()));
+        let [scheduled, succeeded, failed] = [State::Bound, State::Succeeded, State::Failed]
+            .map(|it| count(self.in_state(it).count()));
         let running = count(self.in_state(State::Bound).filter(|it| it.pod.is_running).count());
         let needed = self.spec.as_ref().and_then(|it| it.min_member.as_ref().ok());
         let needed = needed.map_or(i32::MAX, |it| count(*it));

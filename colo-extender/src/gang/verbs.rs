@@ -32,7 +32,10 @@ const ALL_ARRIVALS: Duration = Duration::from_secs(3);
 pub enum Answer {
     Pass,
     /// To this node if it is among those offered. If not, to none when `insists`.
-    Steer { node: Arc<str>, insists: bool },
+    Steer {
+        node: Arc<str>,
+        insists: bool,
+    },
     Refuse(String),
     /// Ask again in a moment.
     Wait,
@@ -85,9 +88,7 @@ impl Groups {
             Reason::GroupMissing | Reason::TooFewMembers if group.is_arriving(at.now) => {
                 return Answer::Wait;
             }
-            _ if is_ending && own.is_some() => {
-                Answer::Retry("its pod group is being bound")
-            }
+            _ if is_ending && own.is_some() => Answer::Retry("its pod group is being bound"),
             Reason::Assembling => {
                 let steered = own.filter(|it| it.steers);
                 match steered.map(|it| (it.room.plan.get(uid), it.room.preempts)) {
@@ -117,7 +118,9 @@ impl Groups {
             Some(Standing::Eligible(..)) => {}
         }
         let turn = self.turn.as_mut().filter(|it| it.key == key && it.room.preempts);
-        let Some(turn) = turn.filter(|it| it.stage == Stage::Assembling) else { return Leave::Nowhere };
+        let Some(turn) = turn.filter(|it| it.stage == Stage::Assembling) else {
+            return Leave::Nowhere;
+        };
         let Some(node) = turn.room.plan.get(uid) else { return Leave::Nowhere };
         turn.has_preempted = true;
         Leave::Rather(node.clone())
@@ -133,7 +136,11 @@ impl Groups {
     }
 
     /// Gives `None` if the pod is to be bound at once, and else where its answer will come.
-    pub fn bind(&mut self, bind: &Binding, at: Moment) -> Option<oneshot::Receiver<Result<(), String>>> {
+    pub fn bind(
+        &mut self,
+        bind: &Binding,
+        at: Moment,
+    ) -> Option<oneshot::Receiver<Result<(), String>>> {
         let (uid, key): (Arc<str>, Key) =
             self.homes.get_key_value(bind.pod.uid.as_str()).map(|(a, b)| (a.clone(), b.clone()))?;
         let need = match self.standing(&key, at, LAG)? {

@@ -20,7 +20,8 @@ pub type Reach = Vec<Vec<bool>>;
 pub fn check(problem: &Problem) -> Result<Reach, Why> {
     let allowed: Reach = problem.classes.iter().map(|class| allowed(problem, class)).collect();
     let reach = reach(problem, &allowed);
-    let (live, dead): (Vec<_>, Vec<_>) = (0..reach.len()).partition(|&at| reach[at].contains(&true));
+    let (live, dead): (Vec<_>, Vec<_>) =
+        (0..reach.len()).partition(|&at| reach[at].contains(&true));
     let Some(slack) = count(problem, &live).checked_sub(problem.need) else {
         return Err(blame(problem, &allowed, &dead));
     };
@@ -57,7 +58,8 @@ fn reach(problem: &Problem, allowed: &Reach) -> Reach {
         let is_first = may_be_first(problem, class);
         let mut nodes = allowed[at].clone();
         for (_, key) in problem.keys_of(class.ties.near) {
-            let met = if is_first { vec![true; key.domains] } else { met(problem, &reach, class, key) };
+            let met =
+                if is_first { vec![true; key.domains] } else { met(problem, &reach, class, key) };
             nodes.iter_mut().enumerate().for_each(|(node, it)| *it &= key.is_covered(&met, node));
         }
         if nodes != reach[at] {
@@ -74,9 +76,13 @@ fn reach(problem: &Problem, allowed: &Reach) -> Reach {
 
 /// A pod that matches its own terms needs no target, while no other pod matches them.
 fn may_be_first(problem: &Problem, class: &Class) -> bool {
-    let counts = |node: usize| problem.keys_of(class.ties.near).any(|it| it.1.domain[node].is_some());
+    let counts =
+        |node: usize| problem.keys_of(class.ties.near).any(|it| it.1.domain[node].is_some());
     class.ties.supports(class.ties)
-        && !problem.fixed.iter().any(|it| !it.may_go && it.ties.supports(class.ties) && counts(it.node))
+        && !problem
+            .fixed
+            .iter()
+            .any(|it| !it.may_go && it.ties.supports(class.ties) && counts(it.node))
 }
 
 /// By domain: whether a target could be there.
@@ -208,7 +214,13 @@ fn tied(problem: &Problem, reach: &Reach, live: &[usize], class: usize) -> Optio
     Some(Loss { members: worst.members.min(most), ..worst })
 }
 
-fn within(problem: &Problem, reach: &Reach, set: &[usize], nodes: &[usize], key: &str) -> Option<Loss> {
+fn within(
+    problem: &Problem,
+    reach: &Reach,
+    set: &[usize],
+    nodes: &[usize],
+    key: &str,
+) -> Option<Loss> {
     let (inside, outside): (Vec<_>, Vec<_>) =
         set.iter().partition(|&&class| nodes.iter().any(|&node| reach[class][node]));
     let absent = count(problem, &outside);

@@ -42,7 +42,8 @@ pub(super) async fn run(
     if !is_name(&name) || !is_name(&namespace) {
         return Err(Refusal::bad("PodName and PodNamespace must be names of Kubernetes objects"));
     }
-    let bound = bind(&Binding { pod: PodName { uid, namespace, name }, node }, &cache, &calls).await;
+    let bound =
+        bind(&Binding { pod: PodName { uid, namespace, name }, node }, &cache, &calls).await;
     Ok(Json(Outcome { error: bound.err().unwrap_or_default() }))
 }
 

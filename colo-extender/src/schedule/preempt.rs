@@ -41,7 +41,9 @@ pub(super) fn run(cluster: &mut Cluster, pod: &Pod, mut plans: Plans, now: Insta
         plans.retain(|_, victims| {
             leave != Leave::Nowhere && !victims.pods.iter().any(|it| groups.shields(&it.uid, pod))
         });
-        if let Leave::Rather(node) = leave && plans.contains_key(&*node) {
+        if let Leave::Rather(node) = leave
+            && plans.contains_key(&*node)
+        {
             plans.retain(|name, _| *name == *node);
         }
     });
