@@ -1,0 +1,191 @@
+//! Turns, commits and release, with time under the test's control.
+
+use colo_common::cluster::names;
+use serde_json::{Value, json};
+use tokio::sync::oneshot::{Receiver, error::TryRecvError};
+
+use super::{Order, Standing, World, at, key, member, on, outsider};
+use crate::{
+    cache::{PodName, testing::from},
+    gang::{
+        Answer, Binding, Leave,
+        object::{COMMIT, RELEASE, Reason},
+    },
+};
+
+type Reply = Receiver<Result<(), String>>;
+
+/// One node `n`, and groups that need all of their members `GROUP-0`, `GROUP-1` and so on.
+fn world(cpus: usize, groups: &[(&str, usize)]) -> World {
+    let mut world = World::new();
+    world.node("n", json!({}), cpus);
+    for &(name, size) in groups {
+        world.group(name, size, json!({}));
+        (0..size).for_each(|at| world.set(member(&format!("{name}-{at}"))));
+    }
+    world.after(1);
+    world
+}
+
+fn with(mut pod: Value, field: &str, value: impl Into<Value>) -> Value {
+    pod["spec"][field] = value.into();
+    pod
+}
+
+impl World {
+    fn filter(&mut self, name: &str) -> Answer {
+        self.groups.filter(&from(member(name)), self.now, at(self.now))
+    }
+
+    fn bind(&mut self, name: &str) -> Option<Reply> {
+        let pod = PodName { uid: name.into(), namespace: "ns".into(), name: name.into() };
+        self.groups.bind(&Binding { pod, node: "n".into() }, at(self.now))
+    }
+
+    fn park(&mut self, name: &str) -> Reply {
+        assert_eq!(self.filter(name), Answer::Pass);
+        self.bind(name).expect("it is parked")
+    }
+
+    fn preempt(&mut self, name: &str) -> Leave {
+        self.groups.preempt(&from(member(name)), at(self.now))
+    }
+
+    fn fault(&mut self, group: &str) -> Option<Reason> {
+        if let Standing::Barred(why) = self.standing(group) { Some(why.reason) } else { None }
+    }
+}
+
+fn commits(orders: &[Order]) -> bool {
+    orders.iter().any(|it| matches!(it, Order::Commit { .. }))
+}
+
+fn refusal(reply: &mut Reply) -> String {
+    reply.try_recv().expect("an answer").expect_err("a refusal")
+}
+
+#[test]
+fn nothing_binds_until_all_are_parked_and_a_rival_holds_nothing() {
+    let mut world = world(4, &[("a", 3), ("b", 3)]);
+    let mut parked = vec![world.park("a-0"), world.park("a-1")];
+    assert_eq!(world.filter("b-0"), Answer::Refuse("the pod group b waits for its turn".into()));
+    assert!(!commits(&world.after(1)));
+    assert_eq!(parked[0].try_recv(), Err(TryRecvError::Empty));
+
+    parked.push(world.park("a-2"));
+    assert!(commits(&world.after(0)));
+    let names = ["a-0", "a-1", "a-2"].map(String::from);
+    world.groups.committed(&names, None, world.now);
+    assert!(parked.iter_mut().all(|it| it.try_recv() == Ok(Ok(()))));
+    names.iter().for_each(|it| world.set(on("n", member(it))));
+    world.after(1);
+    assert!(world.groups.turn.is_none());
+    assert_eq!(world.fault("b"), Some(Reason::NoRoom));
+
+    names.iter().for_each(|it| world.delete(it));
+    assert!(world.after(1).iter().any(|it| matches!(it, Order::Wake(pod) if pod.name == "b-0")));
+}
+
+#[test]
+fn a_reservation_that_no_longer_holds_frees_the_rest() {
+    let faults: [(&str, fn(&mut World, &mut Reply)); 4] = [
+        ("of the 2 members", |world, _| world.delete("a-1")),
+        ("room", |world, _| world.set(on("n", outsider("thief")))),
+        ("has no node", |world, _| world.groups.sites.drop_nodes(|_, _| true)),
+        ("gave up on binding a-1", |_, reply| reply.close()),
+    ];
+    for (cause, fault) in faults {
+        let mut world = world(2, &[("a", 2)]);
+        let (mut first, mut second) = (world.park("a-0"), world.park("a-1"));
+        fault(&mut world, &mut second);
+        assert!(!commits(&world.after(1)), "{cause}");
+        let refusal = refusal(&mut first);
+        assert!(refusal.contains(cause), "{refusal}");
+    }
+}
+
+#[test]
+fn a_stalled_group_backs_off_and_the_next_has_the_turn() {
+    let mut world = world(4, &[("a", 2), ("b", 2)]);
+    let mut parked = world.park("a-0");
+    world.after(15);
+    assert!(refusal(&mut parked).contains("placed none of a-1"));
+    assert_eq!(world.filter("b-0"), Answer::Pass);
+    assert!(matches!(world.filter("a-0"), Answer::Refuse(why) if why.contains("backs off")));
+}
+
+#[test]
+fn a_replacement_binds_at_once() {
+    let mut world = world(3, &[("a", 3)]);
+    ["a-0", "a-1"].iter().for_each(|it| world.set(on("n", member(it))));
+    assert_eq!(world.filter("a-2"), Answer::Pass);
+    assert!(world.bind("a-2").is_none());
+}
+
+#[test]
+fn only_a_member_that_never_preempts_may_differ_in_priority() {
+    let mut world = world(2, &[("a", 2)]);
+    let high = with(member("a-1"), "priority", 9);
+    world.set(high.clone());
+    assert_eq!(world.fault("a"), Some(Reason::MixedPriority));
+    world.set(with(high, "preemptionPolicy", "Never"));
+    assert_eq!(world.fault("a"), None);
+}
+
+#[test]
+fn a_group_preempts_only_if_all_would_then_fit() {
+    for (rivals, leave) in [([-1, -1], Leave::Rather("n".into())), ([-1, 0], Leave::Nowhere)] {
+        let mut world = world(2, &[]);
+        for (name, priority) in ["x", "y"].into_iter().zip(rivals) {
+            world.set(on("n", with(outsider(name), "priority", priority)));
+        }
+        world.group("a", 2, json!({}));
+        ["a-0", "a-1"].iter().for_each(|it| world.set(member(it)));
+        world.after(1);
+        assert_eq!(world.preempt("a-0"), leave);
+    }
+}
+
+#[test]
+fn an_earlier_process_s_short_commit_is_undone_and_a_whole_one_closed() {
+    for (bound, undone) in [(1, vec!["a-0"]), (2, vec![])] {
+        let mut world = world(bound, &[("a", 2)]);
+        world.group("a", 2, json!({COMMIT: "1"}));
+        for at in 0..bound {
+            let mut pod = on("n", member(&format!("a-{at}")));
+            pod["metadata"]["annotations"] = json!({COMMIT: "1"});
+            world.set(pod);
+        }
+        let orders: Vec<_> = [1, 10].into_iter().flat_map(|it| world.after(it)).collect();
+        let deleted = orders.iter().flat_map(|it| match it {
+            Order::Undo(_, pods) => &pods[..],
+            _ => &[],
+        });
+        assert_eq!(deleted.map(|it| &*it.name).collect::<Vec<_>>(), undone);
+        let is_closed = orders.iter().any(|it| matches!(it, Order::Close(it) if *it == key("a")));
+        assert_eq!(is_closed, undone.is_empty());
+    }
+}
+
+#[test]
+fn only_our_eviction_of_a_needed_member_releases_the_rest() {
+    for (min_member, by_us, release, evicted) in
+        [(3, true, "", 2), (2, true, "", 0), (3, false, "", 0), (3, true, "False", 0)]
+    {
+        let mut world = world(3, &[]);
+        world.group("a", min_member, json!({RELEASE: release}));
+        for name in ["a-0", "a-1", "a-2"] {
+            let mut pod = on("n", member(name));
+            pod["metadata"]["labels"][names::CLASS] = "batch".into();
+            pod["spec"]["containers"][0]["resources"]["requests"] = json!({names::BATCH_CPU: "1k"});
+            world.set(pod);
+        }
+        let marks = world.after(1).into_iter().filter(|it| matches!(it, Order::MarkSpare(_, true)));
+        assert_eq!(marks.count(), 3 - min_member);
+
+        world.delete("a-0");
+        world.groups.set_evicted("n", &[if by_us { "a-0" } else { "other" }.into()]);
+        let evictions = world.after(1).into_iter().filter(|it| matches!(it, Order::Evict(_)));
+        assert_eq!(evictions.count(), evicted, "{min_member} {by_us} {release}");
+    }
+}
