@@ -38,6 +38,7 @@ pub struct PodSpec {
     pub preemption_policy: Option<String>,
     pub scheduling_gates: Vec<v1::PodSchedulingGate>,
     pub resource_claims: Vec<IgnoredAny>,
+    pub volumes: Vec<Volume>,
     /// Of the pod as a whole.
     pub resources: Resources,
     pub overhead: Quantities,
@@ -57,6 +58,19 @@ pub struct Container {
 #[serde(default, rename_all = "camelCase")]
 pub struct Port {
     pub host_port: u16,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Volume {
+    persistent_volume_claim: Option<IgnoredAny>,
+    ephemeral: Option<IgnoredAny>,
+}
+
+impl Volume {
+    pub fn is_claimed(&self) -> bool {
+        self.persistent_volume_claim.is_some() || self.ephemeral.is_some()
+    }
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]

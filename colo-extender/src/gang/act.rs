@@ -55,6 +55,9 @@ async fn obey(order: Order, calls: &Calls, cache: &Cache) -> Result<()> {
         Order::Ungate(pod) => {
             calls.ungate(&pod).await.context(format!("cannot ungate the pod {pod}"))
         }
+        Order::Denominate(pod) => {
+            calls.denominate(&pod).await.context(format!("cannot free the room of the pod {pod}"))
+        }
         Order::Evict(pod) => calls.evict(&pod).await.context(format!("cannot evict the pod {pod}")),
         Order::MarkSpare(pod, is_spare) => {
             calls.mark_spare(&pod, is_spare).await.context(format!("cannot annotate the pod {pod}"))
@@ -83,7 +86,7 @@ async fn obey(order: Order, calls: &Calls, cache: &Cache) -> Result<()> {
             closed.context(format!("cannot close the commit of the pod group {key}"))
         }
         Order::Undo(key, pods) => {
-            let deletions = stream::iter(pods).map(|pod| async move { calls.delete(&pod).await });
+            let deletions = stream::iter(pods).map(|pod| async move { calls.remove(&pod).await });
             let results: Vec<_> = deletions.buffer_unordered(URGENT).collect().await;
             cache.lock().groups.mended(&key, false);
             let undone: Result<()> = results.into_iter().collect();

@@ -84,7 +84,17 @@ impl Calls {
         self.patch(pod, &Patch::Merge(patch)).await
     }
 
-    pub async fn delete(&self, pod: &PodName) -> Result<()> {
+    pub async fn denominate(&self, pod: &PodName) -> Result<()> {
+        let patch = json!({"metadata": {"uid": pod.uid}, "status": {"nominatedNodeName": null}});
+        let (pods, params) = (self.pods(&pod.namespace), PatchParams::default());
+        unless_gone(pods.patch_status(&pod.name, &params, &Patch::Merge(patch))).await
+    }
+
+    /// By eviction if that is allowed, since a Job can tell it from a failure of the pod's own.
+    pub async fn remove(&self, pod: &PodName) -> Result<()> {
+        if self.evict(pod).await.is_ok() {
+            return Ok(());
+        }
         unless_gone(self.pods(&pod.namespace).delete(&pod.name, &only(pod))).await
     }
 

@@ -173,9 +173,10 @@ impl Group {
         self.published.is_ours |= is_ours;
         let gates = &pod.spec.scheduling_gates;
         let state = match pod.status.phase.as_deref() {
+            // One that exits cleanly on SIGTERM has not done its work.
+            _ if pod.metadata.deletion_timestamp.is_some() => State::Leaving,
             Some("Succeeded") => State::Succeeded,
             Some("Failed") => State::Failed,
-            _ if pod.metadata.deletion_timestamp.is_some() => State::Leaving,
             _ if pod.spec.node_name.is_some() => State::Bound,
             _ if is_ours && gates.iter().all(|it| it.name == names::GATE) => State::Pending,
             _ => State::Held,

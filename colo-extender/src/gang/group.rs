@@ -41,6 +41,8 @@ pub struct Group {
     pub grown: Option<Instant>,
     /// When the filter first waited for more members.
     pub lingering: Option<Instant>,
+    /// Whether a member was kept from preempting, and the scheduler may not try it again.
+    pub was_vetoed: bool,
     pub assessment: Assessment,
     pub setback: Option<Setback>,
     pub commit: Commit,
@@ -129,8 +131,8 @@ impl Group {
         if succeeded.peek().is_none() {
             return bound;
         }
-        let controllers: HashSet<_> = self.live().map(|it| &it.pod.controller).collect();
-        bound + succeeded.filter(|it| controllers.contains(&it.pod.controller)).count()
+        let runs: HashSet<_> = self.live().filter_map(Member::run).collect();
+        bound + succeeded.filter_map(Member::run).filter(|it| runs.contains(it)).count()
     }
 
     pub fn priority(&self) -> Option<i32> {
@@ -166,6 +168,11 @@ impl Group {
 }
 
 impl Member {
+    /// What the members of one run have in common.
+    fn run(&self) -> Option<&str> {
+        self.pod.controller.as_deref().or(self.pod.commit.as_deref())
+    }
+
     pub fn id(&self, key: &Key) -> PodName {
         let (uid, namespace) = (self.uid.to_string(), key.namespace.to_string());
         PodName { uid, namespace, name: self.name.clone() }

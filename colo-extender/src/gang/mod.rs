@@ -83,6 +83,8 @@ enum Order {
     /// Has the scheduler try a pod that the filter refused.
     Wake(PodName),
     Ungate(PodName),
+    /// Frees the room that the scheduler keeps for a pod that has preempted.
+    Denominate(PodName),
     /// Has it try the pods that its own filters turned down. `owner` is the `PodGroup`'s UID.
     Ring {
         key: Key,

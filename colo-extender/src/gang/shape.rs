@@ -55,6 +55,7 @@ impl Shape {
             never_preempts: spec.preemption_policy.as_deref() == Some("Never"),
             is_batch: pod.is_batch(),
             is_opaque: !spec.resource_claims.is_empty()
+                || spec.volumes.iter().any(|it| it.is_claimed())
                 || ports.into_iter().any(|it| it.host_port > 0)
                 || spreads.iter().any(|it| it.when_unsatisfiable == "DoNotSchedule"),
         }

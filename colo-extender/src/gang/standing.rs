@@ -17,6 +17,8 @@ use super::{
 
 /// How long a standing may lag behind the cluster. It never lags behind the group.
 pub const LAG: Duration = Duration::from_millis(250);
+/// The same, for a group that waits for the turn. It is judged afresh when that comes.
+const LAG_IN_LINE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default)]
 pub enum Standing {
@@ -73,6 +75,11 @@ impl Group {
             self.assessment.basis = Some((self.version, changes, now));
         }
         &self.assessment.standing
+    }
+
+    pub fn glance(&mut self, scene: Scene) -> &Standing {
+        let is_in_line = matches!(self.assessment.standing, Standing::Eligible(..));
+        self.assess(scene, if is_in_line { LAG_IN_LINE } else { LAG })
     }
 
     /// How many more members it needs, or `None` if it does not say.

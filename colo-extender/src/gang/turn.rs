@@ -25,7 +25,7 @@ const STALL: Duration = Duration::from_secs(15);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// The longest pause once the group has changed, or the cluster has gained room.
 const PAUSE_AFTER_CHANGE: Duration = Duration::from_secs(5);
-/// After an attempt that preempted in vain.
+/// After an attempt that preempted in vain. It doubles with each.
 const NO_PREEMPTION: Duration = Duration::from_secs(300);
 
 pub struct Turn {
@@ -60,12 +60,14 @@ pub struct Setback {
     when: Instant,
     /// The group's version, and the cluster's gains.
     basis: (u64, u64),
-    preempted: Option<Instant>,
+    /// When an attempt last preempted, and how many did before it.
+    preempted: Option<(Instant, u32)>,
 }
 
 impl Group {
     pub fn may_preempt(&self, now: Instant) -> bool {
-        is_due(self.setback.as_ref().and_then(|it| it.preempted), NO_PREEMPTION, now)
+        let last = self.setback.as_ref().and_then(|it| it.preempted);
+        last.is_none_or(|(then, earlier)| then + NO_PREEMPTION * (1 << earlier.min(8)) <= now)
     }
 
     pub fn is_backing_off(&self, gains: u64, now: Instant) -> bool {
@@ -113,9 +115,11 @@ impl Turn {
 }
 
 impl Groups {
-    pub(super) fn standing(&mut self, key: &Key, at: Moment, lag: Duration) -> Option<&Standing> {
+    pub(super) fn standing(&mut self, key: &Key, at: Moment) -> Option<&Standing> {
         let scene = Scene { sites: &self.sites, at, skips_checks: self.skips_checks };
-        Some(self.all.get_mut(key)?.assess(scene, lag))
+        let has_turn = self.turn.as_ref().is_some_and(|it| it.key == *key);
+        let group = self.all.get_mut(key)?;
+        Some(if has_turn { group.assess(scene, LAG) } else { group.glance(scene) })
     }
 
     pub(super) fn advance_turn(&mut self, at: Moment) {
@@ -137,7 +141,7 @@ impl Groups {
 
     fn assemble(&mut self, at: Moment) -> Result<(), String> {
         let Some(key) = self.turn.as_ref().map(|it| it.key.clone()) else { return Ok(()) };
-        let need = match self.standing(&key, at, LAG) {
+        let need = match self.standing(&key, at) {
             Some(Standing::Eligible(need, _)) => *need,
             Some(Standing::Barred(why)) => return Err(format!("it {}", why.message)),
             Some(Standing::Whole | Standing::Free) | None => {
@@ -160,18 +164,27 @@ impl Groups {
     /// Gives the turn to the foremost group that could use it.
     pub(super) fn give_turn(&mut self, at: Moment) {
         let scene = Scene { sites: &self.sites, at, skips_checks: self.skips_checks };
+        let gains = self.sites.changes.gains;
         let mut line: Vec<_> = self.all.values_mut().filter(|it| it.is_ours()).collect();
         line.retain_mut(|group| {
             group.adopt();
-            !group.is_backing_off(scene.sites.changes.gains, at.now)
+            // A short commit keeps its place for one retry, or the next group would take its room.
+            let waits = group.commit.is_open() && group.failures() == 1;
+            (waits || !group.is_backing_off(gains, at.now))
                 && !group.commit.is_overdue(at.now)
-                && matches!(group.assess(scene, LAG), Standing::Eligible(..))
+                && matches!(group.glance(scene), Standing::Eligible(..))
         });
         line.sort_by_cached_key(|group| {
             let created = group.spec.as_ref().and_then(|it| it.created);
-            (!group.commit.is_open(), Reverse(group.priority()), group.failures() > 0, created)
+            let failed = group.setback.as_ref().map(|it| it.when);
+            // Groups that always fail must not hand the turn round among themselves.
+            let priority = group.priority().filter(|_| group.failures() < 2);
+            (!group.commit.is_open(), Reverse(priority), failed, created)
         });
         for group in line {
+            if group.is_backing_off(gains, at.now) {
+                return;
+            }
             let Standing::Eligible(_, room) = group.assess(scene, Duration::ZERO).clone() else {
                 continue;
             };
@@ -214,6 +227,8 @@ impl Groups {
         if turn.has_shielded {
             self.orders.extend(group.bell(Default::default()));
         }
+        let nominated = group.pending().filter(|it| it.pod.is_nominated && failure.is_some());
+        self.orders.extend(nominated.map(|it| Order::Denominate(it.id(&turn.key))));
         group.setback = failure.map(|cause| {
             info!("the pod group {} backs off: {cause}", group.key);
             let earlier = group.setback.as_ref().and_then(|it| it.preempted);
@@ -222,7 +237,10 @@ impl Groups {
                 cause,
                 when: now,
                 basis: (group.version, self.sites.changes.gains),
-                preempted: turn.has_preempted.then_some(now).or(earlier),
+                preempted: turn
+                    .has_preempted
+                    .then_some((now, earlier.map_or(0, |it| it.1 + 1)))
+                    .or(earlier),
             }
         });
         group.doubt();

@@ -7,7 +7,7 @@ use super::{
     commit::Stage,
     group::{Group, Key, State, is_due},
     object::{Reason, Status, Why},
-    standing::{LAG, Scene, Standing},
+    standing::{Scene, Standing},
 };
 
 const EVERY: Duration = Duration::from_millis(200);
@@ -60,9 +60,12 @@ impl Groups {
                 group.mend(scene.sites, at.now, orders);
                 group.release(scene.sites, &self.evicted, at.now, orders);
             }
-            if matches!(group.assess(scene, LAG), Standing::Whole | Standing::Free) {
+            if matches!(group.glance(scene), Standing::Whole | Standing::Free) {
                 (group.setback, group.lingering) = (None, None);
                 group.rouse(|_| true, at.now, orders);
+                if std::mem::take(&mut group.was_vetoed) && group.pending().next().is_some() {
+                    orders.extend(group.bell(Default::default()));
+                }
             }
             group.mark_spares(scene.sites, at.now, orders);
             let why = group.why(has_turn, scene.sites.changes.gains, at.now);

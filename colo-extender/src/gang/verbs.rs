@@ -15,7 +15,7 @@ use super::{
     fold::key_of,
     group::{Group, Key, State},
     object::Reason,
-    standing::{LAG, Standing},
+    standing::Standing,
     turn::Parked,
 };
 use crate::cache::PodName;
@@ -72,7 +72,7 @@ impl Groups {
             return if is_patient { Answer::Wait } else { Answer::Retry(why) };
         }
 
-        let is_eligible = matches!(self.standing(&key, at, LAG), Some(Standing::Eligible(..)));
+        let is_eligible = matches!(self.standing(&key, at), Some(Standing::Eligible(..)));
         if is_eligible && self.turn.is_none() {
             self.give_turn(at);
         }
@@ -112,18 +112,19 @@ impl Groups {
         let key = key_of(&pod.metadata, name);
         let uid = pod.metadata.uid.as_deref().unwrap_or_default();
         self.heard = Some(at.now);
-        match self.standing(&key, at, LAG) {
+        let is_eligible = match self.standing(&key, at) {
             Some(Standing::Whole | Standing::Free) => return Leave::Anywhere,
-            Some(Standing::Barred(_)) | None => return Leave::Nowhere,
-            Some(Standing::Eligible(..)) => {}
-        }
-        let turn = self.turn.as_mut().filter(|it| it.key == key && it.room.preempts);
-        let Some(turn) = turn.filter(|it| it.stage == Stage::Assembling) else {
-            return Leave::Nowhere;
+            standing => matches!(standing, Some(Standing::Eligible(..))),
         };
-        let Some(node) = turn.room.plan.get(uid) else { return Leave::Nowhere };
-        turn.has_preempted = true;
-        Leave::Rather(node.clone())
+        let turn = self.turn.as_mut().filter(|it| it.key == key && it.room.preempts);
+        if let Some(turn) = turn.filter(|it| is_eligible && it.stage == Stage::Assembling)
+            && let Some(node) = turn.room.plan.get(uid)
+        {
+            turn.has_preempted = true;
+            return Leave::Rather(node.clone());
+        }
+        self.all.entry(key).and_modify(|it| it.was_vetoed = true);
+        Leave::Nowhere
     }
 
     /// Whether `pod` must not preempt the victim: one that is parked, or of its own group.
@@ -143,7 +144,7 @@ impl Groups {
     ) -> Option<oneshot::Receiver<Result<(), String>>> {
         let (uid, key): (Arc<str>, Key) =
             self.homes.get_key_value(bind.pod.uid.as_str()).map(|(a, b)| (a.clone(), b.clone()))?;
-        let need = match self.standing(&key, at, LAG)? {
+        let need = match self.standing(&key, at)? {
             Standing::Whole | Standing::Free => return None,
             Standing::Eligible(need, _) => *need,
             Standing::Barred(_) => usize::MAX,

@@ -82,6 +82,7 @@ impl World {
     }
 
     fn standing(&mut self, group: &str) -> Standing {
-        self.groups.standing(&key(group), at(self.now), Duration::ZERO).expect("a group").clone()
+        self.groups.all.values_mut().for_each(|it| it.doubt());
+        self.groups.standing(&key(group), at(self.now)).expect("a group").clone()
     }
 }

@@ -136,7 +136,8 @@ impl Case {
         for _ in 0..self.need {
             for state in std::mem::take(&mut states) {
                 let chosen = self.members.iter().zip(&state).filter_map(|(a, b)| Some((a, (*b)?)));
-                let placed: Vec<_> = self.bound.iter().map(|it| (&it.0, it.1)).chain(chosen).collect();
+                let placed: Vec<_> =
+                    self.bound.iter().map(|it| (&it.0, it.1)).chain(chosen).collect();
                 for (node, (_, cpus)) in self.nodes.iter().enumerate() {
                     if minds_room && placed.iter().filter(|it| it.1 == node).count() >= *cpus {
                         continue;

@@ -189,3 +189,71 @@ fn only_our_eviction_of_a_needed_member_releases_the_rest() {
         assert_eq!(evictions.count(), evicted, "{min_member} {by_us} {release}");
     }
 }
+
+#[test]
+fn a_success_counts_only_in_its_own_run_and_if_it_was_not_cut_short() {
+    let owner = |uid| json!([{"apiVersion": "v1", "kind": "Job", "name": "j", "uid": uid, "controller": true}]);
+    let deleted = json!("2027-01-01T00:00:00Z");
+    for (old, new, deleted, need) in [
+        (owner("1"), owner("1"), Value::Null, 1),
+        (owner("1"), owner("1"), deleted, 2),
+        (owner("1"), owner("2"), Value::Null, 2),
+        (json!([]), json!([]), Value::Null, 2),
+    ] {
+        let mut world = world(2, &[("a", 2)]);
+        let (mut done, mut waiting) = (on("n", member("a-0")), member("a-1"));
+        done["status"] = json!({"phase": "Succeeded"});
+        done["metadata"]["deletionTimestamp"] = deleted;
+        done["metadata"]["ownerReferences"] = old;
+        waiting["metadata"]["ownerReferences"] = new;
+        world.set(done);
+        world.set(waiting);
+        assert_eq!(world.groups.all[&key("a")].need(&world.groups.sites), Some(need));
+    }
+}
+
+#[test]
+fn groups_that_always_fail_do_not_starve_one_of_lower_priority() {
+    let mut world = world(2, &[("a", 2), ("b", 2), ("c", 2)]);
+    ["c-0", "c-1"].iter().for_each(|it| world.set(with(member(it), "priority", -1)));
+    let holders = (0..4).map(|_| {
+        world.after(15);
+        world.groups.turn.as_ref().expect("a turn").key.name.to_string()
+    });
+    assert_eq!(holders.collect::<Vec<_>>(), ["b", "a", "b", "c"]);
+}
+
+#[test]
+fn a_short_commit_keeps_the_turn_for_a_retry() {
+    let mut world = world(4, &[("a", 2), ("b", 2)]);
+    let _parked = [world.park("a-0"), world.park("a-1")];
+    assert!(commits(&world.after(0)));
+    world.groups.open_commit(&key("a"), "1".into()).expect("it opens");
+    world.groups.committed(&["a-0".into()], Some("a refusal".into()), world.now);
+    world.set(on("n", member("a-0")));
+    assert!(matches!(world.filter("b-0"), Answer::Refuse(_)));
+    world.after(1);
+    assert_eq!(world.filter("a-1"), Answer::Pass);
+}
+
+#[test]
+fn a_failed_attempt_gives_up_its_nominations() {
+    let mut world = world(2, &[("a", 2)]);
+    let mut nominated = member("a-0");
+    nominated["status"] = json!({"nominatedNodeName": "n"});
+    world.set(nominated);
+    world.delete("a-1");
+    assert!(
+        world.after(1).iter().any(|it| matches!(it, Order::Denominate(it) if it.name == "a-0"))
+    );
+}
+
+#[test]
+fn a_vetoed_member_is_retried_once_it_may_preempt() {
+    let mut world = world(1, &[]);
+    world.set(member("a-0"));
+    assert_eq!(world.preempt("a-0"), Leave::Nowhere);
+    world.group("a", 1, json!({}));
+    let rings = [1, 1].map(|it| world.after(it).iter().any(|it| matches!(it, Order::Ring { .. })));
+    assert_eq!(rings, [true, false]);
+}
