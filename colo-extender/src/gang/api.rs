@@ -143,7 +143,7 @@ impl Calls {
         .await
     }
 
-    pub async fn tell(&self, subject: &Subject, reason: Reason, message: &str) -> Result<()> {
+    pub(super) async fn tell(&self, subject: &Subject, reason: Reason, message: &str) -> Result<()> {
         let (namespace, mut object) = match subject {
             Subject::Group(key, uid) => (&*key.namespace, reference(key, uid)),
             Subject::Pod(PodName { uid, namespace, name }) => {

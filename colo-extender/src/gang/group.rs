@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use jiff::Timestamp;
+use k8s_openapi::jiff::Timestamp;
 
 use super::{
     commit::Commit, labels::Labels, release::Departure, shape::Shape, standing::Assessment,

@@ -2,9 +2,8 @@
 
 use std::fmt;
 
-use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::{CustomResource, Resource, api::ObjectMeta};
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -42,7 +41,13 @@ pub struct PodGroupSpec {
     /// How long one attempt may hold room: 60 at most, and by default.
     schedule_timeout_seconds: Option<i32>,
     /// Ignored: the members' own requests are used.
-    min_resources: Option<std::collections::BTreeMap<String, Quantity>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "quantities")]
+    min_resources: Option<Value>,
+}
+
+fn quantities(_: &mut SchemaGenerator) -> Schema {
+    json_schema!({"type": "object", "additionalProperties": {"x-kubernetes-int-or-string": true}})
 }
 
 /// How a group stands.

@@ -137,7 +137,7 @@ impl<'a> Board<'a> {
     fn narrowed(&self, reach: &Reach) -> impl Iterator<Item = Reach> {
         let classes = &self.problem.classes;
         let near: Terms = classes.iter().fold(0, |all, it| all | it.ties.near);
-        let is_tied = |class: &Class| class.ties.near | class.ties.matches & near != 0;
+        let is_tied = move |class: &Class| class.ties.near | class.ties.matches & near != 0;
         let mut domains: Vec<_> =
             self.problem.keys_of(near).flat_map(|it| it.1.partition()).collect();
         domains.sort_by_cached_key(|nodes| {

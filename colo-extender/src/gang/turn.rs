@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use tracing::info;
 
 use super::{
-    Groups, Moment,
+    Groups, Moment, Order,
     commit::Stage,
     group::{Group, Key, Member, is_due},
     object::some_of,

@@ -93,7 +93,7 @@ fn batch_preempts_only_batch_and_only_on_an_open_node() {
         "mixed": victims(&["mixed", "web"]),
         "unseen": victims(&["new"]),
     });
-    let allowed = |pod| json!(preempt::run(&mut cluster, &pod, from(plans.clone()), now));
+    let mut allowed = |pod| json!(preempt::run(&mut cluster, &pod, from(plans.clone()), now));
     assert_eq!(allowed(pod("p", "x", 1)), json!({"open": plans["open"]}));
     assert_eq!(allowed(online("p", "x")), plans);
 }
