@@ -143,7 +143,12 @@ impl Calls {
         .await
     }
 
-    pub(super) async fn tell(&self, subject: &Subject, reason: Reason, message: &str) -> Result<()> {
+    pub(super) async fn tell(
+        &self,
+        subject: &Subject,
+        reason: Reason,
+        message: &str,
+    ) -> Result<()> {
         let (namespace, mut object) = match subject {
             Subject::Group(key, uid) => (&*key.namespace, reference(key, uid)),
             Subject::Pod(PodName { uid, namespace, name }) => {
