@@ -99,15 +99,24 @@ data:
       prioritizeVerb: prioritize
       urlPrefix: http://127.0.0.1:8888
       weight: 31
+    - bindVerb: bind
+      httpTimeout: 90s
+      ignorable: false
+      nodeCacheCapable: true
+      urlPrefix: http://127.0.0.1:8888
     kind: KubeSchedulerConfiguration
     leaderElection:
       leaderElect: true
       resourceName: colo-scheduler
+    podMaxBackoffSeconds: 1
     profiles:
     - pluginConfig:
       - args:
           defaultingType: List
         name: PodTopologySpread
+      - args:
+          ignorePreferredTermsOfExistingPods: true
+        name: InterPodAffinity
       plugins:
         score:
           enabled:
@@ -238,6 +247,13 @@ spec:
                     - Eviction
                     type: string
                 type: object
+              evicted:
+                description: >-
+                  The UIDs of the members of pod groups that Colo has evicted here in the last
+                  five minutes.
+                items:
+                  type: string
+                type: array
               heartbeat:
                 default: "1970-01-01T00:00:00Z"
                 description: When the agent wrote this, by the node's clock.
@@ -409,11 +425,27 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 rules:
   - apiGroups: [""]
-    resources: [nodes, pods]
+    resources: [namespaces, nodes, pods]
     verbs: [list, watch]
-  # An annotation makes the scheduler try a rejected pod again.
+  # It annotates pods, lifts their gate, and undoes a commit that fell short. The policy
+  # colo-only-bells confines what it creates.
   - apiGroups: [""]
     resources: [pods]
+    verbs: [create, patch, delete]
+  - apiGroups: [""]
+    resources: [pods/status]
+    verbs: [patch]
+  - apiGroups: [""]
+    resources: [pods/binding, pods/eviction]
+    verbs: [create]
+  - apiGroups: ["", events.k8s.io]
+    resources: [events]
+    verbs: [create]
+  - apiGroups: [scheduling.x-k8s.io]
+    resources: [podgroups]
+    verbs: [list, watch, patch]
+  - apiGroups: [scheduling.x-k8s.io]
+    resources: [podgroups/status]
     verbs: [patch]
   - apiGroups: [colo.dev]
     resources: [nodereports]
@@ -525,7 +557,7 @@ rules:
   - apiGroups: [coordination.k8s.io]
     resources: [leases]
     resourceNames: [colo-scheduler]
-    verbs: [get, update]
+    verbs: [get, list, watch, update]
   - apiGroups: [""]
     resources: [secrets]
     resourceNames: [colo-webhook]
@@ -721,7 +753,7 @@ spec:
         app.kubernetes.io/version: "0.1.0"
       annotations:
         # The scheduler reads its config once.
-        colo.dev/config-hash: "660e399e43f0856efb14b4cf814bcf930d308025d225512def5458c43e67591e"
+        colo.dev/config-hash: "aa202b4120e07b0ac39013c72fc93377bbd2fdafb8721d6437220f752364ea65"
         kubectl.kubernetes.io/default-container: extender
     spec:
       serviceAccountName: colo-scheduler
@@ -740,6 +772,8 @@ spec:
             - serve
             # The scheduler's calls stay on the pod's loopback.
             - --listen=127.0.0.1:8888
+            # Only the extender beside the leading scheduler acts on pod groups.
+            - --lease=colo-system/colo-scheduler
             - --webhook-listen=0.0.0.0:9443
             - --webhook=colo
             - --secret=colo-system/colo-webhook
@@ -830,24 +864,24 @@ webhooks:
   - name: batch.colo.dev
     admissionReviewVersions: [v1]
     sideEffects: None
-    # Admitted as it is, a batch pod would book ordinary capacity.
-    failurePolicy: Fail
-    # For sidecars that a later webhook adds.
-    reinvocationPolicy: IfNeeded
     timeoutSeconds: 10
     clientConfig:
       service:
         name: colo-webhook
         namespace: "colo-system"
         path: /admit
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system]}
+    # Admitted as it is, a batch pod would book ordinary capacity.
+    failurePolicy: Fail
+    # For sidecars that a later webhook adds.
+    reinvocationPolicy: IfNeeded
     rules:
       - apiGroups: [""]
         apiVersions: [v1]
         resources: [pods]
         operations: [CREATE, UPDATE]
-    namespaceSelector:
-      matchExpressions:
-        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system]}
     # Colo's own pods have no such label.
     objectSelector:
       matchExpressions:
@@ -865,6 +899,40 @@ webhooks:
         expression: object.spec.?priority.orValue(0) < 2000000000
       - name: not-static
         expression: "!object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()"
+      # A bell has some of a member's labels.
+      - name: not-a-bell
+        expression: "!(object.spec.?nodeName.orValue('') == 'bell.colo.invalid')"
+  - name: groups.colo.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    timeoutSeconds: 10
+    clientConfig:
+      service:
+        name: colo-webhook
+        namespace: "colo-system"
+        path: /admit
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system]}
+    # Admitted as it is, a member would start without its group.
+    failurePolicy: Fail
+    # For affinity that a later webhook adds.
+    reinvocationPolicy: IfNeeded
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+    objectSelector:
+      matchExpressions:
+        - {key: scheduling.x-k8s.io/pod-group, operator: Exists}
+        - {key: scheduling.x-k8s.io/pod-group, operator: NotIn, values: [""]}
+    matchConditions:
+      - name: not-static
+        expression: "!object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()"
+      # A bell has some of a member's labels.
+      - name: not-a-bell
+        expression: "!(object.spec.?nodeName.orValue('') == 'bell.colo.invalid')"
 ---
 # Source: colo/templates/policies.yaml
 apiVersion: admissionregistration.k8s.io/v1
@@ -1007,6 +1075,32 @@ spec:
       message: an agent may evict only the pods of its own node
 ---
 # Source: colo/templates/policies.yaml
+# Whoever may create any pod may act as any service account.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: colo-only-bells
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  failurePolicy: Fail
+  matchConditions:
+    - name: scheduler
+      expression: request.userInfo.username == 'system:serviceaccount:colo-system:colo-scheduler'
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+  validations:
+    - expression: object.spec.?nodeName.orValue('') == 'bell.colo.invalid'
+      reason: Forbidden
+      message: the extender may create pods only on the node bell.colo.invalid
+---
+# Source: colo/templates/policies.yaml
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
@@ -1061,3 +1155,16 @@ spec:
     selector: {}
     # With no pod in the namespace, the answer should be the usual 404.
     parameterNotFoundAction: Allow
+---
+# Source: colo/templates/policies.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: colo-only-bells
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: scheduler
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  policyName: colo-only-bells
+  validationActions: [Deny]

@@ -114,6 +114,13 @@ spec:
                     - Eviction
                     type: string
                 type: object
+              evicted:
+                description: >-
+                  The UIDs of the members of pod groups that Colo has evicted here in the last
+                  five minutes.
+                items:
+                  type: string
+                type: array
               heartbeat:
                 default: "1970-01-01T00:00:00Z"
                 description: When the agent wrote this, by the node's clock.

@@ -12,15 +12,24 @@ extenders:
   prioritizeVerb: prioritize
   urlPrefix: http://127.0.0.1:8888
   weight: 31
+- bindVerb: bind
+  httpTimeout: 90s
+  ignorable: false
+  nodeCacheCapable: true
+  urlPrefix: http://127.0.0.1:8888
 kind: KubeSchedulerConfiguration
 leaderElection:
   leaderElect: true
   resourceName: colo-scheduler
+podMaxBackoffSeconds: 1
 profiles:
 - pluginConfig:
   - args:
       defaultingType: List
     name: PodTopologySpread
+  - args:
+      ignorePreferredTermsOfExistingPods: true
+    name: InterPodAffinity
   plugins:
     score:
       enabled:
