@@ -233,7 +233,7 @@ fn a_short_commit_keeps_the_turn_for_a_retry() {
     world.set(on("n", member("a-0")));
     assert!(matches!(world.filter("b-0"), Answer::Refuse(_)));
     world.after(1);
-    assert_eq!(world.filter("a-1"), Answer::Pass);
+    assert_eq!(world.filter("a-1"), Answer::Steer { node: "n".into(), insists: false });
 }
 
 #[test]
