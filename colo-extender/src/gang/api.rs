@@ -1,6 +1,6 @@
 //! The calls that groups make to the API server.
 
-use std::{collections::BTreeMap, fmt::Debug, time::Duration};
+use std::{collections::BTreeMap, fmt::Debug, sync::Arc, time::Duration};
 
 use anyhow::{Result, anyhow};
 use colo_common::cluster::{Pod, names};
@@ -12,7 +12,7 @@ use kube::{
 };
 use serde::de::IgnoredAny;
 use serde_json::{Value, from_value, json};
-use tokio::time::timeout;
+use tokio::{sync::Semaphore, time::timeout};
 
 use super::{
     AnyGroup, Binding, Subject,
@@ -23,19 +23,23 @@ use super::{
 use crate::cache::PodName;
 
 const PATIENCE: Duration = Duration::from_secs(10);
+/// Each bind in flight has a connection of its own. Without a bound, a backlog makes handshakes,
+/// which cost the API server more than binds do, and so lengthen the backlog.
+const BINDS: usize = 16;
 
 #[derive(Clone)]
 pub struct Calls {
     pub client: Client,
     /// Does not retry a 429, which from an eviction means a disruption budget.
     evictor: Client,
+    binds: Arc<Semaphore>,
 }
 
 impl Calls {
     pub fn new(mut config: Config) -> kube::Result<Self> {
         let client = config.clone().try_into()?;
         config.default_retry = false;
-        Ok(Self { client, evictor: config.try_into()? })
+        Ok(Self { client, evictor: config.try_into()?, binds: Arc::new(Semaphore::new(BINDS)) })
     }
 
     /// A binding's annotations are copied to its pod in the same write.
@@ -50,6 +54,7 @@ impl Calls {
         });
         let (pods, params) =
             (self.pods(&pod.namespace), PostParams { dry_run, field_manager: None });
+        let _place = self.binds.acquire().await;
         strictly(pods.create_subresource::<_, IgnoredAny>("binding", &pod.name, &params, &binding))
             .await
             .map(drop)
