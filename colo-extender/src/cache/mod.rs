@@ -47,7 +47,7 @@ impl Cache {
 #[derive(Default)]
 pub struct Cluster {
     /// By name. A record lasts while a Node, a report or a pod bears the name.
-    pub nodes: HashMap<Arc<str>, NodeRecord>,
+    pub nodes: HashMap<Arc<str>, NodeRecord, ahash::RandomState>,
     /// By UID, those of any class that hold a place on a node.
     pods: HashMap<Box<str>, PodRecord>,
     /// The pods whose place was guessed, oldest first.
@@ -90,6 +90,11 @@ impl Cluster {
             ("namespaces", &self.namespace_list),
         ];
         lists.into_iter().find_map(|(kind, list)| (!list.ever_finished).then_some(kind))
+    }
+
+    /// In a loop of their own, the lookups' cache misses overlap.
+    pub fn find_nodes(&self, names: &[&str]) -> Vec<Option<&NodeRecord>> {
+        names.iter().map(|name| self.nodes.get(*name)).collect()
     }
 
     pub fn ask_groups<T>(&mut self, now: Instant, ask: impl FnOnce(&mut Groups, Moment) -> T) -> T {

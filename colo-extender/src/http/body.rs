@@ -92,22 +92,30 @@ impl Payload {
 }
 
 /// serde_json limits the depth only of what it keeps, not of what it skips.
-fn depth(json: &[u8]) -> usize {
-    let (mut depth, mut deepest, mut quoted) = (0_usize, 0, false);
-    let mut bytes = json.iter();
-    while let Some(byte) = bytes.next() {
-        match (byte, quoted) {
-            (b'"', _) => quoted = !quoted,
-            (b'\\', true) => _ = bytes.next(),
-            (b'[' | b'{', false) => {
+fn depth(mut json: &[u8]) -> usize {
+    let (mut depth, mut deepest) = (0_usize, 0);
+    while let Some(byte) = json.split_off_first() {
+        match byte {
+            b'"' => json = after_string(json),
+            b'[' | b'{' => {
                 depth += 1;
                 deepest = deepest.max(depth);
             }
-            (b']' | b'}', false) => depth = depth.saturating_sub(1),
+            b']' | b'}' => depth = depth.saturating_sub(1),
             _ => {}
         }
     }
     deepest
+}
+
+fn after_string(mut rest: &[u8]) -> &[u8] {
+    while let Some(at) = memchr::memchr2(b'"', b'\\', rest) {
+        if rest[at] == b'"' {
+            return &rest[at + 1..];
+        }
+        rest = rest.get(at + 2..).unwrap_or_default();
+    }
+    &[]
 }
 
 #[cfg(test)]

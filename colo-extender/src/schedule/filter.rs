@@ -64,8 +64,9 @@ pub(super) fn run<'a>(
     cluster.unguess(pod);
     let sampled = names.len() >= SMALLEST_SAMPLE;
     let (mut failed, mut is_any_shunned) = (HashMap::new(), false);
+    let mut nodes = cluster.find_nodes(&names).into_iter();
     names.retain(|name| {
-        let node = cluster.nodes.get(*name);
+        let node = nodes.next().flatten();
         let reason = objection(node, now);
         is_any_shunned |= node.and_then(|it| it.object.as_ref()).is_some_and(|it| it.is_shunned);
         failed.extend(reason.map(|reason| (*name, reason)));

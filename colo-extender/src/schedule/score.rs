@@ -14,7 +14,7 @@ use std::time::Instant;
 use colo_common::cluster::{Amounts, Pod};
 
 use super::Scored;
-use crate::cache::{Character, Cluster, weight};
+use crate::cache::{Character, Cluster, NodeRecord, weight};
 
 const BEST: u8 = 10;
 
@@ -54,12 +54,16 @@ fn cheapest(costs: &[(usize, f64)]) -> Option<(usize, f64)> {
 /// Of each node that is known, by its place in `names`.
 fn costs(cluster: &Cluster, pod: &Pod, names: &[&str]) -> Vec<(usize, f64)> {
     let (asks, character) = (weight(pod), cluster.apps.character_of(&pod.application()));
-    let cost = |(at, name): (usize, &&str)| Some((at, cost(cluster, name, asks, character)?));
-    names.iter().enumerate().filter_map(cost).collect()
+    let nodes = cluster.find_nodes(names).into_iter().enumerate();
+    nodes.filter_map(|(at, node)| Some((at, cost(cluster, node?, asks, character)?))).collect()
 }
 
-fn cost(cluster: &Cluster, name: &str, asks: Amounts, own: Option<Character>) -> Option<f64> {
-    let node = cluster.nodes.get(name)?;
+fn cost(
+    cluster: &Cluster,
+    node: &NodeRecord,
+    asks: Amounts,
+    own: Option<Character>,
+) -> Option<f64> {
     let offered = node.object.as_ref()?.offered;
     let booked = asks + node.residents.iter().map(|pod| pod.batch).sum();
     let share = |booked: u64, offered: u64| (booked as f64 / offered.max(1) as f64).min(1.0);
