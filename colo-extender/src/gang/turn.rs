@@ -21,6 +21,7 @@ use super::{
 
 /// How long an attempt lasts after the scheduler has turned down all that are left, and gone quiet.
 const DEAD_END: Duration = Duration::from_secs(2);
+/// How long one lasts with no progress, unless the scheduler is busy and has yet to reach a member.
 const STALL: Duration = Duration::from_secs(15);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 /// The longest pause once the group has changed, or the cluster has gained room.
@@ -100,13 +101,15 @@ impl Turn {
         let names = || some_of(left().map(|it| it.name.as_str()));
         let timeout = group.spec.as_ref().map(|it| it.timeout).unwrap_or_default();
         let idle = now.saturating_duration_since(self.progress);
+        let is_quiet = is_due(heard, DEAD_END, now);
+        let are_all_tried = || left().all(|it| it.pod.is_turned_down);
         if self.began + timeout <= now {
             Err(format!("{} had no node after {timeout:?}", names()))
         } else if idle < DEAD_END || self.has_preempted && left().any(|it| it.pod.is_nominated) {
             Ok(())
-        } else if is_due(heard, DEAD_END, now) && left().all(|it| it.pod.is_turned_down) {
+        } else if is_quiet && are_all_tried() {
             Err(format!("the scheduler found no node for {}; see their Events", names()))
-        } else if idle >= STALL {
+        } else if idle >= STALL && (is_quiet || are_all_tried()) {
             Err(format!("the scheduler placed none of {} in {STALL:?}", names()))
         } else {
             Ok(())

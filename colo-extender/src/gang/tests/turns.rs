@@ -115,6 +115,19 @@ fn a_stalled_group_backs_off_and_the_next_has_the_turn() {
 }
 
 #[test]
+fn a_turn_outlasts_a_long_queue_but_not_its_timeout() {
+    let mut world = world(4, &[("a", 2), ("b", 2)]);
+    let mut parked = world.park("a-0");
+    for _ in 0..59 {
+        world.filter("b-0");
+        world.after(1);
+    }
+    assert_eq!(parked.try_recv(), Err(TryRecvError::Empty));
+    world.after(1);
+    assert!(refusal(&mut parked).contains("a-1 had no node after 60s"));
+}
+
+#[test]
 fn a_replacement_binds_at_once() {
     let mut world = world(3, &[("a", 3)]);
     ["a-0", "a-1"].iter().for_each(|it| world.set(on("n", member(it))));

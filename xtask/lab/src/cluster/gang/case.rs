@@ -37,6 +37,11 @@ impl<'a> Case<'a> {
         format!("/api/v1/namespaces/{}/{rest}", self.name)
     }
 
+    /// The path of its `PodGroup`s.
+    pub fn groups(self) -> String {
+        format!("/apis/scheduling.x-k8s.io/v1alpha1/namespaces/{}/podgroups", self.name)
+    }
+
     pub fn node(self, at: usize) -> String {
         format!("{}-{at}", self.name)
     }

@@ -49,7 +49,7 @@ pub struct Figures {
     pub pods_of_whole: usize,
     pub partly_bound: usize,
     pub pods_of_partly_bound: usize,
-    /// Whether binding had stopped when the groups were counted.
+    /// Whether binding had stopped, with no group in line, when the groups were counted.
     pub settled: bool,
 }
 
@@ -224,7 +224,8 @@ fn count(case: Case, sizes: &[usize], room: usize) -> Result<Figures> {
         }
         looks.insert(0, look(case, sizes.len())?);
         looks.truncate(LOOKS);
-        settled = looks.iter().all(|it| *it == looks[0]);
+        settled = looks.iter().all(|it| *it == looks[0])
+            && case.rig.list(&case.groups())?.iter().all(|it| it["status"]["reason"] != "Queued");
     }
     let mut figures = Figures {
         pods: sizes.iter().sum(),

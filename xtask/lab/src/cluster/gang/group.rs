@@ -34,19 +34,15 @@ impl<'a> Group<'a> {
             "metadata": {"name": self.name},
             "spec": spec,
         });
-        self.case.rig.create(&self.collection(), &object).map(drop)
+        self.case.rig.create(&self.case.groups(), &object).map(drop)
     }
 
     pub fn get(self) -> Result<Value> {
-        self.case.rig.get(&format!("{}/{}", self.collection(), self.name))
+        self.case.rig.get(&format!("{}/{}", self.case.groups(), self.name))
     }
 
     pub fn patch(self, merge: &Value) -> Result<()> {
-        self.case.rig.patch(&format!("{}/{}", self.collection(), self.name), merge).map(drop)
-    }
-
-    fn collection(self) -> String {
-        format!("/apis/scheduling.x-k8s.io/v1alpha1/namespaces/{}/podgroups", self.case.name)
+        self.case.rig.patch(&format!("{}/{}", self.case.groups(), self.name), merge).map(drop)
     }
 
     pub fn member(self, name: &str, millicores: u32) -> Pod {
