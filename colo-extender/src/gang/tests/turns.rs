@@ -88,7 +88,8 @@ fn nothing_binds_until_all_are_parked_and_a_rival_holds_nothing() {
 
 #[test]
 fn a_reservation_that_no_longer_holds_frees_the_rest() {
-    let faults: [(&str, fn(&mut World, &mut Reply)); 4] = [
+    type Fault = fn(&mut World, &mut Reply);
+    let faults: [(&str, Fault); 4] = [
         ("of the 2 members", |world, _| world.delete("a-1")),
         ("room", |world, _| world.set(on("n", outsider("thief")))),
         ("has no node", |world, _| world.groups.sites.drop_nodes(|_, _| true)),
