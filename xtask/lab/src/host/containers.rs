@@ -116,5 +116,6 @@ test!(
     flavour(Flavour::Systemd),
     memory_mib(2048),
     boot_args("apparmor=0"),
+    long(),
     timeout(480)
 );
