@@ -15,7 +15,7 @@ const GROUPS: usize = 200;
 pub fn run(bench: &mut Bench) -> Result<()> {
     let under = |stock: bool| -> Result<Figures> {
         let job = Job::new(measure, &Run { groups: GROUPS, stock })?;
-        bench.lab.in_cluster(&Job { timeout: Duration::from_secs(600), ..job })
+        bench.lab.in_cluster(&Job { timeout: Duration::from_secs(900), ..job })
     };
     let (stock, colo) = (under(true)?, under(false)?);
 

@@ -10,7 +10,7 @@ use colo_lab::{
 
 use super::{Bench, Table, median};
 
-const SIZE: Size = Size { nodes: 500, pods: 2000, runs: 3 };
+const SIZE: Size = Size { nodes: 500, pods: 2000, runs: 5 };
 const PERCENT: f64 = 80.0;
 
 pub fn run(bench: &mut Bench) -> Result<()> {

@@ -32,7 +32,7 @@ const AMBUSH: Duration = Duration::from_secs(3);
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 /// This many looks span more than the time that a commit has.
 const LOOKS: usize = 4;
-const LONGEST_WATCH: Duration = Duration::from_secs(240);
+const LONGEST_WATCH: Duration = Duration::from_secs(480);
 
 #[derive(Serialize, Deserialize)]
 pub struct Run {
