@@ -32,10 +32,17 @@ pub async fn run(client: &Client, cache: &Cache) {
         let Some(pod) = cache.lock().tick(Instant::now()) else { continue };
         if let Err(error) = annotate(client, &pod).await {
             warn!("cannot wake the pod {pod}: {error}");
-            cache.lock().waiting.call(&pod.uid);
-            sleep(AFTER_FAILURE).await;
+            if is_temporary(&error) {
+                cache.lock().waiting.call(&pod.uid);
+                sleep(AFTER_FAILURE).await;
+            }
         }
     }
+}
+
+/// A policy's refusal is not, and trying its pods again would hold up all the others.
+fn is_temporary(error: &anyhow::Error) -> bool {
+    !matches!(error.downcast_ref(), Some(kube::Error::Api(it)) if matches!(it.code, 400 | 403 | 422))
 }
 
 pub async fn annotate(client: &Client, pod: &PodName) -> Result<()> {

@@ -8,7 +8,7 @@ use std::{
 use colo_common::cluster::{Amounts, Pod, names};
 use kube::runtime::watcher::Event;
 
-use super::{Cluster, PodName, apps::AppId};
+use super::{Cluster, apps::AppId};
 
 /// How long a guess stands if the watch neither confirms nor corrects it.
 pub(super) const GUESS_LASTS: Duration = Duration::from_secs(30);
@@ -66,7 +66,7 @@ impl Cluster {
                     && pod.group().is_none()
                 {
                     // An earlier process may have rejected it.
-                    self.waiting.rejected(PodName::of(&pod), now);
+                    self.waiting.rejected(&pod, now);
                 }
             }
             Event::Apply(pod) | Event::InitApply(pod) | Event::Delete(pod) => {

@@ -9,7 +9,7 @@ use proptest::prelude::*;
 use serde_json::{Value, json};
 
 use super::{
-    Character, Cluster, PodName,
+    Character, Cluster,
     pods::GUESS_LASTS,
     testing::{WALL, bound, pod, report, seeded},
     waiting::MAX_RESAMPLES,
@@ -96,7 +96,7 @@ fn a_pod_is_woken_once_for_each_rejection_and_only_when_a_node_opens() {
     let mut cluster = Cluster::lending(&["a"], start);
     let harmed = || json!({"interference": "web waits"});
     for (name, second) in [("second", 1), ("first", 0), ("bound", 0)] {
-        cluster.waiting.rejected(PodName::of(&pod(name, "x", 1)), at(second));
+        cluster.waiting.rejected(&pod(name, "x", 1), at(second));
     }
     cluster.set_pod(bound(pod("bound", "x", 1), "a"), at(1));
     cluster.set_report("a", harmed(), at(1));
@@ -104,16 +104,28 @@ fn a_pod_is_woken_once_for_each_rejection_and_only_when_a_node_opens() {
     cluster.set_report("a", json!({}), at(3));
     assert_eq!(cluster.woken(at(3)), ["first", "second"]);
 
-    cluster.waiting.rejected(PodName::of(&pod("first", "x", 1)), at(3));
+    cluster.waiting.rejected(&pod("first", "x", 1), at(3));
     cluster.set_report("a", harmed(), at(3));
     cluster.set_report("a", json!({}), at(3));
     assert!(cluster.woken(at(3)).is_empty(), "twice in one second");
     assert_eq!(cluster.woken(at(4)), ["first"]);
 
     // A stale report's return opens the node too.
-    cluster.waiting.rejected(PodName::of(&pod("late", "x", 1)), at(200));
+    cluster.waiting.rejected(&pod("late", "x", 1), at(200));
     cluster.set_report("a", json!({"heartbeat": WALL + SECOND}), at(201));
     assert_eq!(cluster.woken(at(201)), ["late"]);
+}
+
+#[test]
+fn a_higher_priority_is_woken_first() {
+    let now = Instant::now();
+    let mut cluster = Cluster::lending(&[], now);
+    let mut filler = pod("filler", "x", 1);
+    filler.spec.priority = Some(-10);
+    cluster.waiting.rejected(&filler, now);
+    cluster.waiting.rejected(&pod("job", "x", 1), now + SECOND);
+    cluster.waiting.node_opened();
+    assert_eq!(cluster.woken(now + SECOND), ["job", "filler"]);
 }
 
 #[test]
@@ -135,7 +147,7 @@ fn resampling_ends() {
     let now = Instant::now();
     let mut cluster = Cluster::lending(&[], now);
     let tries = (0..100).map(|_| {
-        cluster.waiting.rejected(PodName::of(&pod("p", "x", 1)), now);
+        cluster.waiting.rejected(&pod("p", "x", 1), now);
         cluster.waiting.resample("p");
         cluster.woken(now).len()
     });

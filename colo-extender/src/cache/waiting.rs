@@ -1,9 +1,10 @@
 //! The pods that the filter left with no node, and when each is due another try.
 //!
-//! All are due when a node opens, once a second at most and in the order of their rejection. A pod
-//! that has been woken is not due again until it has been rejected again.
+//! All are due when a node opens, once a second at most, by priority and then in the order of their
+//! rejection. A pod that has been woken is not due again until it has been rejected again.
 
 use std::{
+    cmp::Reverse,
     collections::{HashMap, VecDeque},
     fmt,
     time::{Duration, Instant},
@@ -49,6 +50,7 @@ enum State {
 
 struct Waiter {
     pod: PodName,
+    priority: i32,
     rejected: Instant,
     state: State,
     resamples: u8,
@@ -63,11 +65,13 @@ pub struct Waiting {
 }
 
 impl Waiting {
-    pub fn rejected(&mut self, pod: PodName, now: Instant) {
+    pub fn rejected(&mut self, pod: &Pod, now: Instant) {
+        let (priority, pod) = (pod.spec.priority.unwrap_or(0), PodName::of(pod));
         if let Some(waiter) = self.by_uid.get_mut(&pod.uid) {
             (waiter.rejected, waiter.state) = (now, State::Asleep);
         } else if self.by_uid.len() < MAX_WAITING {
-            let waiter = Waiter { pod, rejected: now, state: State::Asleep, resamples: 0 };
+            let waiter =
+                Waiter { pod, priority, rejected: now, state: State::Asleep, resamples: 0 };
             self.by_uid.insert(waiter.pod.uid.clone(), waiter);
         }
     }
@@ -117,7 +121,7 @@ impl Waiting {
     fn rouse(&mut self) {
         let mut asleep: Vec<_> =
             self.by_uid.values_mut().filter(|it| it.state == State::Asleep).collect();
-        asleep.sort_unstable_by_key(|waiter| waiter.rejected);
+        asleep.sort_unstable_by_key(|waiter| (Reverse(waiter.priority), waiter.rejected));
         for waiter in asleep {
             (waiter.state, waiter.resamples) = (State::Due, 0);
             self.due.push_back(waiter.pod.uid.clone());

@@ -24,7 +24,7 @@ const PAGE: u32 = 250;
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 /// Short, since every report is stale three minutes after the last that was seen.
 const LONGEST_PAUSE: Duration = Duration::from_secs(8);
-const DEFINE: &str = "; run `colo-extender crds | kubectl apply -f -`";
+const DEFINE: &str = "; run `colo-extender crds | kubectl create -f -`";
 
 /// Never returns.
 pub async fn follow(client: &Client, cache: &Cache) {

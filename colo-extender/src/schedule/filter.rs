@@ -8,7 +8,7 @@ use colo_common::cluster::{Lending, Pod, Watermark};
 use k8s_openapi::api::core::v1::Affinity;
 
 use super::{Filtered, score};
-use crate::cache::{Cluster, Health, NodeRecord, PodName};
+use crate::cache::{Cluster, Health, NodeRecord};
 
 /// The scheduler looks at every node until it has found at least this many that fit.
 pub(super) const SMALLEST_SAMPLE: usize = 100;
@@ -78,17 +78,17 @@ pub(super) fn run<'a>(
         names = score::best(cluster, pod, &names).map_or(names, |best| vec![best]);
     }
 
-    let id = PodName::of(pod);
+    let uid = pod.metadata.uid.as_deref().unwrap_or_default();
     if let [first, others @ ..] = names.as_slice() {
-        cluster.waiting.forget(&id.uid);
+        cluster.waiting.forget(uid);
         // With one node left, no score is asked for.
         if others.is_empty() {
             cluster.guess(pod, first, now);
         }
     } else {
-        cluster.waiting.rejected(id.clone(), now);
+        cluster.waiting.rejected(pod, now);
         if sampled && cluster.nodes.values().any(|node| objection(Some(node), now).is_none()) {
-            cluster.waiting.resample(&id.uid);
+            cluster.waiting.resample(uid);
         }
     }
     Filtered { node_names: names, failed_and_unresolvable_nodes: failed, error: "" }

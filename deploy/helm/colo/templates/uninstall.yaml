@@ -104,6 +104,5 @@ spec:
             {{- if .Values.uninstall.evict }}
             - --evict
             {{- end }}
-          resources:
-            {{- toYaml .Values.extender.resources | nindent 12 }}
+          # It requests nothing, so that it preempts nobody for CPU or memory.
           {{- include "colo.unprivileged" . | nindent 10 }}
