@@ -129,6 +129,17 @@ fn a_higher_priority_is_woken_first() {
 }
 
 #[test]
+fn a_preemptor_is_woken_once_unless_it_has_been_bound() {
+    let now = Instant::now();
+    let mut cluster = Cluster::lending(&["a"], now);
+    ["missed", "bound"].iter().for_each(|it| cluster.waiting.preempted(&pod(it, "x", 1), now));
+    cluster.set_pod(bound(pod("bound", "x", 1), "a"), now);
+    assert!(cluster.woken(now + SECOND).is_empty());
+    assert_eq!(cluster.woken(now + 2 * SECOND), ["missed"]);
+    assert!(cluster.woken(now + 9 * SECOND).is_empty());
+}
+
+#[test]
 fn pods_found_pending_at_start_are_woken() {
     let (mut cluster, now) = (Cluster::default(), Instant::now());
     let mut elsewhere = pod("elsewhere", "x", 1);

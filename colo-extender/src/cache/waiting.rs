@@ -15,6 +15,8 @@ use colo_common::cluster::Pod;
 const ROUSE_EVERY: Duration = Duration::from_secs(1);
 /// The scheduler retries every pod within five minutes, so one unheard of for this long is gone.
 const FORGET_AFTER: Duration = Duration::from_secs(15 * 60);
+/// The scheduler deletes victims in the background, and can miss the last one's going.
+const AFTER_PREEMPTION: Duration = Duration::from_secs(2);
 /// Beyond this many, a pod is left to the scheduler's own retry.
 const MAX_WAITING: usize = 100_000;
 /// A sample is at least 5% of the nodes, and each begins where the last ended.
@@ -60,6 +62,8 @@ struct Waiter {
 pub struct Waiting {
     by_uid: HashMap<String, Waiter>,
     due: VecDeque<String>,
+    /// The pods that were allowed to preempt, oldest first.
+    preemptors: VecDeque<(Instant, String)>,
     opened: bool,
     roused: Option<Instant>,
 }
@@ -81,6 +85,14 @@ impl Waiting {
         if let Some(waiter) = self.by_uid.get_mut(uid).filter(|it| it.resamples < MAX_RESAMPLES) {
             waiter.resamples += 1;
             self.call(uid);
+        }
+    }
+
+    /// Asks for another try in a while, unless it has a node by then.
+    pub fn preempted(&mut self, pod: &Pod, now: Instant) {
+        self.rejected(pod, now);
+        if self.preemptors.len() < MAX_WAITING {
+            self.preemptors.push_back((now, PodName::of(pod).uid));
         }
     }
 
@@ -108,6 +120,10 @@ impl Waiting {
             if std::mem::take(&mut self.opened) {
                 self.rouse();
             }
+        }
+        while let Some((_, uid)) = self.preemptors.pop_front_if(|it| it.0 + AFTER_PREEMPTION <= now)
+        {
+            self.call(&uid);
         }
         while let Some(uid) = self.due.pop_front() {
             if let Some(waiter) = self.by_uid.get_mut(&uid).filter(|it| it.state == State::Due) {

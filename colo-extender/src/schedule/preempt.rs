@@ -47,5 +47,8 @@ pub(super) fn run(cluster: &mut Cluster, pod: &Pod, mut plans: Plans, now: Insta
             plans.retain(|name, _| *name == *node);
         }
     });
+    if pod.is_batch() && pod.group().is_none() && !plans.is_empty() {
+        cluster.waiting.preempted(pod, now);
+    }
     plans
 }

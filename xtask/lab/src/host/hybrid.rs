@@ -77,5 +77,6 @@ test!(
     a_unit_keeps_its_rank_across_daemon_reload,
     kernels(&[Kernel::V6_12]),
     flavour(Flavour::HybridSystemd),
+    long(),
     timeout(240)
 );

@@ -10,7 +10,8 @@ use crate::{
 /// Online grows past what is available beside batch.
 fn growth_of(case: Case, holding: Holding) -> Result<Grown> {
     let online = if holding == Holding::Zram { 510 } else { 620 };
-    growth((case, Growth { holding, batch: [260, 60], online, rate: 200 }))
+    // Once the first is gone, the rest must fit beside the agent's own locked memory.
+    growth((case, Growth { holding, batch: [290, 30], online, rate: 200 }))
 }
 
 fn online_grows_at_the_cost_of_the_lowest_level_alone() -> Result<()> {
