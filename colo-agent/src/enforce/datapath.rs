@@ -14,7 +14,7 @@ use aya::{
     programs::{CgroupSkb, SchedClassifier},
 };
 use aya_log::EbpfLogger;
-use colo_common::kernel::{Direction, LinkConfig, LinkLocal, LinkState, MAX_LINKS, Pacing};
+use colo_common::kernel::{Clock, Direction, LinkConfig, LinkLocal, LinkState, MAX_LINKS, Pacing};
 
 use self::tenants::Tenants;
 use crate::{
@@ -124,13 +124,15 @@ impl Datapath {
         outcome.context("cannot update the BPF map of workloads")
     }
 
-    /// Takes effect from the next packet. Returns whether anything has changed.
+    /// Takes effect from the next packet. Returns whether anything has changed. `inherits` is
+    /// whether an earlier agent's packets may still wait in the queue.
     pub(super) fn set_link(
         &mut self,
         ifindex: u32,
         direction: Direction,
         rates: Rates,
         stamps: bool,
+        inherits: bool,
     ) -> Result<bool> {
         let known = self.links.get(&(ifindex, direction)).copied();
         let mut slots = (0..MAX_LINKS).map(|slot| direction as u32 * MAX_LINKS + slot);
@@ -143,7 +145,9 @@ impl Datapath {
         };
         let config = LinkConfig { slot, stamps: stamps.into(), pacing };
         if known.is_none() {
-            self.states.set(slot, LinkState::default(), 0)?;
+            let mut state = LinkState::default();
+            state.clock = Clock::new(inherits && direction == Direction::Egress);
+            self.states.set(slot, state, 0)?;
             self.locals.set(slot, zeroes(bpf::cpus()?)?, 0)?;
         }
         if known != Some(config) {

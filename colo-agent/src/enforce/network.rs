@@ -146,9 +146,10 @@ impl Enforcer {
     ) -> Result<Health> {
         let mut health = Health::ENFORCED;
         let mut stamps = port.queue != Queue::Police;
+        let mut inherits = false;
         if port.queue == Queue::Ours {
             match qdisc::set_up(&mut self.journal, &mut self.fq_refused, link) {
-                Ok(false) => {}
+                Ok(false) => inherits = true,
                 Ok(true) => self.log.record(
                     Event::action(format!("set up fq on {}", link.name))
                         .because("batch packets wait there for their turn"),
@@ -166,7 +167,7 @@ impl Enforcer {
             (Direction::Ingress, "what batch receives", port.incoming),
         ] {
             if let Some(rates) = rates
-                && datapath.set_link(link.index, direction, rates, stamps)?
+                && datapath.set_link(link.index, direction, rates, stamps, inherits)?
                 && rates.bounded().is_some()
             {
                 self.log.record(Event::action(format!("{how} {what} on {}: {rates}", link.name)));

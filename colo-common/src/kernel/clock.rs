@@ -174,9 +174,15 @@ pub struct Clock {
     large_until: u64,
     /// The greatest service of any workload.
     lead: u64,
+    /// Not 0 if the queue may hold what an earlier clock booked.
+    inherits: u64,
 }
 
 impl Clock {
+    pub fn new(inherits: bool) -> Self {
+        Self { inherits: inherits.into(), ..Self::default() }
+    }
+
     /// Decides on one batch packet.
     ///
     /// `online_ns` is the running total of online wire time. `service` is the workload's running
@@ -232,7 +238,12 @@ impl Clock {
         let unseen = online_ns.wrapping_sub(self.online_ns);
         self.online_ns = online_ns;
         self.free_at = if self.free_at == 0 {
-            // The programs that these replace may have booked a whole horizon.
+            // The programs that these replace may have booked a whole horizon, which is longer
+            // under a low ceiling than the link's own.
+            if self.inherits != 0 {
+                self.last_departure =
+                    now + pacing.ceiling.horizon.saturating_sub(pacing.link.horizon);
+            }
             now + pacing.link.horizon
         } else {
             let limit = self.free_at.max(now + pacing.max_debt());

@@ -190,3 +190,20 @@ fn a_floor_above_what_the_link_carries_leaves_no_lasting_debt() {
     }
     assert!(clock.free_at < end + 2 * MAX_DEBT, "{} ms", (clock.free_at - end) / MS);
 }
+
+#[test]
+fn a_successor_leaves_room_for_what_was_booked_under_a_low_ceiling() {
+    let pacing = Pacing::new(Some(100 * MBIT), MBIT, 10 * MBIT);
+    let (packet, swap) = (Packet { bytes: 1500, frames: 1 }, START + 500 * MS);
+    let mut clocks = [(Clock::new(false), 0), (Clock::new(true), 0)];
+    let departures = (0..2500).map(|nth| START + nth * 400_000).filter_map(|now| {
+        let (clock, service) = &mut clocks[usize::from(now >= swap)];
+        match clock.admit(&pacing, now, 0, packet, Tag::batch(1, 3), service) {
+            Verdict::Send(at) | Verdict::Mark(at) => Some(at),
+            Verdict::Drop => None,
+        }
+    });
+    let sent = departures.filter(|at| (swap..swap + 30 * MS).contains(at)).count();
+    // The ceiling allows 25 in that time.
+    assert!((24..=26).contains(&sent), "{sent}");
+}

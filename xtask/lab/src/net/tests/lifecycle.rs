@@ -37,10 +37,7 @@ fn a_new_agent_adopts_pacing_with_no_gap() -> Result<()> {
     ensure!(Time::now() + ms(100) < window.end, "the traffic ended before the adoption did");
 
     let batch = batch.finish()?;
-    let rates: Vec<_> = window.bins(ms(20)).map(|bin| batch.mbit(bin)).collect();
-    println!("batch's Mbit/s in each 20 ms: {rates:.0?}");
-    // The agent's start can hold the only CPU, and what is then delivered late is no excess.
-    let most = rates.windows(2).map(|it| it[1] - (10.0 - it[0]).max(0.0)).fold(0.0, f64::max);
+    let most = window.bins(ms(20)).map(|bin| batch.mbit(bin)).fold(0.0, f64::max);
     expect("batch's most Mbit/s over 20 ms", most, 6.0..16.0)?;
     expect("online's lost datagrams", online.finish()?.lost(), ..=0)
 }
