@@ -149,10 +149,7 @@ spec:
             - --config-map=colo-system/colo
             - --agent-seconds=30
             - --evict-seconds=180
-          resources:
-            requests:
-              cpu: 50m
-              memory: 64Mi
+          # It requests nothing, so that it preempts nobody for CPU or memory.
           terminationMessagePolicy: FallbackToLogsOnError
           securityContext:
             runAsNonRoot: true
