@@ -26,7 +26,7 @@ use self::{apps::Apps, pods::PodRecord, waiting::Waiting};
 pub use self::{
     apps::Character,
     nodes::{Health, NodeRecord},
-    pods::weight,
+    pods::{uid, weight},
     waiting::PodName,
     watch::follow,
 };

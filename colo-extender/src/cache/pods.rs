@@ -45,7 +45,7 @@ pub fn weight(pod: &Pod) -> Amounts {
     }
 }
 
-fn uid(pod: &Pod) -> &str {
+pub fn uid(pod: &Pod) -> &str {
     pod.metadata.uid.as_deref().unwrap_or_default()
 }
 

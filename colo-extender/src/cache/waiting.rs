@@ -15,7 +15,7 @@ use colo_common::cluster::Pod;
 const ROUSE_EVERY: Duration = Duration::from_secs(1);
 /// The scheduler retries every pod within five minutes, so one unheard of for this long is gone.
 const FORGET_AFTER: Duration = Duration::from_secs(15 * 60);
-/// The scheduler deletes victims in the background, and can miss the last one's going.
+/// The scheduler can nominate a node for a preemptor, and then not try it again for minutes.
 const AFTER_PREEMPTION: Duration = Duration::from_secs(2);
 /// Beyond this many, a pod is left to the scheduler's own retry.
 const MAX_WAITING: usize = 100_000;
@@ -92,7 +92,7 @@ impl Waiting {
     pub fn preempted(&mut self, pod: &Pod, now: Instant) {
         self.rejected(pod, now);
         if self.preemptors.len() < MAX_WAITING {
-            self.preemptors.push_back((now, PodName::of(pod).uid));
+            self.preemptors.push_back((now, super::uid(pod).into()));
         }
     }
 

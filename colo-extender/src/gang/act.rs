@@ -114,7 +114,7 @@ async fn commit(
     bind_all(binds, Some(&id), bound, calls).await
 }
 
-/// Without a commit's name it is a dry run. It begins no bind after one has failed.
+/// Without a commit's name it is a dry run. It queues no bind after one has failed.
 async fn bind_all(
     binds: &[Binding],
     commit: Option<&str>,

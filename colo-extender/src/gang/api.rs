@@ -24,7 +24,7 @@ use crate::cache::PodName;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Each bind in flight has a connection of its own. Without a bound, a backlog makes handshakes,
-/// which cost the API server more than binds do, and so lengthen the backlog.
+/// which take CPU from both ends, and so lengthen the backlog.
 const BINDS: usize = 16;
 
 #[derive(Clone)]

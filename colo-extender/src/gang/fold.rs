@@ -18,6 +18,7 @@ use super::{
     shape::Shape,
     upkeep::Published,
 };
+use crate::cache;
 
 /// Each parked member holds a connection.
 pub const MAX_MEMBERS: usize = 4096;
@@ -86,7 +87,7 @@ impl Groups {
             Event::Init => {}
             Event::Apply(pod) | Event::InitApply(pod) => self.set_pod(pod, round, now),
             Event::Delete(pod) => {
-                let uid = pod.metadata.uid.as_deref().unwrap_or_default();
+                let uid = cache::uid(pod);
                 self.sites.drop_tenant(uid);
                 self.drop_member(uid, now);
             }
@@ -112,7 +113,7 @@ impl Groups {
     }
 
     fn set_pod(&mut self, pod: &Pod, round: u32, now: Instant) {
-        let uid = pod.metadata.uid.as_deref().unwrap_or_default();
+        let uid = cache::uid(pod);
         match &pod.spec.node_name {
             Some(node) if node == BELL_NODE && pod.annotations().contains_key(BELL) => return,
             Some(node) if !pod.has_ended() => self.sites.set_tenant(pod, uid, node, round),

@@ -18,7 +18,7 @@ use super::{
     standing::Standing,
     turn::Parked,
 };
-use crate::cache::PodName;
+use crate::cache::{self, PodName};
 
 /// A refusal costs the pod three writes and a second try. So the filter waits a little, for the
 /// watch to catch up or for another group's binds: this long in one call.
@@ -63,7 +63,7 @@ impl Groups {
     pub fn filter(&mut self, pod: &Pod, asked: Instant, at: Moment) -> Answer {
         let Some(name) = pod.group() else { return Answer::Pass };
         let key = key_of(&pod.metadata, name);
-        let uid = pod.metadata.uid.as_deref().unwrap_or_default();
+        let uid = cache::uid(pod);
         let is_patient = at.now < asked + PATIENCE;
         self.heard = Some(at.now);
         let member = self.all.get(&key).and_then(|it| it.members.get(uid));
@@ -110,7 +110,7 @@ impl Groups {
     pub fn preempt(&mut self, pod: &Pod, at: Moment) -> Leave {
         let Some(name) = pod.group() else { return Leave::Anywhere };
         let key = key_of(&pod.metadata, name);
-        let uid = pod.metadata.uid.as_deref().unwrap_or_default();
+        let uid = cache::uid(pod);
         self.heard = Some(at.now);
         let is_eligible = match self.standing(&key, at) {
             Some(Standing::Whole | Standing::Free) => return Leave::Anywhere,

@@ -8,7 +8,7 @@ use colo_common::cluster::{Lending, Pod, Watermark};
 use k8s_openapi::api::core::v1::Affinity;
 
 use super::{Filtered, score};
-use crate::cache::{Cluster, Health, NodeRecord};
+use crate::cache::{self, Cluster, Health, NodeRecord};
 
 /// The scheduler looks at every node until it has found at least this many that fit.
 pub(super) const SMALLEST_SAMPLE: usize = 100;
@@ -78,7 +78,7 @@ pub(super) fn run<'a>(
         names = score::best(cluster, pod, &names).map_or(names, |best| vec![best]);
     }
 
-    let uid = pod.metadata.uid.as_deref().unwrap_or_default();
+    let uid = cache::uid(pod);
     if let [first, others @ ..] = names.as_slice() {
         cluster.waiting.forget(uid);
         // With one node left, no score is asked for.

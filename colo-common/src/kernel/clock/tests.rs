@@ -198,10 +198,7 @@ fn a_successor_leaves_room_for_what_was_booked_under_a_low_ceiling() {
     let mut clocks = [(Clock::new(false), 0), (Clock::new(true), 0)];
     let departures = (0..2500).map(|nth| START + nth * 400_000).filter_map(|now| {
         let (clock, service) = &mut clocks[usize::from(now >= swap)];
-        match clock.admit(&pacing, now, 0, packet, Tag::batch(1, 3), service) {
-            Verdict::Send(at) | Verdict::Mark(at) => Some(at),
-            Verdict::Drop => None,
-        }
+        clock.admit(&pacing, now, 0, packet, Tag::batch(1, 3), service).admitted().map(|it| it.0)
     });
     let sent = departures.filter(|at| (swap..swap + 30 * MS).contains(at)).count();
     // The ceiling allows 25 in that time.
