@@ -4,9 +4,11 @@ mod bench;
 mod bpf;
 mod cluster;
 mod demo;
+mod dist;
 mod guest;
 mod host;
 mod manifests;
+mod soak;
 mod test;
 
 use std::process::ExitCode;
@@ -38,6 +40,10 @@ enum Task {
     Bench(bench::Args),
     /// Show real traffic without and with Colo, or a node that lends, in a throw-away guest
     Demo(demo::Args),
+    /// Build the release's archives and packages
+    Dist(dist::Args),
+    /// Keep an agent under seeded faults in a guest, and fuzz the parsers
+    Soak(soak::Args),
     /// The batch process of `bench cache`
     #[command(hide = true)]
     CacheHog { bytes: usize, cpus: Vec<usize> },
@@ -56,6 +62,8 @@ fn main() -> Result<ExitCode> {
         Task::Test(args) => passed = test::run(&args)?,
         Task::Bench(args) => passed = bench::run(args)?,
         Task::Demo(args) => demo::run(args)?,
+        Task::Dist(args) => dist::run(&args)?,
+        Task::Soak(args) => passed = soak::run(&args)?,
         Task::CacheHog { bytes, cpus } => bench::cache::hog(bytes, &cpus)?,
         Task::ClusterJob { directory } => cluster::job(&directory)?,
     }

@@ -4,6 +4,7 @@
 mod agent;
 pub mod boost;
 pub mod cluster;
+pub mod cost;
 pub mod cpu;
 mod eviction;
 pub mod fixture;
@@ -13,3 +14,6 @@ pub mod incident;
 pub mod io;
 pub mod memory;
 pub mod net;
+pub mod package;
+pub mod services;
+pub mod soak;

@@ -3,9 +3,11 @@
 mod burst;
 pub mod cache;
 mod contention;
+mod cost;
 mod cpi;
 mod cpu;
 mod delay;
+mod density;
 mod extender;
 mod groups;
 mod ingress;
@@ -16,9 +18,11 @@ mod memory;
 pub mod net;
 mod packet;
 mod peak;
+mod plot;
 mod replay;
 mod sandbox;
 mod scheduling;
+mod services;
 mod simulation;
 mod switch;
 mod table;
@@ -29,6 +33,7 @@ use anyhow::Result;
 use colo_lab::harness::{Job, Kernel, Spec};
 use serde::{Serialize, de::DeserializeOwned};
 
+use self::plot::Plot;
 pub use self::table::Table;
 use crate::{
     cluster::Cluster,
@@ -40,6 +45,9 @@ use crate::{
 type Suite = (&'static str, fn(&mut Bench) -> Result<()>);
 
 const SUITES: &[Suite] = &[
+    ("services", services::run),
+    ("density", density::run),
+    ("cost", cost::run),
     ("sibling", cpu::sibling),
     ("pod", cpu::pod),
     ("mixed", cpu::mixed),
@@ -138,13 +146,22 @@ impl Bench {
 
     /// Saves raw measurements as `target/bench/NAME.json`.
     pub fn save(&self, name: &str, measurements: &impl Serialize) -> Result<()> {
-        let directory = host::target().join("bench");
-        fs::create_dir_all(&directory)?;
-        let file = directory.join(format!("{name}.json"));
-        fs::write(&file, serde_json::to_vec(measurements)?)?;
-        eprintln!("Saved {}", file.display());
-        Ok(())
+        keep(&format!("{name}.json"), &serde_json::to_vec(measurements)?)
     }
+
+    /// Draws `target/bench/NAME.svg`.
+    fn draw(&self, name: &str, plot: &Plot) -> Result<()> {
+        keep(&format!("{name}.svg"), plot.svg()?.as_bytes())
+    }
+}
+
+fn keep(name: &str, contents: &[u8]) -> Result<()> {
+    let directory = host::target().join("bench");
+    fs::create_dir_all(&directory)?;
+    let file = directory.join(name);
+    fs::write(&file, contents)?;
+    eprintln!("Saved {}", file.display());
+    Ok(())
 }
 
 fn median(mut values: Vec<f64>) -> f64 {
