@@ -113,6 +113,7 @@ fn present(response: Response, output: Output) -> Result<(), Failure> {
         Response::Status(status) => output.report(&status, views::status),
         Response::Net(report) => output.report(&report, net::view),
         Response::Profiles(report) => output.report(&*report, profile::all),
+        Response::Usage(_) => Err(Failure::failed("the agent answered another request")),
         Response::Done { notes } => output.done(&notes),
         Response::Invalid { message } => Err(Failure::invalid(message)),
         Response::Failed { message } => Err(Failure::failed(message)),

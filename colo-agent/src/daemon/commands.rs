@@ -45,6 +45,7 @@ impl Engine {
         let outcome = match request {
             Request::Status => return drop(reply.send(Response::Status(self.status()))),
             Request::NetShow => return drop(reply.send(Response::Net(self.net_report()))),
+            Request::Usage => return drop(reply.send(Response::Usage(self.usage().into()))),
             Request::Profile { application } => return self.profiler.query(application, reply),
             Request::Off { feature } => self.turn_off(feature, false, caller),
             Request::OffAndEvict { feature } => self.turn_off(feature, true, caller),

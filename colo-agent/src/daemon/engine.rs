@@ -88,6 +88,7 @@ pub(super) struct Engine {
     pub profiler: Profiler,
     pub control: Control,
     pub sweep: super::sweep::Sweep,
+    pub census: super::usage::Census,
     pub baselines: Arc<Mutex<Exchange>>,
     /// The control loop's, as of the last pass.
     pub report: Report,
@@ -130,6 +131,7 @@ impl Engine {
             kubernetes,
             report: Report::default(),
             sweep: <_>::default(),
+            census: <_>::default(),
             cache: <_>::default(),
             io: <_>::default(),
             memory: super::memory::Memory::new(),

@@ -14,6 +14,7 @@ mod network;
 mod profiler;
 mod scene;
 mod sweep;
+mod usage;
 mod wake;
 
 use std::{

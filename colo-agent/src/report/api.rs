@@ -17,6 +17,7 @@ use crate::{config::Limits, overrides::Caps};
 pub(crate) enum Request {
     Status,
     NetShow,
+    Usage,
     /// With no application, of all of them.
     Profile {
         application: Option<String>,
@@ -89,7 +90,7 @@ impl std::fmt::Display for FeatureName {
 
 impl Request {
     pub(crate) fn is_read_only(&self) -> bool {
-        matches!(self, Self::Status | Self::NetShow | Self::Profile { .. })
+        matches!(self, Self::Status | Self::NetShow | Self::Usage | Self::Profile { .. })
     }
 }
 
@@ -98,6 +99,7 @@ impl Request {
 pub(crate) enum Response {
     Status(Status),
     Net(NetReport),
+    Usage(Box<super::usage::Snapshot>),
     Profiles(Box<super::profile::Profiles>),
     /// The change is in force, but for whatever `notes` say.
     Done {

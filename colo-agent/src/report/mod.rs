@@ -6,3 +6,4 @@ pub(crate) mod events;
 pub(crate) mod node;
 pub(crate) mod profile;
 pub(crate) mod server;
+pub(crate) mod usage;

@@ -8,6 +8,7 @@ mod ethtool;
 pub(crate) mod io;
 pub(crate) mod links;
 pub(crate) mod memory;
+pub(crate) mod occupancy;
 pub(crate) mod perf;
 pub(crate) mod pressure;
 pub(crate) mod quota;
