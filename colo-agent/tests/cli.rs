@@ -152,6 +152,7 @@ fn wrong_usage_exits_2_before_any_agent_is_asked() {
         ("net set --capacity 100mbps", "MB/s"),
         ("net set --batch-min -5Mbit", "negative"),
         ("net set --batch-min 60% --batch-max 50%", "above batch_max"),
+        ("completions tcsh", "bash, zsh, fish"),
         ("net reset eth0,eth1", "by itself"),
     ] {
         assert_fails(&scratch.run(line), 2, &[cause]);
@@ -199,4 +200,46 @@ fn events_filters_the_record_with_no_agent() {
     assert_eq!(text, "2026-01-31 12:00:00 +09:00  action   x\\u{1b}/b: m\n");
     assert_fails(&scratch.run("events --since 1h --until 2h"), 2, &["is after --until"]);
     assert_fails(&scratch.run("events --since 30"), 2, &["30m", "@30"]);
+}
+
+#[test]
+fn completions_offer_the_visible_commands_and_their_flags() {
+    let scratch = Scratch::new("");
+    let script = |shell| String::from_utf8(scratch.run(&format!("completions {shell}")).stdout);
+    for script in ["bash", "zsh", "fish"].map(|shell| script(shell).unwrap()) {
+        assert!(script.contains("batch-max") && !script.contains("manual"), "{script}");
+    }
+    for (words, expected) in [
+        ("colo sta", "status\n"),
+        ("colo net set --batch-m", "--batch-min --batch-max\n"),
+        ("colo status --js", "--json\n"),
+        ("colo off net", "network\n"),
+    ] {
+        let press_tab = format!(
+            "COMP_WORDS=({words}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
+            _colo colo ${{COMP_WORDS[-1]}} ${{COMP_WORDS[-2]}}; echo ${{COMPREPLY[@]}}"
+        );
+        fs::write(scratch.0.path().join("tab"), script("bash").unwrap() + &press_tab).unwrap();
+        let output = Command::new("bash").arg(scratch.0.path().join("tab")).output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stdout), expected, "{output:?}");
+    }
+}
+
+#[test]
+fn the_manual_has_a_page_for_each_visible_command_and_the_agent() {
+    let scratch = Scratch::new("");
+    assert!(scratch.run("manual share/man").status.success());
+    let page = |name| fs::read_to_string(scratch.0.path().join("share/man").join(name));
+    for (name, part) in [
+        ("colo.1", r"colo\-status(1)"),
+        ("colo-net.1", r"colo\-net\-set(1)"),
+        ("colo-net-set.1", r"\-\-batch\-max"),
+        ("colo-net-set.1", r"\-\-socket"),
+        ("colo-agent.8", r"\-\-dry\-run"),
+    ] {
+        assert!(page(name).unwrap().contains(part), "no {part} in {name}");
+    }
+    assert!(page("colo-manual.1").is_err() && page("colo-help.1").is_err());
+    assert!(!page("colo-agent.8").unwrap().contains("guard"));
+    assert_fails(&scratch.run("manual colo.toml"), 1, &["cannot write to colo.toml"]);
 }

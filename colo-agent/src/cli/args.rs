@@ -7,6 +7,7 @@ use clap::{ArgGroup, Parser, Subcommand};
 use colo_common::units::{Bandwidth, Class, Level, Rate};
 
 use super::events::Filter;
+use super::manual::Shell;
 use super::replay;
 use crate::config::{self, cgroup_path, check_interface_name};
 use crate::overrides::Cap;
@@ -26,7 +27,7 @@ Exit codes: 0 done, 1 failed, 2 wrong usage or input.";
 
 const GLOBAL: &str = "Global options";
 
-/// Lets batch work borrow a machine's idle network and CPU, and online services take them back
+/// Lets batch work borrow a machine's idle resources, and online services take them back
 #[derive(Parser)]
 #[command(name = "colo", version, after_help = AFTER_HELP)]
 pub(super) struct Args {
@@ -120,6 +121,19 @@ pub(super) enum Command {
         /// Lift only the measures that must not outlive an agent, and keep the protection
         #[arg(long)]
         transient: bool,
+    },
+
+    /// Print a script that completes colo's commands and flags in a shell; needs no agent
+    Completions {
+        /// The shell to write it for
+        shell: Shell,
+    },
+
+    /// Write the man pages of colo and colo-agent, for a package
+    #[command(hide = true)]
+    Manual {
+        /// Where to write them; it is made if need be
+        dir: PathBuf,
     },
 }
 

@@ -3,6 +3,7 @@
 mod args;
 mod delays;
 mod events;
+mod manual;
 mod net;
 mod output;
 mod page;
@@ -69,6 +70,8 @@ fn execute(args: Args) -> Result<(), Failure> {
         Command::Restore { transient } => return restore(&args.state_dir, transient, output),
         Command::Run { level, command } => return run(&args.socket, level, &command),
         Command::Profile { application } => return profile(&args.socket, application, output),
+        Command::Completions { shell } => return manual::completions(shell),
+        Command::Manual { dir } => return manual::write_pages(&dir),
         Command::Status => Request::Status,
         Command::Off { feature, evict_batch: false } => Request::Off { feature },
         Command::Off { feature, evict_batch: true } => Request::OffAndEvict { feature },

@@ -46,7 +46,7 @@ use crate::{
 /// SIGHUP reloads the config. SIGTERM puts the machine back as it was, and exits.
 #[derive(Debug, Parser)]
 #[command(name = "colo-agent", version)]
-struct Options {
+pub(crate) struct Options {
     /// The config file [default: /etc/colo/colo.toml, which need not exist]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
