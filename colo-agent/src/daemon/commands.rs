@@ -72,7 +72,7 @@ impl Engine {
     }
 
     fn status(&self) -> Status {
-        let Report { delays, mut measures, .. } = self.control.report();
+        let Report { delays, mut measures, mut behind, .. } = self.control.report();
         let workloads = self.inventory.workloads.iter().map(|workload| WorkloadStatus {
             cgroup: workload.path.clone(),
             name: workload.name.clone(),
@@ -82,6 +82,7 @@ impl Engine {
             cpu: workload.level.map(|_| self.in_this_mode(self.cpu.health_of(&workload.path))),
             measures: measures.remove(&workload.path).unwrap_or_default(),
             delay: delays.as_ref().zip(workload.id).and_then(|(delays, id)| delays.of(id)),
+            behind: behind.remove(&workload.path).unwrap_or_default(),
         });
         Status {
             version: env!("CARGO_PKG_VERSION").into(),

@@ -78,6 +78,17 @@ impl Window {
         self.ticks.len() == WINDOW_TICKS && self.ticks.iter().all(|(_, waits)| waits.is_empty())
     }
 
+    /// All whom it waited behind, harmed or not, the worst first.
+    pub(crate) fn behind(&self) -> Vec<String> {
+        let mut totals = BTreeMap::<_, u64>::new();
+        for (culprit, cpus) in self.ticks.iter().flat_map(|(_, waits)| waits) {
+            *totals.entry(culprit).or_default() += cpus.values().sum::<u64>();
+        }
+        let mut culprits: Vec<_> = totals.keys().map(|path| (*path).clone()).collect();
+        culprits.sort_by_key(|path| std::cmp::Reverse(totals[path]));
+        culprits
+    }
+
     /// After a measure, the next must rest on new evidence.
     pub(crate) fn restart(&mut self) {
         self.ticks.clear();
@@ -106,6 +117,14 @@ impl Window {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn culprits_are_listed_by_their_total_over_ticks_and_cpus() {
+        let waits = |a, b| [("a".into(), [(0, a)].into()), ("b".into(), [(0, b), (1, b)].into())];
+        let mut window = Window::new(0, waits(5, 1).into());
+        window.add(0, waits(1, 3).into());
+        assert_eq!(window.behind(), ["b", "a"]);
+    }
 
     /// The harm after ticks in each of which it ran for 30 ms, and waited this many microseconds.
     fn after(micros: &[u64]) -> Option<Harm> {

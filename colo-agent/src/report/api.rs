@@ -266,6 +266,9 @@ pub(crate) struct WorkloadStatus {
     pub measures: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub delay: Option<Delay>,
+    /// The batch workloads that kept it from a CPU in the last second, the worst first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub behind: Vec<String>,
 }
 
 /// How long a workload's threads have waited for a CPU since the agent began to measure, by what

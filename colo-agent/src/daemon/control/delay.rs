@@ -160,6 +160,10 @@ impl Delays {
         }
     }
 
+    pub(super) fn behind(&self) -> BTreeMap<String, Vec<String>> {
+        self.victims.iter().map(|(path, window)| (path.clone(), window.behind())).collect()
+    }
+
     pub(super) fn health(&self) -> Health {
         let of_probe = self.watch.health();
         self.health.clone().map_or(of_probe.clone(), |own| own.or_worse(of_probe))

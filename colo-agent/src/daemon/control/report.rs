@@ -18,6 +18,8 @@ use crate::{
 #[derive(Clone, Default)]
 pub(in crate::daemon) struct Report {
     pub delays: Option<Delays>,
+    /// The batch workloads that each online one has lately waited behind.
+    pub behind: BTreeMap<String, Vec<String>>,
     pub features: Vec<Feature>,
     /// The health of the loop's part in these features of the engine.
     pub memory: Option<Health>,
@@ -74,6 +76,7 @@ impl Loop {
         };
         Report {
             delays: parts.delay.watch.delays(),
+            behind: parts.delay.behind(),
             features: features.map(feature).into(),
             memory: Some(with_failures("memory", parts.memory.health())),
             io: Some(with_failures("io", Health::ENFORCED)),
