@@ -1,6 +1,6 @@
 //! Runs the lab's cluster jobs natively, each in network, process and mount namespaces of its own.
 
-mod tools;
+pub mod tools;
 
 use std::{
     env,

@@ -45,7 +45,7 @@ pub fn kubernetes() -> Result<PathBuf> {
     Ok(prefix.join("bin"))
 }
 
-fn debian(name: &str, packages: &[&str]) -> Result<PathBuf> {
+pub fn debian(name: &str, packages: &[&str]) -> Result<PathBuf> {
     fetch(name, |work| host::unpack(packages, work))
 }
 
