@@ -140,11 +140,14 @@ crate::scenario!(measure);
 /// Starts an agent, and waits until its probe measures `cgroup`.
 pub(crate) fn start_measuring(config: &str, args: &[&str], cgroup: &Cgroup) -> Result<Agent> {
     let agent = Agent::start_with(config, args, crate::fixture::Place::default())?;
+    wait_until_measured(cgroup).map(|()| agent)
+}
+
+pub(crate) fn wait_until_measured(cgroup: &Cgroup) -> Result<()> {
     crate::fixture::wait_until("the probe is attached", || {
         thread::sleep(Duration::from_millis(100));
         Ok(workload(cgroup)?["delay"].is_object())
-    })?;
-    Ok(agent)
+    })
 }
 
 /// The share that a hog in `batch` wins against a hog in `online`, on one CPU. Good on either clock.

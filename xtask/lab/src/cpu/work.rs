@@ -65,14 +65,18 @@ pub struct Served {
 }
 
 impl Requests {
-    /// When each request arrives, from the start: a Poisson process.
+    /// When each request arrives, from the start.
     fn arrivals(self) -> impl Iterator<Item = Duration> {
-        let mut random = fastrand::Rng::with_seed(self.seed);
-        (0..self.count).scan(Duration::ZERO, move |time, _| {
-            *time += MEAN_GAP.mul_f64(-(1.0 - random.f64()).ln());
-            Some(*time)
-        })
+        poisson(self.seed, MEAN_GAP).take(self.count)
     }
+}
+
+pub(crate) fn poisson(seed: u64, mean_gap: Duration) -> impl Iterator<Item = Duration> {
+    let (mut random, mut time) = (fastrand::Rng::with_seed(seed), Duration::ZERO);
+    std::iter::repeat_with(move || {
+        time += mean_gap.mul_f64(-(1.0 - random.f64()).ln());
+        time
+    })
 }
 
 /// Serves the requests in order. The loop is open: latency counts from when a request was due,

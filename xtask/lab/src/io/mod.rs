@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::fixture::{Agent, Cgroup, Output, Place, Process, Undo, now, wait_until};
 
 const NAME: &str = "nullb0";
-const PATH: &str = "/dev/nullb0";
+pub(crate) const PATH: &str = "/dev/nullb0";
 const VOLUME: &str = "/dev/dm-0";
 const DISK_BYTES_A_SECOND: f64 = 100.0 * 1024.0 * 1024.0;
 /// The rate-limited disk, as a measurement of it would give.
@@ -46,12 +46,12 @@ pub enum Bulk {
 }
 
 /// The kernel's null_blk, which keeps no data.
-struct Disk {
+pub(crate) struct Disk {
     _removal: Undo,
 }
 
 impl Disk {
-    fn new(limit: Limit) -> Result<Self> {
+    pub(crate) fn new(limit: Limit) -> Result<Self> {
         let dir = format!("/sys/kernel/config/nullb/{NAME}");
         let nanos = LATENCY.as_nanos();
         let limit = match limit {
@@ -94,7 +94,7 @@ impl Disk {
         self.bytes(6)
     }
 
-    fn moved(&self) -> Result<f64> {
+    pub(crate) fn moved(&self) -> Result<f64> {
         Ok(self.bytes(2)? + self.written()?)
     }
 

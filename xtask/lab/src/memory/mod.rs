@@ -1,7 +1,7 @@
 //! A service that grows, or serves from its cache, on a node whose memory batch has filled.
 
 mod tests;
-mod work;
+pub(crate) mod work;
 
 use std::{fs, thread, time::Duration};
 

@@ -56,7 +56,7 @@ role!(grow);
 
 /// A stretch of one of the disks, in MiB.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Stretch {
+pub(crate) struct Stretch {
     pub disk: u8,
     pub mib: u64,
 }
@@ -91,7 +91,7 @@ pub(super) fn cache(stretch: Stretch) -> Result<Duration> {
 role!(cache);
 
 /// Reads a stretch over and over, and is ready after each pass.
-pub(super) fn stream(stretch: Stretch) -> Result<()> {
+pub(crate) fn stream(stretch: Stretch) -> Result<()> {
     let disk = stretch.open()?;
     while !actor::stopping() {
         stretch.read(&disk)?;

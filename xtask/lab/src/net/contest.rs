@@ -22,6 +22,8 @@ const BUSY: Duration = ms(2000);
 const REST: Duration = ms(500);
 const GREEDY: Duration = ms(1000);
 
+/// The lower of HTB's two priorities.
+pub(crate) const BATCH_CLASS: &str = "1:20";
 const BUSY_MBIT: u64 = 70;
 const FLOOR_PERCENT: u64 = 10;
 /// Online has the link back once none of its packets is delayed beyond this.
@@ -173,9 +175,15 @@ pub fn contest(Contest { mode, aggressor, nat, burst_kb, greedy }: Contest) -> R
 }
 crate::scenario!(contest);
 
-/// Two priorities and a floor, as a careful operator would set them up: shaped to 97% so that the
-/// queue forms on the host, `leaf` in each class, and classified before NAT hides the address.
+/// Classifies before NAT hides the address.
 fn htb(batch_pod: &Node, leaf: &str) -> Result<Undo> {
+    shape(leaf)?;
+    Network::mangle(batch_pod, &format!("meta priority set {BATCH_CLASS}"))
+}
+
+/// Two priorities and a floor, as a careful operator would set them up: shaped to 97% so that the
+/// queue forms on the host, with `leaf` in each class. It lasts as long as the uplink.
+pub(crate) fn shape(leaf: &str) -> Result<()> {
     let (ceil, floor) = (LINK_MBIT * 97 / 100, LINK_MBIT * FLOOR_PERCENT / 100);
     let rest = ceil - floor;
     let class = format!("class add dev {UPLINK} parent");
@@ -185,11 +193,11 @@ fn htb(batch_pod: &Node, leaf: &str) -> Result<Undo> {
         qdisc add dev {UPLINK} root handle 1: htb default 10
         {class} 1: classid 1:1 htb rate {ceil}mbit {limits}
         {class} 1:1 classid 1:10 htb rate {rest}mbit {limits} prio 0
-        {class} 1:1 classid 1:20 htb rate {floor}mbit {limits} prio 1
+        {class} 1:1 classid {BATCH_CLASS} htb rate {floor}mbit {limits} prio 1
         qdisc add dev {UPLINK} parent 1:10 {leaf}
-        qdisc add dev {UPLINK} parent 1:20 {leaf}\nEND"
-    ))?;
-    Network::mangle(batch_pod, "meta priority set 1:20")
+        qdisc add dev {UPLINK} parent {BATCH_CLASS} {leaf}\nEND"
+    ))
+    .map(drop)
 }
 
 struct Plan {

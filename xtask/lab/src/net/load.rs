@@ -74,14 +74,14 @@ impl Load {
 
 /// One sender's orders.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Orders {
+pub(crate) struct Orders {
     pub load: Load,
     pub to: SocketAddr,
     pub window: Window,
 }
 
 /// Sends as ordered, and returns the number of datagrams offered. A broken connection is an error.
-pub(super) fn send(Orders { load, to, window }: Orders) -> Result<u64> {
+pub(crate) fn send(Orders { load, to, window }: Orders) -> Result<u64> {
     actor::ready();
     match load {
         Load::Tcp { flows } => std::thread::scope(|scope| {

@@ -7,7 +7,7 @@ mod bed;
 mod contest;
 mod flow;
 pub mod inbound;
-mod load;
+pub(crate) mod load;
 mod sink;
 mod tests;
 mod time;
@@ -17,6 +17,7 @@ pub mod trials;
 
 use bed::Bed;
 pub use contest::{Aggressor, Bin, Contest, Greedy, Mode, Outcome, Phase, contest};
+pub(crate) use contest::{BATCH_CLASS, shape};
 pub use flow::{Flow, Path};
 pub use load::Load;
 pub use time::{Time, Window, ms};

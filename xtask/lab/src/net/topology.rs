@@ -153,7 +153,7 @@ impl Node {
     }
 
     /// Calls `open` in this node's namespace. A socket stays in the namespace where it was made.
-    pub(super) fn enter<T: Send>(&self, open: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    pub(crate) fn enter<T: Send>(&self, open: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let Some(netns) = &self.netns else { return open() };
         let netns = File::open(netns.path())?;
         std::thread::scope(|scope| {

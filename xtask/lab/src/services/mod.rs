@@ -1,1 +1,135 @@
-//! Not built.
+//! Debian's Redis and nginx under open-loop load, beside batch that uses everything at once.
+//!
+//! The clients, and the receiver of batch's upload, stand for other machines. They share the
+//! guest's one CPU, so they run as real-time threads outside every workload.
+
+mod batch;
+mod clients;
+mod layout;
+mod nginx;
+mod redis;
+
+use std::{io, path::PathBuf, time::Duration};
+
+use anyhow::{Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use self::{batch::Batch, clients::Plan, layout::Site};
+pub use self::{batch::Throughput, clients::Served, layout::Layout};
+use crate::{
+    cpu::{cpu_time, wait_until_measured},
+    fixture::{Actor, Agent, Place, sh},
+    harness::progress,
+    io::{Disk, Limit},
+    net::{self, LINK_MBIT, Network, Port, Time, UPLINK, ms},
+};
+
+/// In the order of [`Run::served`].
+pub const SERVICES: [&str; 2] = ["Redis", "nginx"];
+pub const MEMORY_MIB: u32 = 768;
+/// The time in which clients connect and batch starts, before the first request.
+const HEAD_START: Duration = ms(1000);
+/// Requests that are sent and not counted.
+const WARM_UP: Duration = ms(1000);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Case {
+    Alone,
+    Nothing,
+    /// `cpu.idle` and HTB.
+    ByHand,
+    Colo,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Params {
+    pub layout: Layout,
+    pub case: Case,
+    pub seed: u64,
+    pub length: Duration,
+    /// Where Debian's packages are unpacked.
+    pub packages: PathBuf,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Run {
+    pub served: [Served; 2],
+    /// The share of the CPU that the services and batch used between them.
+    pub cpu_use: f64,
+    /// The agent's own share.
+    pub agent_use: f64,
+    pub batch: Throughput,
+    /// What the agent logged.
+    pub log: String,
+}
+
+/// Needs one CPU on the virtual clock, and [`MEMORY_MIB`].
+pub fn measure(Params { layout, case, seed, length, packages }: Params) -> Result<Run> {
+    progress(format!("{layout:?} layout, {case:?}, seed {seed}"))?;
+    let network = Network::new(Port::default())?;
+    let disk = Disk::new(Limit::Rate)?;
+    let site = Site::new(layout, &network)?;
+    let (_redis, redis) = redis::start(&packages, &site.redis, &network)?;
+    let (_nginx, nginx) = nginx::start(&packages, &site.nginx, &network)?;
+    if case == Case::ByHand {
+        protect_by_hand(&site)?;
+    }
+    let config = format!(
+        "[network]\ninterfaces = [\"{UPLINK}\"]\ncapacity = \"{LINK_MBIT}Mbit\"\n{}",
+        layout.batch_rule()
+    );
+    let agent = (case == Case::Colo).then(|| Agent::start_with(&config, &[], &site.agent));
+    let agent = agent.transpose()?;
+    if agent.is_some() {
+        wait_until_measured(&site.redis.workload)?;
+    }
+
+    let files = nginx::exchanges(nginx)?;
+    let scan = (case != Case::Alone).then(|| batch::fill_memory(&site, &disk)).transpose()?;
+
+    let whole = (Time::now() + HEAD_START).lasting(WARM_UP + length);
+    let counted = whole.skip(WARM_UP);
+    let far = Place { cgroup: None, netns: network.receiver.netns() };
+    let plan = Plan { seed, servers: [redis, nginx], files, whole, counted };
+    let mut clients = Actor::spawn(clients::run, &plan, far)?;
+    clients.wait_ready()?;
+    let batch = scan.map(|scan| Batch::start(scan, &site, &network, whole, counted)).transpose()?;
+    ensure!(Time::now() < whole.start, "setting up took longer than batch's head start");
+
+    run_first()?;
+    let sample = |at: Time| {
+        at.wait();
+        anyhow::Ok((site.cpu_time()?, cpu_time(&site.agent)?, disk.moved()?))
+    };
+    let (before, after) = (sample(counted.start)?, sample(counted.end)?);
+    let served = clients.join()?;
+    let batch = batch.map(|batch| batch.finish(after.2 - before.2)).transpose()?;
+    Ok(Run {
+        served,
+        cpu_use: (after.0 - before.0).div_duration_f64(length),
+        agent_use: (after.1 - before.1).div_duration_f64(length),
+        batch: batch.unwrap_or_default(),
+        log: agent.map(|agent| agent.log()).transpose()?.unwrap_or_default(),
+    })
+}
+crate::scenario!(measure);
+
+fn protect_by_hand(site: &Site) -> Result<()> {
+    site.outermost_batch().try_for_each(|cgroup| cgroup.write("cpu.idle", 1))?;
+    net::shape("fq_codel")?;
+    sh(format!(
+        "tc filter add dev {UPLINK} parent 1: protocol ip u32 match ip dport {} 0xffff flowid {}",
+        batch::UPLOAD_PORT,
+        net::BATCH_CLASS
+    ))
+    .map(drop)
+}
+
+/// Puts the calling thread, but not its children, ahead of all that is measured.
+fn run_first() -> Result<()> {
+    let (policy, priority) = (libc::SCHED_FIFO | libc::SCHED_RESET_ON_FORK, 50);
+    // SAFETY: the kernel's `sched_param` is one integer, which outlives the call.
+    let result = unsafe { libc::syscall(libc::SYS_sched_setscheduler, 0, policy, &priority) };
+    ensure!(result == 0, "cannot use SCHED_FIFO: {}", io::Error::last_os_error());
+    Ok(())
+}
