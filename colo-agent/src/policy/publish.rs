@@ -1,14 +1,22 @@
 //! What a node offers to the scheduler, and when that is worth a write to the API server.
 //!
 //! The offer is the forecast's allowance, but no more than would fit under the eviction mark if
-//! batch used all of it. What is published is never less than is bound: a kubelet that restarts
-//! fails the pods that no longer fit.
+//! batch used all of it. Memory, which only an eviction gives back, also leaves the hysteresis free.
+//!
+//! What is published is never less than is bound: a kubelet that restarts fails the pods that no
+//! longer fit. So a node that holds more than it offers is shut, or a waiting pod would take the room
+//! of each that ends, and the offer would never come down.
 
 use std::time::Duration;
 
-use colo_common::cluster::{Amounts, HEARTBEAT, Report};
+use colo_common::cluster::{Amounts, HEARTBEAT, Load, Report, Watermark};
 
-use super::{watermark::Marks, whole};
+use super::{
+    lend::{Offer, Outlook},
+    watermark::Marks,
+    whole,
+};
+use crate::config::Kubernetes;
 
 /// The published amount follows a fall of this share of the capacity, and this much of a rise.
 const FALL: f64 = 0.02;
@@ -16,9 +24,41 @@ const RISE: f64 = 0.05;
 /// News that is not urgent waits until this long after the last write.
 const SOON: Duration = Duration::from_secs(30);
 
-/// `allowance` and `peak`, which is online's, are in the unit of `marks`.
-pub(crate) fn offer(allowance: u64, peak: u64, marks: &Marks) -> u64 {
-    allowance.min(marks.relief().saturating_sub(peak))
+fn fall(capacity: u64) -> u64 {
+    whole(capacity as f64 * FALL)
+}
+
+/// For CPU and for memory: the load, and what to offer if the node lends.
+pub(crate) fn offers(
+    config: &Kubernetes,
+    [cpu, memory]: [Load; 2],
+    outlook: Option<Outlook>,
+) -> [(Load, Wish); 2] {
+    // `most` is what online's peak and the offer may come to together.
+    let settle = |load: Load, most: u64, fixed: Option<u64>, offer: Option<Offer>, unit: f64| {
+        let forecast =
+            offer.map_or(0, |it| whole(it.supply.forecast.bound.max(it.supply.online) * unit));
+        let amount = offer.map(|it| whole(it.allowance * unit).min(most.saturating_sub(forecast)));
+        let wish = match (fixed, amount) {
+            (Some(fixed), _) => Wish::Exactly(fixed),
+            (None, Some(amount)) => Wish::About { amount, capacity: load.capacity },
+            (None, None) => Wish::Unchanged,
+        };
+        (Load { forecast, lendable: fixed.or(amount).unwrap_or(0), ..load }, wish)
+    };
+    // What is published may be above the offer by a fall that is not yet worth a write.
+    let marks = Marks::of_cpu(config, cpu.capacity);
+    let most_cpu = marks.eviction.saturating_sub(fall(cpu.capacity)).max(marks.relief());
+    let fixed_cpu = config.batch_cpu.map(|it| it.of(cpu.capacity));
+    let fixed_memory = config.batch_memory.map(|it| it.of(memory.capacity));
+    // The kubelet's unused reserve is owed, and the forecast does not count it.
+    let online = outlook.map_or(u64::MAX, |it| whole(it.memory.supply.online));
+    let reserve = memory.online.saturating_sub(online);
+    let most_memory = Marks::of_memory(config, memory.capacity).relief().saturating_sub(reserve);
+    [
+        settle(cpu, most_cpu, fixed_cpu, outlook.map(|it| it.cpu), 1e3),
+        settle(memory, most_memory, fixed_memory, outlook.map(|it| it.memory), 1.0),
+    ]
 }
 
 /// Of one resource.
@@ -44,7 +84,7 @@ impl Wish {
             }
             // A kubelet that registers zeroes it, and so does a peak: a crumb is not worth a write.
             (Self::About { amount, capacity }, _) => {
-                if amount > whole(capacity as f64 * FALL) {
+                if amount > fall(capacity) {
                     amount
                 } else {
                     0
@@ -66,6 +106,21 @@ pub(crate) fn resources(
     Amounts {
         cpu: cpu.settle(published.map(|it| it.cpu), bound.cpu),
         memory: memory.settle(published.map(|it| it.memory), bound.memory),
+    }
+}
+
+/// Raises the scheduling mark of a resource of which more is bound than is offered, by as much as
+/// a published amount would follow. It stays up until all that is bound fits.
+pub(crate) fn shut_if_overbooked(report: &mut Report, bound: Amounts, last: Option<&Report>) {
+    let [cpu, memory] =
+        last.map_or([Watermark::Below; 2], |it| [it.cpu.watermark, it.memory.watermark]);
+    for (load, bound, last) in
+        [(&mut report.cpu, bound.cpu, cpu), (&mut report.memory, bound.memory, memory)]
+    {
+        let slack = if last == Watermark::Below { fall(load.capacity) } else { 0 };
+        if bound > load.lendable.saturating_add(slack) {
+            load.watermark = load.watermark.max(Watermark::Scheduling);
+        }
     }
 }
 
@@ -94,18 +149,30 @@ pub(crate) fn is_due(last: &Report, now: &Report, age: Duration) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use colo_common::cluster::Watermark;
     use proptest::prelude::*;
 
     use super::*;
+    use crate::{
+        policy::lend::Supply,
+        profile::forecast::{Forecast, Method},
+    };
 
     #[test]
     fn a_fully_used_offer_stays_under_the_eviction_mark() {
-        let marks = Marks::of_cpu(&<_>::default(), 1000);
-        assert_eq!(
-            [offer(750, 200, &marks), offer(300, 200, &marks), offer(90, 860, &marks)],
-            [550, 300, 0]
-        );
+        let lendable = |allowance: f64, bound: f64| {
+            let offer = |unit: f64| {
+                let forecast =
+                    Forecast { bound: bound / unit, expected: 0.0, method: Method::Trees };
+                let supply = Supply { capacity: 1e3 / unit, online: 0.0, batch: 0.0, forecast };
+                Offer { supply, reserve: 0.0, allowance: allowance / unit, lendable: 0.0 }
+            };
+            let outlook = Outlook { cpu: offer(1e3), memory: offer(1.0) };
+            let loads = [Load { capacity: 1000, ..Load::default() }; 2];
+            offers(&<_>::default(), loads, Some(outlook)).map(|(load, _)| load.lendable)
+        };
+        assert_eq!(lendable(750.0, 250.0), [530, 600]);
+        assert_eq!(lendable(250.0, 250.0), [250, 250]);
+        assert_eq!(lendable(125.0, 875.0), [0, 0]);
     }
 
     #[test]
@@ -114,6 +181,23 @@ mod tests {
         assert_eq!([479, 480, 550, 551].map(|it| after(it, Some(500))), [479, 500, 500, 551]);
         assert_eq!([after(30, None), after(30, Some(0)), after(9, Some(0))], [30, 30, 0]);
         assert_eq!(Wish::Unchanged.settle(Some(500), 100), 500);
+    }
+
+    #[test]
+    fn a_node_that_holds_more_than_it_offers_is_shut_until_it_fits() {
+        use Watermark::{Below, Eviction, Scheduling};
+        let mut last = None;
+        let mut after = |cpu, watermark| {
+            let load = Load { capacity: 1000, lendable: 400, ..Load::default() };
+            let mut report =
+                Report { cpu: Load { watermark, ..load }, memory: load, ..<_>::default() };
+            shut_if_overbooked(&mut report, Amounts { cpu, memory: 400 }, last.as_ref());
+            assert_eq!(report.memory.watermark, Below);
+            last.insert(report).cpu.watermark
+        };
+        let marks = [420, 421, 401, 400, 420].map(|bound| after(bound, Below));
+        assert_eq!(marks, [Below, Scheduling, Scheduling, Below, Below]);
+        assert_eq!(after(500, Eviction), Eviction);
     }
 
     #[test]

@@ -5,10 +5,13 @@
 //! time, pods go until it is under that mark by the hysteresis. The scheduling mark clears only after
 //! the hold time under it by as much, so a restless node is not opened and shut at each sample.
 
+mod loads;
+
 use std::{ops::Range, time::Duration};
 
 use colo_common::{cluster::Watermark, units::Share};
 
+pub(crate) use self::loads::{Loads, Sample};
 use crate::config::Kubernetes;
 
 /// One high sample does not shut the node.
@@ -60,7 +63,7 @@ impl Spell {
 }
 
 #[derive(Default)]
-pub(crate) struct Gauge {
+struct Gauge {
     state: Watermark,
     has_begun: bool,
     high: Spell,
@@ -70,12 +73,7 @@ pub(crate) struct Gauge {
 
 impl Gauge {
     /// `during` runs from the start of the sample until now. A mean counts for the time that it covers.
-    pub(crate) fn update(
-        &mut self,
-        during: &Range<Duration>,
-        owed: u64,
-        marks: &Marks,
-    ) -> Watermark {
+    fn update(&mut self, during: &Range<Duration>, owed: u64, marks: &Marks) -> Watermark {
         // The last agent may have had the node shut, and a restart must not open it.
         if !self.has_begun && marks.scheduling > 0 {
             self.has_begun = true;
@@ -100,7 +98,7 @@ impl Gauge {
 }
 
 /// What the node owes, in millicores. Each of `batch` is a workload's use and its request.
-pub(crate) fn cpu_owed(used: u64, batch: impl Iterator<Item = (u64, u64)>) -> u64 {
+fn cpu_owed(used: u64, batch: impl Iterator<Item = (u64, u64)>) -> u64 {
     batch.fold(used, |owed, (used, request)| owed.saturating_sub(used.saturating_sub(request)))
 }
 

@@ -2,24 +2,19 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use colo_common::{
-    cluster::{Load, Watermark},
-    units::format_bytes,
-};
+use colo_common::cluster::Load;
 
 use super::Tick;
 use crate::{
     policy::{
-        eviction::{Cause, Need},
         measures::Measures,
-        watermark::{Gauge, Marks, cpu_owed},
+        watermark::{Loads, Sample},
         whole,
     },
     sense::{
         memory::{self, Usage},
         usage::CpuTime,
     },
-    workload::Member,
 };
 
 /// With a tick's delay, an eviction still begins within a second of the end of the hold time.
@@ -28,44 +23,8 @@ const SAMPLE: Duration = Duration::from_millis(500);
 const HARM_LINGERS: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-struct Resource {
-    gauge: Gauge,
-    load: Load,
-    /// When the sample that gave the load began.
-    since: Duration,
-    /// By path: how much of what is owed each batch pod's end would free.
-    owing: Vec<(String, u64)>,
-}
-
-impl Resource {
-    fn need(
-        &mut self,
-        now: Duration,
-        marks: &Marks,
-        (name, show): (&str, fn(u64) -> String),
-    ) -> Option<Need> {
-        let Load { owed, online, capacity, .. } = self.load;
-        self.load.watermark = self.gauge.update(&(self.since..now), owed, marks);
-        (self.load.watermark == Watermark::Eviction && !self.owing.is_empty()).then(|| Need {
-            cause: Cause::Load,
-            amount: owed.saturating_sub(marks.relief()),
-            candidates: self.owing.clone(),
-            within: None,
-            evidence: format!(
-                "the node passed its {name} eviction mark of {}, and owes {} of {}, {} of it to online work",
-                show(marks.eviction),
-                show(owed),
-                show(capacity),
-                show(online.min(owed)),
-            ),
-        })
-    }
-}
-
-#[derive(Default)]
 pub(super) struct Watermarks {
-    cpu: Resource,
-    memory: Resource,
+    loads: Loads,
     sampled: Option<(Duration, CpuTime)>,
     /// By cgroup id: the CPU time that it had used at the last sample, in microseconds.
     cpu_times: BTreeMap<u64, u64>,
@@ -88,16 +47,12 @@ impl Watermarks {
             self.sample_cpu(tick);
             self.sample_memory(tick);
         }
-        let marks = Marks::of_cpu(config, self.cpu.load.capacity);
-        let show = |millicores| format!("{:.2} CPUs", millicores as f64 / 1e3);
-        measures.needs.extend(self.cpu.need(now, &marks, ("CPU", show)));
-        let marks = Marks::of_memory(config, self.memory.load.capacity);
-        measures.needs.extend(self.memory.need(now, &marks, ("memory", format_bytes)));
+        measures.needs.extend(self.loads.needs(now, config));
     }
 
     /// Of CPU and of memory, once both have been sampled.
     pub(super) fn loads(&self) -> Option<[Load; 2]> {
-        Some([self.cpu.load, self.memory.load]).filter(|all| all.iter().all(|it| it.capacity > 0))
+        self.loads.latest()
     }
 
     pub(super) fn interference(&self) -> Option<String> {
@@ -119,19 +74,8 @@ impl Watermarks {
         });
         let batch: Vec<_> = batch.collect();
         let Some(used) = last.and_then(|(_, last)| time.used_since(&last, span)) else { return };
-        let request = |member: &Member| member.pod.as_ref().map_or(0, |pod| pod.cpu_request);
-        let used = whole(used * 1e3);
-        let owed = cpu_owed(used, batch.iter().map(|(member, used)| (*used, request(member))));
-        let of_batch: u64 = batch.iter().map(|(_, used)| used).sum();
-        self.cpu.since = tick.now - span;
-        self.cpu.load = Load {
-            capacity,
-            online: used.saturating_sub(of_batch),
-            batch: of_batch,
-            owed,
-            ..self.cpu.load
-        };
-        self.cpu.owing = owing(batch.into_iter().map(|(it, used)| (it, used.min(request(it)))));
+        let (since, used) = (tick.now - span, whole(used * 1e3));
+        self.loads.take_cpu(&Sample { since, capacity, used, batch });
     }
 
     fn sample_memory(&mut self, tick: &Tick) {
@@ -140,19 +84,7 @@ impl Watermarks {
             Usage::read(&member.cgroup)
                 .map(|usage| (member, usage.charged.saturating_sub(usage.cache)))
         });
-        let batch: Vec<_> = batch.collect();
-        let (owed, of_batch) =
-            (node.total.saturating_sub(node.available), batch.iter().map(|it| it.1).sum());
-        let online = owed.saturating_sub(of_batch);
-        self.memory.since = tick.now;
-        self.memory.load =
-            Load { capacity: node.total, online, batch: of_batch, owed, ..self.memory.load };
-        self.memory.owing = owing(batch.into_iter());
+        let (capacity, used) = (node.total, node.total.saturating_sub(node.available));
+        self.loads.take_memory(&Sample { since: tick.now, capacity, used, batch: batch.collect() });
     }
-}
-
-/// A pod that online work has starved uses nothing, and still goes before a higher level does.
-fn owing<'a>(batch: impl Iterator<Item = (&'a Member, u64)>) -> Vec<(String, u64)> {
-    let pods = batch.filter(|(member, _)| member.pod.is_some());
-    pods.map(|(member, amount)| (member.path.clone(), amount.max(1))).collect()
 }

@@ -7,12 +7,7 @@ use colo_common::cluster::{Amounts, Lending, Load, Mode, Report, names};
 use super::Kubernetes;
 use crate::{
     daemon::engine::Engine,
-    policy::{
-        lend::Offer,
-        publish::{self, Wish},
-        watermark::Marks,
-        whole,
-    },
+    policy::publish::{self, Wish},
     report::{
         api::{Health, State},
         node::Wanted,
@@ -134,7 +129,7 @@ impl Engine {
         } else {
             Lending::Observing
         };
-        let report = Report {
+        let mut report = Report {
             agent_version: env!("CARGO_PKG_VERSION").into(),
             state,
             reason: it
@@ -151,6 +146,13 @@ impl Engine {
             evicted: it.link.api.evicted().uids(Instant::now()),
             ..Report::default()
         };
+        if state == Lending::Lending {
+            publish::shut_if_overbooked(
+                &mut report,
+                bound,
+                it.link.wishes.borrow().report.as_ref(),
+            );
+        }
         Some(Wanted {
             node_uid: node.uid,
             resources: may_change.then_some(amounts),
@@ -160,38 +162,10 @@ impl Engine {
 
     /// For CPU and for memory: the load, and what to offer if the node lends.
     fn offers(&self) -> Option<[(Load, Wish); 2]> {
-        let (config, outlook) = (&self.config.kubernetes, self.profiler.outlook());
-        let [cpu, memory] = self.report.loads?;
-        let settle =
-            |load: Load, marks: Marks, fixed: Option<u64>, offer: Option<Offer>, unit: f64| {
-                let forecast = offer
-                    .map_or(0, |it| whole(it.supply.forecast.bound.max(it.supply.online) * unit));
-                let amount =
-                    offer.map(|it| publish::offer(whole(it.allowance * unit), forecast, &marks));
-                let wish = match (fixed, amount) {
-                    (Some(fixed), _) => Wish::Exactly(fixed),
-                    (None, Some(amount)) => Wish::About { amount, capacity: load.capacity },
-                    (None, None) => Wish::Unchanged,
-                };
-                (Load { forecast, lendable: fixed.or(amount).unwrap_or(0), ..load }, wish)
-            };
-        let (cpu_marks, memory_marks) =
-            (Marks::of_cpu(config, cpu.capacity), Marks::of_memory(config, memory.capacity));
-        let fixed_cpu = config.batch_cpu.map(|it| it.of(cpu.capacity));
-        let fixed_memory = config.batch_memory.map(|it| it.of(memory.capacity));
-        // The kubelet's unused reserve is owed, and the forecast does not count it.
-        let online = outlook.map_or(u64::MAX, |it| whole(it.memory.supply.online));
-        let reserve = memory.online.saturating_sub(online);
-        let memory_marks =
-            Marks { eviction: memory_marks.eviction.saturating_sub(reserve), ..memory_marks };
+        let (loads, outlook) = (self.report.loads?, self.profiler.outlook());
         // A report of nothing to lend, for want of a first forecast, would stand for a minute.
         let is_early = outlook.is_none() && self.profiler.is_starting();
-        (!is_early).then(|| {
-            [
-                settle(cpu, cpu_marks, fixed_cpu, outlook.map(|it| it.cpu), 1e3),
-                settle(memory, memory_marks, fixed_memory, outlook.map(|it| it.memory), 1.0),
-            ]
-        })
+        (!is_early).then(|| publish::offers(&self.config.kubernetes, loads, outlook))
     }
 }
 
