@@ -26,7 +26,7 @@ const MAX_MIB: f64 = 300.0;
 const COPIES: usize = 10;
 const ROUNDS: usize = 3;
 
-const CREDIT: &str = "\
+pub(super) const CREDIT: &str = "\
 The targets are for the GWA-T-12 trace of the Grid Workloads Archive, provided by Bitbrains IT Services Inc.:
 S. Shen, V. van Beek and A. Iosup, \"Statistical Characterization of Business-Critical Workloads Hosted in
 Cloud Datacenters\", CCGrid 2015.";
@@ -34,7 +34,7 @@ Cloud Datacenters\", CCGrid 2015.";
 #[derive(clap::Args)]
 #[group(id = "replay")]
 pub struct Options {
-    /// The trace for the `replay` suite: a CSV, plain or gzipped, that starts `timestamp,workload,`
+    /// The trace for `replay` and `density`: a CSV, plain or gzipped, that starts `timestamp,workload,`
     #[arg(long, value_name = "PATH")]
     trace: Option<PathBuf>,
 }
@@ -46,11 +46,16 @@ struct Run {
     report: Value,
 }
 
+/// The trace that was given. Without one, `suite` is skipped.
+pub(super) fn trace(bench: &mut Bench, suite: &'static str) -> Option<PathBuf> {
+    if bench.replay.trace.is_none() {
+        bench.skip(suite, "its trace may not be redistributed; name a copy with --trace PATH");
+    }
+    bench.replay.trace.clone()
+}
+
 pub fn run(bench: &mut Bench) -> Result<()> {
-    let Some(trace) = bench.replay.trace.clone() else {
-        bench.skip("replay", "its trace may not be redistributed; name a copy with --trace PATH");
-        return Ok(());
-    };
+    let Some(trace) = trace(bench, "replay") else { return Ok(()) };
     let colo = build(bench.lab.profile)?;
     let given = replay(&colo, &trace)?;
 

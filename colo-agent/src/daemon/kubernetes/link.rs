@@ -98,7 +98,7 @@ impl Link {
     }
 }
 
-async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
+pub(super) async fn connect(kubeconfig: Option<&Path>) -> Result<Client> {
     let mut config = match kubeconfig {
         Some(path) => {
             let unusable = || format!("cannot use the kubeconfig {}", path.display());

@@ -4,6 +4,8 @@ mod known;
 mod lending;
 mod limits;
 mod link;
+#[cfg(test)]
+mod simulation;
 
 use std::{
     collections::BTreeSet,

@@ -1,1 +1,142 @@
-//! Not built.
+//! Six nodes with a replayed online load, of which three lend, under the chart's webhook and scheduler.
+//!
+//! The nodes have no kubelet. One of the agent's unit tests plays them, with its private policies.
+
+use std::{
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{
+    ControlPlane, chart,
+    extender::{Caller, Pod},
+    wait_for,
+};
+use crate::fixture::Output;
+
+/// The share of each node that online pods request.
+pub const BOOKED: f64 = ONLINE_PODS as f64 / POD_SIZES as f64;
+/// So many lend. As many more do not, and have the same online loads.
+pub const LENDING: usize = 3;
+
+const CORES: u64 = 64;
+const GIB: u64 = 256;
+/// Each online pod requests a tenth of its node.
+const POD_SIZES: u64 = 10;
+const ONLINE_PODS: u64 = 8;
+const TEST: &str = "daemon::kubernetes::simulation::replay";
+const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/colo-system/leases/colo-scheduler";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Replay {
+    /// The agent's unit tests.
+    pub program: PathBuf,
+    pub trace: PathBuf,
+    /// How many parts its workloads are dealt into. The first few are the nodes' online loads.
+    pub parts: usize,
+    /// In steps of five minutes: how many only teach the forecaster.
+    pub warm_up: usize,
+    /// How many follow; by default all the rest.
+    pub steps: Option<usize>,
+    pub seed: u64,
+}
+
+/// The means of five minutes, as shares of the node.
+#[derive(Serialize, Deserialize)]
+pub struct Step {
+    /// The use of CPU by each class.
+    pub online: f64,
+    pub batch: f64,
+    /// The CPU requests of the batch pods that run.
+    pub requested: f64,
+    pub lendable: f64,
+    /// The share of the time in which the node took no batch pod.
+    pub shut: f64,
+    pub memory: f64,
+}
+
+/// What happened on one node. Those that lend come first.
+#[derive(Serialize, Deserialize)]
+pub struct Node {
+    pub steps: Vec<Step>,
+    pub placed: usize,
+    pub evicted: usize,
+}
+
+impl Replay {
+    /// Without a `kubeconfig`, there are only the nodes that lend, and a pod goes to the first that has room.
+    pub fn run(&self, kubeconfig: Option<&Path>) -> Result<Vec<Node>> {
+        let site = |at| json!({"name": name(at), "lends": at < LENDING, "part": at % LENDING});
+        let mut plan = serde_json::to_value(self)?;
+        plan["kubeconfig"] = json!(kubeconfig);
+        let count = if kubeconfig.is_some() { 2 * LENDING } else { LENDING };
+        plan["sites"] = (0..count).map(site).collect();
+        plan["capacity"] = json!({"cpu": CORES * 1000, "memory": GIB << 30});
+        let mut test = Command::new(&self.program);
+        test.args([TEST, "--exact", "--ignored", "--quiet", "--nocapture"]);
+        test.env("COLO_PLAN", plan.to_string()).stderr(Stdio::inherit());
+        let text = Output::of(&mut test)?.success()?;
+        let figures = text.lines().find_map(|line| line.strip_prefix("figures: "));
+        Ok(serde_json::from_str(figures.with_context(|| format!("{TEST} printed no figures"))?)?)
+    }
+}
+
+pub fn measure(replay: Replay) -> Result<Vec<Node>> {
+    let plane = &ControlPlane::start()?;
+    plane.namespace("colo-system")?;
+    let options = ["--namespace=colo-system", "--set=webhook.host=127.0.0.1"];
+    plane
+        .helm(&[["install", "colo", "deploy/helm/colo"].as_slice(), &options].concat())?
+        .success()?;
+    (0..2 * LENDING).try_for_each(|at| add_node(plane, at))?;
+    let _extender = chart::start_extender(plane)?;
+    let _scheduler = chart::start_scheduler(plane)?;
+    wait_for("the extender and the scheduler are ready", 60, || {
+        let (code, _) = Caller::connect()?.exchange(&Caller::request("GET", "/readyz", b""))?;
+        Ok(code == 200 && plane.find(LEASE)?.is_some())
+    })?;
+
+    let nodes = replay.run(Some(&plane.kubeconfig()))?;
+    let metrics = plane.text("/metrics")?;
+    let evicted: usize = nodes.iter().map(|node| node.evicted).sum();
+    let made = created(&metrics, "eviction")?;
+    ensure!(made == evicted, "the API server made {made} evictions, and the nodes count {evicted}");
+    let placed: usize = nodes.iter().map(|node| node.placed).sum();
+    let made = created(&metrics, "binding")?;
+    ensure!(made == placed, "the API server bound {made} pods, and the nodes count {placed}");
+    Ok(nodes)
+}
+crate::scenario!(measure);
+
+fn name(at: usize) -> String {
+    format!("node-{}", at + 1)
+}
+
+/// With its online pods.
+fn add_node(plane: &ControlPlane, at: usize) -> Result<()> {
+    let (name, switch) = (name(at), [("colo.dev/colocation", "true")]);
+    let labels: &[_] = if at < LENDING { &switch } else { &[] };
+    plane.fake_node(&name, &CORES.to_string(), &format!("{GIB}Gi"), labels)?;
+    let pod = |number: u64| -> Value {
+        let mut pod = Pod::online(&format!("{name}-online-{number}"), 0).on(&name);
+        pod.container()["resources"]["requests"] = json!({
+            "cpu": format!("{}m", CORES * 1000 / POD_SIZES),
+            "memory": ((GIB << 30) / POD_SIZES).to_string(),
+        });
+        pod.0
+    };
+    plane.create_all("/api/v1/namespaces/default/pods", (0..ONLINE_PODS).map(pod))
+}
+
+/// How many calls to a subresource of pods have succeeded, by the API server's own count.
+fn created(metrics: &str, subresource: &str) -> Result<usize> {
+    let label = format!("subresource=\"{subresource}\"");
+    let lines = metrics.lines().filter(|line| {
+        line.starts_with("apiserver_request_total{code=\"201\"") && line.contains(&label)
+    });
+    lines.map(|line| Ok(line.rsplit(' ').next().unwrap_or_default().parse::<usize>()?)).sum()
+}
