@@ -91,6 +91,7 @@ fn check_prints_the_settings_as_understood() {
             "hold": "10s", "batch_cpu": null, "batch_memory": null, "peers": [],
             "bandwidth_annotations": false, "nri_socket": "/run/nri/nri.sock",
         },
+        "metrics": {"enabled": true, "listen": "127.0.0.1:9465"},
         "workloads": [
             {"cgroup": "jobs/keep", "class": "online", "ingress": 8_000_000},
             {"cgroup": "jobs/*", "class": "batch", "level": 3},

@@ -13,6 +13,7 @@ mod interference;
 mod io;
 mod kubernetes;
 mod memory;
+mod metrics;
 mod network;
 mod nodes;
 mod pattern;
@@ -39,6 +40,8 @@ pub use interference::Interference;
 pub use io::{CostModel, Io};
 pub use kubernetes::{Kubernetes, Peer};
 pub use memory::Memory;
+pub use metrics::Metrics;
+pub(crate) use metrics::listen_address;
 pub use network::{Limits, Network, check_interface_name};
 pub use nodes::{Labels, NodeSelector};
 pub use pattern::{Pattern, cgroup_path};
@@ -62,6 +65,7 @@ pub struct Config {
     pub forecast: Forecast,
     pub eviction: Eviction,
     pub kubernetes: Kubernetes,
+    pub metrics: Metrics,
     /// The selector of each `[[node]]` section.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub nodes: Vec<NodeSelector>,
@@ -116,6 +120,7 @@ impl Config {
         let forecast = root.section("forecast", Forecast::read)?;
         let eviction = root.section("eviction", Eviction::read)?;
         let kubernetes = root.section("kubernetes", Kubernetes::read)?;
+        let metrics = root.section("metrics", Metrics::read)?;
         let (workloads, warnings) = rule::read_all(root.sections("workload")?)?;
         // Only so that a misspelling is told of it.
         root.value("node")?;
@@ -131,6 +136,7 @@ impl Config {
             forecast,
             eviction,
             kubernetes,
+            metrics,
             nodes: Vec::new(),
             workloads,
             warnings,

@@ -18,6 +18,7 @@ use super::{
     Options,
     control::{Control, Report},
     kubernetes::Kubernetes,
+    metrics::Exporter,
     network::Network,
     profiler::Profiler,
     wake::Wake,
@@ -89,6 +90,7 @@ pub(super) struct Engine {
     pub control: Control,
     pub sweep: super::sweep::Sweep,
     pub census: super::usage::Census,
+    pub exporter: Exporter,
     pub baselines: Arc<Mutex<Exchange>>,
     /// The control loop's, as of the last pass.
     pub report: Report,
@@ -108,6 +110,7 @@ impl Engine {
         watcher: Option<Watcher>,
         containers: Containers,
         kubernetes: Option<Kubernetes>,
+        exporter: Exporter,
     ) -> Result<Self> {
         let overrides = Overrides::load(&options.state_dir)?;
         let log = Log::open(&options.state_dir);
@@ -132,6 +135,7 @@ impl Engine {
             report: Report::default(),
             sweep: <_>::default(),
             census: <_>::default(),
+            exporter,
             cache: <_>::default(),
             io: <_>::default(),
             memory: super::memory::Memory::new(),
@@ -174,6 +178,7 @@ impl Engine {
                     Ok(Wake::Cgroups) => stale.cgroups = true,
                     Ok(Wake::Network(change)) => stale.network = stale.network.max(Some(change)),
                     Ok(Wake::Call(call)) => self.handle(call),
+                    Ok(Wake::Scrape(reply)) => self.answer_scrape(reply),
                     Ok(Wake::Pod(pod, _held)) => {
                         self.expect_pod(*pod);
                         self.reconcile(Stale { cgroups: true, network: None });
@@ -197,6 +202,7 @@ impl Engine {
                 }
                 next_tick = Instant::now() + TICK;
             }
+            self.log.count(|tally| tally.engine.add(now.elapsed()));
             // However fast things change, most of the time is left for calls, and for others' work.
             rest_until = Instant::now() + now.elapsed() * 4;
         }
@@ -266,6 +272,7 @@ impl Engine {
             self.reconcile_network(change);
             self.finish_pass(true);
         }
+        self.reconcile_metrics();
         self.tell_cluster();
         self.announce();
     }
@@ -350,6 +357,7 @@ impl Engine {
             .map(|(name, health)| Feature { name: name.into(), health })
             .chain(self.report.features.clone());
         all.map(|feature| Feature { health: self.in_this_mode(feature.health), ..feature })
+            .chain(self.exporter.feature())
             .collect()
     }
 
@@ -379,6 +387,7 @@ impl Engine {
         all.cloned()
             .chain(self.profiler.warnings())
             .chain(self.slice_warning())
+            .chain(self.exporter.warning())
             .chain(self.not_undone())
             .collect()
     }

@@ -9,6 +9,7 @@ mod io;
 mod kubernetes;
 mod limits;
 mod memory;
+mod metrics;
 mod mode;
 mod network;
 mod profiler;
@@ -19,6 +20,7 @@ mod wake;
 
 use std::{
     fs,
+    net::SocketAddr,
     path::PathBuf,
     process::ExitCode,
     sync::{Arc, mpsc},
@@ -29,7 +31,7 @@ use clap::Parser;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
-use self::{engine::Engine, kubernetes::Kubernetes};
+use self::{engine::Engine, kubernetes::Kubernetes, metrics::Exporter};
 pub(crate) use self::{io::survey_disks, network::survey};
 use crate::{
     config::{self, Config, ConfigError, Labels},
@@ -62,6 +64,9 @@ pub(crate) struct Options {
     /// At a stop, leave pacing and priorities in force for the next agent to adopt
     #[arg(long)]
     keep_on_exit: bool,
+    /// Serve the metrics here, whatever `listen` the config gives
+    #[arg(long, value_name = "ADDR", value_parser = config::listen_address)]
+    metrics_listen: Option<SocketAddr>,
     /// Be the agent of this Kubernetes node
     #[arg(long, value_name = "NAME", value_parser = object_name)]
     node: Option<String>,
@@ -166,10 +171,18 @@ fn run(mut options: Options, config: Config) -> Result<()> {
     let containers = Containers::start(move || drop(waker.send(wake::Wake::Cgroups)))?;
     let kubernetes = Kubernetes::start(&options, sender.clone())?;
     let config = kubernetes.as_ref().and_then(|it| it.last_config(&options)).unwrap_or(config);
-    let engine =
-        Engine::new(Arc::clone(&lock), options, config, watcher.clone(), containers, kubernetes)?;
-
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let exporter = Exporter::new(runtime.handle().clone(), sender.clone());
+    let engine = Engine::new(
+        Arc::clone(&lock),
+        options,
+        config,
+        watcher.clone(),
+        containers,
+        kubernetes,
+        exporter,
+    )?;
+
     {
         let _entered = runtime.enter();
         wake::on_signals(&sender)?;

@@ -46,6 +46,7 @@ impl Engine {
                 Stage::Warned { kill_at: Instant::now() + grace, _signals: signals }
             };
             self.log.record(Event::action("evicting it").about(&member.path).because(WHY));
+            self.log.count(|tally| tally.evict(None));
             ((*member).clone(), stage)
         };
         self.sweep = Sweep(victims.iter().map(start).collect());

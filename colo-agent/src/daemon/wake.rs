@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use crate::{
-    report::server::Call,
+    report::{metrics::http::Reply, server::Call},
     sense::links::{Change, Monitor},
     workload::{Pod, Watcher},
 };
@@ -18,6 +18,7 @@ pub(super) enum Wake {
     Cgroups,
     Network(Change),
     Call(Call),
+    Scrape(Reply),
     /// The runtime holds this pod back until the sender is dropped.
     Pod(Box<Pod>, oneshot::Sender<()>),
     Reload,

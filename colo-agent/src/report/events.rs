@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::segments::Reader;
 use self::writer::Writer;
-use super::server::Caller;
+use super::{server::Caller, tally::Tally};
 use crate::text::plain;
 
 /// The most that the record keeps of each of an event's texts.
@@ -144,6 +144,7 @@ pub(crate) struct Log {
     collected: Option<Arc<Mutex<Vec<Event>>>>,
     /// Where events go on their way to standard error, if not straight there.
     echo: Option<SyncSender<Event>>,
+    tally: Arc<Mutex<Tally>>,
 }
 
 impl Log {
@@ -170,6 +171,7 @@ impl Log {
 
     /// Never waits for the record's disk.
     pub(crate) fn record(&self, mut event: Event) {
+        self.count(|tally| tally.events[event.kind as usize] += 1);
         match &self.echo {
             Some(echo) => drop(echo.try_send(event.clone())),
             None => event.tell(),
@@ -184,6 +186,11 @@ impl Log {
             }
             writer.submit(Entry::now(event));
         }
+    }
+
+    /// The control loop shares the tally, so `with` must not wait, nor record an event.
+    pub(crate) fn count<T>(&self, with: impl FnOnce(&mut Tally) -> T) -> T {
+        with(&mut self.tally.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Waits until `colo events` would show what has been recorded, or half a second.

@@ -3,7 +3,9 @@
 pub(crate) mod api;
 pub(crate) mod client;
 pub(crate) mod events;
+pub(crate) mod metrics;
 pub(crate) mod node;
 pub(crate) mod profile;
 pub(crate) mod server;
+pub(crate) mod tally;
 pub(crate) mod usage;

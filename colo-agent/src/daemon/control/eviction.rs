@@ -123,6 +123,7 @@ impl Evictions {
             format!("by SIGTERM, with {:.1} s to exit", grace.as_secs_f64())
         };
         tick.log.record(event(format!("evicting it for {cause}, {how}")));
+        tick.log.count(|tally| tally.evict(Some(*cause)));
         self.evictor.begin(tick.now, victim);
     }
 

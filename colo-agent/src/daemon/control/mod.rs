@@ -232,7 +232,9 @@ impl Loop {
                 Ok(Message::Stop) | Err(RecvTimeoutError::Disconnected) => break,
             }
             if let Some(scene) = &scene {
-                next = self.turn(&mut parts, scene, done.is_some(), start.elapsed());
+                let now = start.elapsed();
+                next = self.turn(&mut parts, scene, done.is_some(), now);
+                self.log.count(|tally| tally.control.add(start.elapsed() - now));
             }
         }
         drop(parts);
@@ -265,6 +267,8 @@ impl Loop {
 
         if is_new_scene || knobs != self.plan.0 || now >= self.plan.1 + RECHECK {
             (self.failed, self.stuck) = self.apply(&knobs);
+            let took = |path: &str| self.transient.is_some() && !self.failed.contains_key(path);
+            self.log.count(|tally| tally.hold(&knobs, &scene.members, took));
             self.plan = (knobs, now);
         }
         let report = self.describe(parts, scene, measures);

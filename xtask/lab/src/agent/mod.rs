@@ -5,6 +5,7 @@ mod config;
 mod control;
 mod events;
 mod faults;
+mod metrics;
 mod profile;
 mod restore;
 mod run;
