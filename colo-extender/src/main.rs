@@ -4,6 +4,7 @@ mod admit;
 mod cache;
 mod gang;
 mod http;
+mod metrics;
 mod print;
 mod schedule;
 mod serve;

@@ -12,6 +12,7 @@ use anyhow::{Context, Result};
 use axum::{
     Router,
     http::StatusCode,
+    middleware::from_fn,
     routing::{get, post},
 };
 use nix::{
@@ -24,7 +25,7 @@ use tokio::{
     sync::watch,
     time::timeout,
 };
-use tracing::info;
+use tracing::{info, warn};
 
 use crate::{
     admit,
@@ -33,8 +34,8 @@ use crate::{
         act::{self, Calls},
         lead::{self, LeaseName},
     },
-    http::{self, Payload},
-    schedule,
+    http::{self, Door, Payload},
+    metrics, schedule,
     tls::{self, Keeper},
     wake,
 };
@@ -50,6 +51,9 @@ pub struct Options {
     /// Where to answer in plain HTTP. Callers are not authenticated, so keep it on loopback
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8888")]
     listen: SocketAddr,
+    /// Where to serve /metrics and nothing else, in plain HTTP
+    #[arg(long, value_name = "ADDR")]
+    metrics_listen: Option<SocketAddr>,
     /// The scheduler's Lease. With several replicas, only the leader's may act on pod groups
     #[arg(long, value_name = "NAMESPACE/NAME", value_parser = lead::parse)]
     lease: Option<LeaseName>,
@@ -79,10 +83,26 @@ pub async fn run(options: Options) -> Result<()> {
     let both = common_routes(cache.clone(), keeper.clone());
     if let Some(keeper) = &keeper {
         let listener = bind(keeper.address(), "--webhook-listen").await?;
-        tokio::spawn(http::serve(listener, Some(keeper.clone()), both.clone(), stopping.clone()));
+        let (door, routes) =
+            (Door::Tls(keeper.clone()), both.clone().layer(from_fn(metrics::observe)));
+        tokio::spawn(http::serve(listener, door, routes, stopping.clone()));
+    }
+    let scrapes = metrics::routes(cache.clone());
+    if let Some(address) = options.metrics_listen {
+        match bind(address, "--metrics-listen").await {
+            Ok(it) => drop(tokio::spawn(http::serve(
+                it,
+                Door::Metrics,
+                scrapes.clone(),
+                stopping.clone(),
+            ))),
+            // Pods must be placed all the same.
+            Err(error) => warn!("no metrics are served: {error:#}"),
+        }
     }
     let all = both.merge(schedule::routes(cache.clone(), calls.clone()));
-    tokio::spawn(http::serve(bind(options.listen, "--listen").await?, None, all, stopping));
+    let all = all.layer(from_fn(metrics::observe)).merge(scrapes);
+    tokio::spawn(http::serve(bind(options.listen, "--listen").await?, Door::Plain, all, stopping));
 
     let certify = async {
         match &keeper {

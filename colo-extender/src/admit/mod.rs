@@ -45,7 +45,9 @@ struct Consent {
 }
 
 pub fn review(Review { request }: Review) -> Value {
-    let mut response = match decide(&request) {
+    let decision = decide(&request);
+    crate::metrics::count_admission(decision.as_ref().ok().map(|it| !it.patch.is_empty()));
+    let mut response = match decision {
         Ok(Consent { patch, warnings }) if patch.is_empty() => {
             json!({"allowed": true, "warnings": warnings})
         }

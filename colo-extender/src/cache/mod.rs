@@ -35,6 +35,9 @@ use crate::{
     schedule::objection,
 };
 
+/// What is watched.
+pub const KINDS: [&str; 5] = ["nodes", "nodereports", "pods", "podgroups", "namespaces"];
+
 #[derive(Clone, Default)]
 pub struct Cache(Arc<Mutex<Cluster>>);
 
@@ -82,14 +85,16 @@ impl Listing {
 impl Cluster {
     /// A kind that has not yet been read in full.
     pub fn unlisted(&self) -> Option<&'static str> {
-        let lists = [
-            ("nodes", &self.node_list),
-            ("nodereports", &self.report_list),
-            ("pods", &self.pod_list),
-            ("podgroups", &self.group_list),
-            ("namespaces", &self.namespace_list),
-        ];
-        lists.into_iter().find_map(|(kind, list)| (!list.ever_finished).then_some(kind))
+        KINDS
+            .into_iter()
+            .zip(self.listed())
+            .find_map(|(kind, is_listed)| (!is_listed).then_some(kind))
+    }
+
+    /// Whether each of [`KINDS`] has been.
+    pub fn listed(&self) -> [bool; KINDS.len()] {
+        [&self.node_list, &self.report_list, &self.pod_list, &self.group_list, &self.namespace_list]
+            .map(|list| list.ever_finished)
     }
 
     /// In a loop of their own, the lookups' cache misses overlap.

@@ -17,7 +17,7 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use super::{Cache, Cluster};
-use crate::gang::AnyGroup;
+use crate::{gang::AnyGroup, metrics};
 
 /// A page is held twice as text and once decoded, so its size sets the peak of memory.
 const PAGE: u32 = 250;
@@ -70,6 +70,8 @@ async fn follow_kind<K>(
                 let is_none = is_undefined && kind == AnyGroup::plural(&());
                 if is_none {
                     fold(&mut cache.lock(), Event::InitDone, Instant::now());
+                } else {
+                    metrics::count_watch_error(&kind);
                 }
                 if !is_none || pause == FIRST_PAUSE {
                     warn!("cannot follow the {kind}, and will try again: {error}{advice}");

@@ -41,6 +41,7 @@ pub async fn run(calls: &Calls, cache: &Cache) {
             tokio::spawn(async move {
                 let _place = lane.acquire().await;
                 if let Err(error) = obey(order, &calls, &cache).await {
+                    crate::metrics::count_write_error();
                     warn!("{error:#}");
                 }
             });

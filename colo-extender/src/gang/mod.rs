@@ -44,6 +44,7 @@ use self::{
     group::{Group, Key},
     object::{Status, Why},
     sites::Sites,
+    standing::Standing,
     turn::Turn,
 };
 use crate::cache::PodName;
@@ -126,6 +127,26 @@ impl Groups {
             self.keep_up(at);
         }
         std::mem::take(&mut self.orders)
+    }
+
+    pub fn leads(&self) -> bool {
+        !self.is_standby
+    }
+
+    /// How many groups stand each way. A standby does not assess them, and counts none.
+    pub fn census(&self) -> [(&'static str, usize); 3] {
+        let mut counts = [("whole", 0), ("placing", 0), ("blocked", 0)];
+        for group in self.all.values().filter(|it| self.leads() && it.is_ours()) {
+            let state = match group.assessment.standing {
+                Standing::Whole => 0,
+                // Such as that of a Job that has ended.
+                _ if group.pending().next().is_none() => continue,
+                Standing::Free | Standing::Eligible(..) => 1,
+                Standing::Barred(_) => 2,
+            };
+            counts[state].1 += 1;
+        }
+        counts
     }
 
     pub fn stand_by(&mut self, is_standby: bool, now: Instant) {

@@ -37,19 +37,31 @@ const MAX_HEAD: usize = 32 << 10;
 /// Further callers wait to be accepted. The scheduler opens one for each parked bind.
 const MAX_PLAIN_CONNECTIONS: usize = 8192;
 const MAX_TLS_CONNECTIONS: usize = 400;
+const MAX_METRICS_CONNECTIONS: usize = 64;
 
 const TOO_SLOW: &[u8] =
     b"HTTP/1.1 408 Request Timeout\r\nconnection: close\r\ncontent-length: 0\r\n\r\n";
 
+/// Who calls at a listener.
+pub enum Door {
+    Plain,
+    Tls(Arc<Keeper>),
+    Metrics,
+}
+
 /// Accepts until `stopping` changes. Each connection holds a copy of it until it has finished.
 pub async fn serve(
     listener: TcpListener,
-    tls: Option<Arc<Keeper>>,
+    door: Door,
     routes: Router,
     mut stopping: watch::Receiver<()>,
 ) {
     let routes = routes.layer(Extension(Budget::default()));
-    let most = if tls.is_some() { MAX_TLS_CONNECTIONS } else { MAX_PLAIN_CONNECTIONS };
+    let (tls, most) = match door {
+        Door::Plain => (None, MAX_PLAIN_CONNECTIONS),
+        Door::Tls(keeper) => (Some(keeper), MAX_TLS_CONNECTIONS),
+        Door::Metrics => (None, MAX_METRICS_CONNECTIONS),
+    };
     let places = Arc::new(Semaphore::new(most));
     loop {
         let next = async { (places.clone().acquire_owned().await, listener.accept().await) };

@@ -44,6 +44,7 @@ pub(super) async fn run(
     }
     let bound =
         bind(&Binding { pod: PodName { uid, namespace, name }, node }, &cache, &calls).await;
+    crate::metrics::count_bind(bound.is_ok());
     Ok(Json(Outcome { error: bound.err().unwrap_or_default() }))
 }
 
