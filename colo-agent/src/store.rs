@@ -68,7 +68,7 @@ pub(crate) fn save<T: Serialize>(path: &Path, format: u32, value: &T) -> anyhow:
     let mut text = serde_json::to_vec(&Envelope { format, crc32, data: &data })?;
     text.push(b'\n');
 
-    let draft = path.with_extension("tmp");
+    let draft = draft_of(path);
     let write = || {
         let mut options = File::options();
         let mut file = options.write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
@@ -83,8 +83,14 @@ pub(crate) fn save<T: Serialize>(path: &Path, format: u32, value: &T) -> anyhow:
     })
 }
 
-/// Removes the file if it is there. Needs no free space.
+/// Where [`save`] writes first. A writer that is killed leaves it behind.
+pub(crate) fn draft_of(path: &Path) -> PathBuf {
+    path.with_extension("tmp")
+}
+
+/// Removes the file and its draft if they are there. Needs no free space.
 pub(crate) fn remove(path: &Path) -> anyhow::Result<()> {
+    let _ = fs::remove_file(draft_of(path));
     match fs::remove_file(path).and_then(|()| sync_parent(path)) {
         Err(error) if error.kind() != ErrorKind::NotFound => {
             anyhow::bail!("cannot remove {}: {error}", path.display())

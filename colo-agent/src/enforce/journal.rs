@@ -137,13 +137,12 @@ impl Journal {
     }
 
     fn open_in_boot(dir: &Path, boot_id: String, booted: i64) -> Result<Self, LoadError> {
-        let (mut found, mut damage, mut unsaved) = (None, None, false);
+        let (mut found, mut damage, mut unsaved) = (Vec::new(), None, false);
         for path in FILES.map(|file| dir.join(file)) {
+            unsaved |= store::draft_of(&path).exists();
             match store::load::<Stored>(&path, FORMAT) {
                 Ok(None) => {}
-                Ok(Some(stored)) if stored.boot_id == boot_id => {
-                    found.get_or_insert(stored.originals);
-                }
+                Ok(Some(stored)) if stored.boot_id == boot_id => found.push(stored.originals),
                 Ok(Some(_)) => unsaved = true,
                 // One torn by a power cut describes a kernel that is gone.
                 Err(LoadError::Damaged { .. })
@@ -155,6 +154,9 @@ impl Journal {
                 Err(error) => return Err(error),
             }
         }
+        // A kill between the two writes leaves the second copy behind.
+        unsaved |= found.len() == 1 || found.first() != found.last();
+        let found = found.into_iter().next();
         match (damage, &found) {
             (Some(error), None) => return Err(error),
             (Some(error), Some(_)) => {
@@ -256,6 +258,30 @@ mod tests {
             let [one, other] = FILES.map(|file| fs::read(dir.path().join(file)).unwrap());
             assert_eq!(one, other);
         }
+    }
+
+    #[test]
+    fn whatever_a_kill_in_a_save_leaves_is_mended() {
+        let (dir, _) = written();
+        let [first, second] = FILES.map(|file| dir.path().join(file));
+        let mend = || open(dir.path(), "boot").unwrap().flush().unwrap();
+        let stale = fs::read(&second).unwrap();
+        open(dir.path(), "boot")
+            .unwrap()
+            .record(|originals| originals.clsacts.extend([8]))
+            .unwrap();
+        let fresh = fs::read(&first).unwrap();
+        fs::write(&second, stale).unwrap();
+        mend();
+        assert_eq!(fs::read(&second).unwrap(), fresh);
+        fs::remove_file(&second).unwrap();
+        mend();
+        assert_eq!(fs::read(&second).unwrap(), fresh);
+
+        fs::remove_file(&second).unwrap();
+        fs::rename(&first, store::draft_of(&first)).unwrap();
+        mend();
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
     }
 
     #[test]
