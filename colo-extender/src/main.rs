@@ -2,6 +2,8 @@
 
 mod admit;
 mod cache;
+#[cfg(test)]
+mod fuzz;
 mod gang;
 mod http;
 mod metrics;

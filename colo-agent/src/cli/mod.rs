@@ -3,6 +3,8 @@
 mod args;
 mod delays;
 mod events;
+#[cfg(test)]
+mod fuzz;
 mod manual;
 mod net;
 mod output;

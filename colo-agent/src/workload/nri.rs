@@ -6,6 +6,8 @@
 
 mod api;
 #[cfg(test)]
+mod fuzz;
+#[cfg(test)]
 mod tests;
 mod wire;
 

@@ -1,6 +1,8 @@
 //! An HTTP/1.1 server that no caller can make wait or hoard.
 
 mod body;
+#[cfg(test)]
+mod fuzz;
 mod head;
 
 use std::{pin::pin, sync::Arc, time::Duration};

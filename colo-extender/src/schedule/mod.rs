@@ -2,6 +2,8 @@
 
 mod bind;
 mod filter;
+#[cfg(test)]
+mod fuzz;
 mod member;
 mod preempt;
 mod score;
