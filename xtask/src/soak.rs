@@ -1,10 +1,173 @@
-//! `cargo xtask soak`.
+//! `cargo xtask soak`: keeps an agent under faults in a guest, then fuzzes the parsers.
 
-use anyhow::{Result, bail};
+use std::{
+    process::Stdio,
+    time::{Duration, Instant},
+};
+
+use anyhow::Result;
+use colo_lab::{
+    fixture::Output,
+    harness::{Job, Kernel, Spec},
+    soak::{self, Figures, Moment, Params},
+};
+
+use crate::{
+    bench::Table,
+    guest::{Lab, Profile},
+    host,
+};
+
+/// Room for thousands of cgroups.
+const MEMORY_MIB: u32 = 1536;
 
 #[derive(clap::Args)]
-pub struct Args {}
+pub struct Args {
+    /// Gives the plan of faults and the fuzzers' inputs [default: a new one]
+    #[arg(long)]
+    seed: Option<u64>,
+    /// The size of the run, in percent; under 10 the BPF maps are not filled
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    scale: u32,
+    #[arg(long, default_value = "6.12")]
+    kernel: Kernel,
+    /// Run this part alone
+    #[arg(long)]
+    only: Option<Part>,
+}
 
-pub fn run(_: &Args) -> Result<bool> {
-    bail!("the soak is not built")
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    Faults,
+    Fuzz,
+}
+
+/// Returns whether every promise was kept.
+pub fn run(args: &Args) -> Result<bool> {
+    let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
+    let (params, kernel) = (Params { seed, scale: args.scale }, args.kernel);
+    let again = format!("cargo xtask soak --seed {seed} --scale {} --kernel {kernel}", args.scale);
+    eprintln!("The seed is {seed}.");
+    let mut passed = true;
+    if args.only != Some(Part::Fuzz) {
+        passed &= endure(params, kernel)?;
+    }
+    if args.only != Some(Part::Faults) {
+        passed &= fuzz(params)?;
+    }
+    match passed {
+        true => println!("The soak passed, with seed {seed}."),
+        false => println!("The soak failed. To repeat it: {again}"),
+    }
+    Ok(passed)
+}
+
+/// On dev binaries, which check for overflow.
+fn endure(params: Params, kernel: Kernel) -> Result<bool> {
+    let lab = Lab::prepare(Profile::Dev, &[kernel])?;
+    let timeout = Duration::from_secs(600 + 15 * u64::from(params.scale));
+    let job = Job { timeout, ..Job::new(soak::soak, &params)? };
+    let spec = Spec { memory_mib: MEMORY_MIB, ..Spec::new(kernel) };
+    let started = Instant::now();
+    let figures = match lab.run::<Figures>(&spec, &[job]) {
+        Ok(mut figures) => figures.remove(0),
+        Err(error) => {
+            println!("{error:#}");
+            return Ok(false);
+        }
+    };
+    let title = format!("A soak of {} s, Linux {kernel}", started.elapsed().as_secs());
+    let tables = [promises(title, params, &figures), leaks(&figures)];
+    tables.iter().for_each(|table| println!("\n{table}"));
+    Ok(tables.iter().all(|table| table.missed() == 0))
+}
+
+fn promises(title: String, params: Params, figures: &Figures) -> Table {
+    let mut table = Table::new(title, &["Colo"]);
+    let mut at_least = |label: &str, count: u32, least: u32| {
+        table.row(label, [count.to_string()], &format!("{least} or more"), count >= least);
+    };
+    at_least("cgroups made and removed", figures.cgroups, params.cgroups());
+    figures.faults.iter().for_each(|(kind, count)| at_least(kind, *count, 1));
+    at_least("SIGKILLs", figures.kills.values().sum(), params.kills());
+    at_least("of which left the journal half written", figures.torn_writes, 1);
+    at_least("exact restores, the last included", figures.exact_restores, 2);
+    for (moment, count) in &figures.kills {
+        table.note(&format!("killed {}", describe(*moment)), [count.to_string()]);
+    }
+    if params.floods() {
+        let full = &figures.full_maps;
+        table.row("BPF maps filled", [full.join(", ")], "3", full.len() >= 3);
+    }
+    let online = &figures.online;
+    let harm = format!("{} in {} looks", online.harm.len(), online.looks);
+    table.row("online work throttled, paused or evicted", [harm], "0", online.harm.is_empty());
+    let lost = format!("{} of {}", online.lost, online.packets);
+    table.row("online packets paced or dropped", [lost], "0", online.lost == 0);
+    table.note("lost while a qdisc was replaced", [online.lost_in_swaps.to_string()]);
+    let means: Vec<_> = online.on_batch.iter().map(String::as_str).collect();
+    table.note("seen on batch by the same checks", [means.join(", ")]);
+    let seconds = |time: Duration| [format!("{:.1} s", time.as_secs_f64())];
+    table.note("longest until batch was isolated again", seconds(figures.slowest_recovery));
+    if params.floods() {
+        table.note("and after a reload with the maps full", seconds(figures.flooded_recovery));
+    }
+    table.note("the agent's start", seconds(figures.start));
+    table
+}
+
+fn describe(moment: Moment) -> &'static str {
+    match moment {
+        Moment::Start => "while starting",
+        Moment::Work => "at work",
+        Moment::Reload => "in a reload",
+        Moment::Drafting => "as it began a file",
+        Moment::BetweenCopies => "as it replaced a file",
+        Moment::Changing => "as it changed a cgroup",
+        Moment::FullDisk => "on a full disk",
+        Moment::Stop => "while stopping",
+    }
+}
+
+fn leaks(figures: &Figures) -> Table {
+    let stages: Vec<_> = figures.holdings.iter().map(|(stage, _)| stage.as_str()).collect();
+    let mut table = Table::new("What the agent held after each stage", &stages);
+    let all = || figures.holdings.iter().map(|(_, holdings)| holdings);
+    let Some(baseline) = all().next() else { return table };
+    for (holding, first) in &baseline.0 {
+        let cells = all().map(|holdings| holdings.0[holding].to_string());
+        let met = all().all(|holdings| !holdings.leaks(baseline).contains(holding));
+        table.row(holding.label(), cells, &format!("{} or less", first + holding.slack()), met);
+    }
+    table
+}
+
+/// The fuzzers are unit tests, which are here given more inputs.
+fn fuzz(Params { seed, scale }: Params) -> Result<bool> {
+    let mut tests = host::cargo();
+    tests.args(["test", "--workspace", "--lib", "--bins", "--no-fail-fast", "--quiet"]);
+    tests.args(["--", "fuzz::", "--show-output"]).stderr(Stdio::inherit());
+    tests.env(colo_fuzz::SEED, seed.to_string()).env(colo_fuzz::TIMES, scale.to_string());
+    let Output { status, stdout, .. } = Output::of(&mut tests)?;
+    let mut table = Table::new("Fuzzing", &["inputs", "accepted"]).native();
+    let mut total = 0;
+    for line in stdout.lines() {
+        if let [colo_fuzz::TALLY, inputs, accepted, name] =
+            line.splitn(4, ' ').collect::<Vec<_>>()[..]
+        {
+            table.note(name, [inputs.into(), accepted.into()]);
+            total += inputs.parse::<u64>()?;
+        }
+    }
+    table.row(
+        "all",
+        [total.to_string(), String::new()],
+        "no failure",
+        status.success() && total > 0,
+    );
+    if !status.success() {
+        println!("{stdout}");
+    }
+    println!("\n{table}");
+    Ok(table.missed() == 0)
 }

@@ -1,0 +1,147 @@
+//! What the agent holds of the machine, counted from outside it.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    os::fd::{AsFd, AsRawFd},
+    path::Path,
+};
+
+use anyhow::{Context, Result};
+use aya::maps::{MapInfo, MapType, loaded_maps};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::fixture::{agent::STATE_DIR, children};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Holding {
+    Descriptors,
+    Watches,
+    Threads,
+    Children,
+    MapEntries,
+    Maps,
+    Programs,
+    Links,
+    Pins,
+    JournalEntries,
+    MemoryKib,
+}
+
+impl Holding {
+    pub fn label(self) -> &'static str {
+        match self {
+            Self::Descriptors => "descriptors",
+            Self::Watches => "inotify watches",
+            Self::Threads => "threads",
+            Self::Children => "child processes",
+            Self::MapEntries => "BPF map entries",
+            Self::Maps => "BPF maps",
+            Self::Programs => "BPF programs",
+            Self::Links => "BPF links",
+            Self::Pins => "BPF pins",
+            Self::JournalEntries => "journal entries",
+            Self::MemoryKib => "anonymous memory, KiB",
+        }
+    }
+
+    /// How far it may be above the baseline. A heap does not shrink to the page.
+    pub fn slack(self) -> usize {
+        if self == Self::MemoryKib { 2048 } else { 0 }
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Holdings(pub BTreeMap<Holding, usize>);
+
+impl Holdings {
+    /// Leaves out what nudging holds, which is a fixed amount for each CPU, taken when first needed.
+    pub(super) fn of(pid: u32) -> Result<Self> {
+        let process = Path::new("/proc").join(pid.to_string());
+        let read = |path: &Path, file| fs::read_to_string(path.join(file)).unwrap_or_default();
+        let threads = children(&process.join("task"))?;
+        let nudgers = threads.iter().filter(|it| read(it, "comm").starts_with("nudge/")).count();
+        let nudging = nudgers.min(1);
+        let offspring = threads.iter().map(|it| read(it, "children").split_whitespace().count());
+        let descriptors = children(&process.join("fdinfo"))?;
+        let details = descriptors.iter().filter_map(|it| fs::read_to_string(it).ok());
+        let [maps, programs, links] = bpf_objects();
+        Ok(Self(BTreeMap::from([
+            (Holding::Descriptors, descriptors.len().saturating_sub(2 * nudgers + 3 * nudging)),
+            (Holding::Watches, details.map(|it| it.matches("inotify wd:").count()).sum()),
+            (Holding::Threads, threads.len() - nudgers),
+            (Holding::Children, offspring.sum()),
+            (Holding::MapEntries, hash_maps().map(|map| entries(&map)).sum()),
+            (Holding::Maps, maps.saturating_sub(nudgers)),
+            (Holding::Programs, programs),
+            (Holding::Links, links.saturating_sub(nudging)),
+            (Holding::Pins, children(Path::new("/sys/fs/bpf/colo/v1"))?.len()),
+            (Holding::JournalEntries, journal_entries()?),
+            (Holding::MemoryKib, kib(&read(&process, "status"), "RssAnon:")?),
+        ])))
+    }
+
+    /// The lesser of each count, which leaves out what was held only for a moment.
+    pub(super) fn least(mut self, other: &Self) -> Self {
+        for (holding, count) in &other.0 {
+            self.0.entry(*holding).and_modify(|it| *it = (*it).min(*count)).or_insert(*count);
+        }
+        self
+    }
+
+    /// Those of which there is more than in `baseline`.
+    pub fn leaks(&self, baseline: &Self) -> Vec<Holding> {
+        let leaked = self.0.iter().filter(|(it, count)| **count > baseline.0[it] + it.slack());
+        leaked.map(|(holding, _)| *holding).collect()
+    }
+}
+
+/// A figure of a file such as `/proc/meminfo`.
+pub(super) fn kib(text: &str, key: &str) -> Result<usize> {
+    let figure = text.split_once(key).and_then(|(_, rest)| rest.split_whitespace().next());
+    Ok(figure.with_context(|| format!("there is no {key}"))?.parse()?)
+}
+
+/// How many maps, programs and links the kernel has.
+pub(super) fn bpf_objects() -> [usize; 3] {
+    let programs = aya::programs::loaded_programs().count();
+    [loaded_maps().count(), programs, aya::programs::loaded_links().count()]
+}
+
+/// The names of the maps that have no room for a workload. One keeps a place for "none".
+pub(super) fn full_maps() -> Vec<String> {
+    let full = hash_maps().filter(|map| entries(map) + 1 >= map.max_entries() as usize);
+    full.map(|map| map.name_as_str().unwrap_or_default().to_owned()).collect()
+}
+
+/// Arrays have no entries to leak.
+fn hash_maps() -> impl Iterator<Item = MapInfo> {
+    let is_hash = |map: &MapInfo| matches!(map.map_type(), Ok(MapType::Hash | MapType::PerCpuHash));
+    loaded_maps().flatten().filter(is_hash)
+}
+
+/// aya can list only a map whose types it knows.
+fn entries(map: &MapInfo) -> usize {
+    const BPF_MAP_GET_NEXT_KEY: libc::c_int = 4;
+    let Ok(fd) = map.fd() else { return 0 };
+    let mut key = vec![0_u8; map.key_size() as usize];
+    let (fd, key) = (fd.as_fd().as_raw_fd().cast_unsigned().into(), key.as_mut_ptr() as u64);
+    let has_next = |index: &u32| {
+        let attr: [u64; 3] = [fd, if *index == 0 { 0 } else { key }, key];
+        // SAFETY: the kernel reads `attr` and a key, and writes a key, for which there is room.
+        unsafe {
+            libc::syscall(libc::SYS_bpf, BPF_MAP_GET_NEXT_KEY, &attr, size_of_val(&attr)) == 0
+        }
+    };
+    (0..map.max_entries()).take_while(has_next).count()
+}
+
+fn journal_entries() -> Result<usize> {
+    let journal: Value =
+        serde_json::from_slice(&fs::read(Path::new(STATE_DIR).join("journal.json"))?)?;
+    let kinds = journal["data"]["originals"].as_object().context("the journal has no originals")?;
+    let length =
+        |kind: &Value| kind.as_object().map(|it| it.len()).or(kind.as_array().map(Vec::len));
+    Ok(kinds.values().filter_map(length).sum())
+}
