@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use colo_lab::{
-    cluster::density::{BOOKED, LENDING, Node, Replay, Step, measure},
+    cluster::density::{BOOKED, Node, Replay, Step, measure},
     harness::Job,
 };
 
@@ -14,6 +14,12 @@ use super::{Bench, Plot, Table, replay, simulation};
 const HOUR: usize = 12;
 const DAY: usize = 24 * HOUR;
 const WARM_UP: usize = 7 * DAY;
+const LIVE: usize = 3 * DAY;
+/// Each point of a plot is the mean of so many.
+const POINT: usize = 3;
+
+/// So many nodes lend, and as many do not.
+const LENDING: usize = 3;
 
 const MIN_GAIN: f64 = 0.5;
 const MIN_USE: f64 = 0.5;
@@ -27,16 +33,16 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let Some(trace) = replay::trace(bench, "density") else { return Ok(()) };
     let trace = trace.canonicalize().with_context(|| format!("cannot read {}", trace.display()))?;
     let program = simulation::program()?;
-    let whole = Replay { program, trace, parts: LENDING, warm_up: WARM_UP, steps: None, seed: 1 };
-    let day = Replay { steps: Some(DAY), ..whole.clone() };
+    let whole = Replay { program, trace, lending: LENDING, warm_up: WARM_UP, steps: None, seed: 1 };
+    let days = Replay { steps: Some(LIVE), ..whole.clone() };
 
     eprintln!("Replaying the whole trace, with no control plane");
-    let weeks = [whole.run(None)?, Replay { parts: 4 * LENDING, ..whole }.run(None)?];
-    eprintln!("Replaying one day on a control plane");
-    let job = Job { timeout: Duration::from_secs(900), ..Job::new(measure, &day)? };
+    let weeks = [whole.run(None)?, Replay { lending: 4 * LENDING, ..whole }.run(None)?];
+    eprintln!("Replaying three days on a control plane");
+    let job = Job { timeout: Duration::from_secs(900), ..Job::new(measure, &days)? };
     let live: Vec<Node> = bench.lab.in_cluster(&job)?;
 
-    bench.print(&of_day(&live));
+    bench.print(&of_days(&live));
     bench.print(&of_weeks(&weeks));
     println!("{}", replay::CREDIT);
     bench.draw("density-use", &by_kind("CPU use", &live, USED, MIN_USE))?;
@@ -46,14 +52,14 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     bench.save("density", &(live, weeks))
 }
 
-fn of_day(nodes: &[Node]) -> Table {
+fn of_days(nodes: &[Node]) -> Table {
     let (lending, control) = nodes.split_at(LENDING);
     let both = [control, lending];
     let means = |figure: Figure| both.map(|nodes| overall(nodes, figure));
     let at_least = |share: f64| format!("{:.0}% or more", share * 100.0);
     let of_lending = |text: String| [String::new(), text];
 
-    let title = "Six nodes for a day, on a real control plane";
+    let title = "Six nodes for three days, on a real control plane";
     let mut table = Table::new(title, &["not lending", "lending"]).simulated();
     let (requested, used) = (means(REQUESTED), means(USED));
     let gain = requested[1] / requested[0] - 1.0;
@@ -72,8 +78,8 @@ fn of_day(nodes: &[Node]) -> Table {
 fn of_weeks(runs: &[Vec<Node>; 2]) -> Table {
     let both = runs.each_ref().map(Vec::as_slice);
     let days = both[0][0].steps.len() / DAY;
-    let title = format!("The lending nodes for {days} days, with first fit for a scheduler");
-    let columns = ["the same workloads", "a quarter as many, each larger"];
+    let title = format!("The same trace for {days} days, with first fit for a scheduler");
+    let columns = ["on three nodes", "on twelve nodes"];
     let mut table = Table::new(title, &columns).simulated();
     let gains = both.map(|nodes| overall(nodes, REQUESTED) / BOOKED - 1.0);
     table.note("more requested CPU running", gains.map(percent));
@@ -124,8 +130,9 @@ fn mean(values: impl Iterator<Item = f64>) -> f64 {
 
 /// The mean over the nodes, in percent, by the hour.
 fn line(nodes: &[Node], figure: Figure) -> impl Iterator<Item = (f64, f64)> {
-    (0..nodes[0].steps.len()).map(move |at| {
-        (at as f64 / HOUR as f64, mean(nodes.iter().map(|node| figure(&node.steps[at]))) * 100.0)
+    (0..LIVE).step_by(POINT).map(move |at| {
+        let steps = nodes.iter().flat_map(|node| &node.steps[at..at + POINT]);
+        (at as f64 / HOUR as f64, mean(steps.map(figure)) * 100.0)
     })
 }
 
@@ -134,7 +141,10 @@ fn by_kind(title: &str, nodes: &[Node], figure: Figure, target: f64) -> Plot {
     let (lending, control) = nodes.split_at(LENDING);
     plot.line("lending", line(lending, figure));
     plot.line("not lending", line(control, figure));
-    plot.line("target for the mean", [0.0, 24.0].map(|hour| (hour, target * 100.0)));
+    plot.line(
+        "target for the mean",
+        [0.0, (LIVE / HOUR) as f64].map(|hour| (hour, target * 100.0)),
+    );
     plot
 }
 

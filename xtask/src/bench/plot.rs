@@ -50,7 +50,7 @@ impl Plot {
         let (low, high) = extent(points().map(|(_, y)| y));
         let low = if self.logarithmic { low.floor() } else { low.min(0.0) };
         // The legend goes in the room that this leaves at the top.
-        let high = high + (high - low).max(f64::EPSILON) * 0.3;
+        let high = high + (high - low).max(f64::EPSILON) * 0.4;
 
         let mut svg = String::new();
         let page = SVGBackend::with_string(&mut svg, (760, 380)).into_drawing_area();

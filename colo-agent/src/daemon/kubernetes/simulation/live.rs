@@ -12,7 +12,7 @@ use kube::{
     api::{DeleteParams, PostParams},
     core::Request,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::{
     runtime::{Builder, Runtime},
     time::sleep,
@@ -30,7 +30,7 @@ const POLL: Duration = Duration::from_millis(1);
 /// How long a pod that fits is waited for. The extender may take a second to wake it.
 const PATIENCE: Duration = Duration::from_secs(4);
 /// So many may be left to wait beyond that, which only lowers the figures.
-const MAX_LATE: usize = 10;
+const MAX_LATE: usize = 20;
 
 pub(super) struct Live {
     nodes: Vec<(ApiServer, Cluster)>,
@@ -87,7 +87,11 @@ impl Plane for Live {
             })
         });
         if let Some((node, job)) = fit.filter(|_| placed.is_none()) {
-            eprintln!("{} fits on {}, and is still waiting", job.name, self.nodes[node].0.node);
+            let request = Request::new(PODS).get(&job.name, &<_>::default())?;
+            let pod: Value = self.runtime.block_on(in_time(self.client.request(request)))?;
+            let (node, why) =
+                (&self.nodes[node].0.node, &pod["status"]["conditions"][0]["message"]);
+            eprintln!("{} fits on {node}, and still waits: {why}", job.name);
             self.late += 1;
             ensure!(self.late <= MAX_LATE, "the scheduler does not place pods that fit");
         }

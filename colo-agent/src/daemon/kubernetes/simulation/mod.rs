@@ -35,8 +35,6 @@ struct Plan {
     /// Without one, [`FirstFit`] stands in for the control plane.
     kubeconfig: Option<PathBuf>,
     sites: Vec<Site>,
-    /// How many parts the trace's workloads are dealt into.
-    parts: usize,
     /// Of each node.
     capacity: Amounts,
     /// How many of the trace's steps only teach the forecaster.
@@ -167,7 +165,7 @@ fn run(plan: &Plan, parts: &[Vec<Amounts>], plane: &mut dyn Plane) -> Result<Vec
         }
         (0..STEP).try_for_each(|_| world.tick())?;
         world.nodes.iter_mut().for_each(|node| node.agent.learn(node.online[step]));
-        if plan.kubeconfig.is_some() && (step + 1).is_multiple_of(72) {
+        if plan.kubeconfig.is_some() && (step + 1).is_multiple_of(144) {
             eprintln!("Replayed {} hours", world.now.as_secs() / 3600);
         }
     }
@@ -193,7 +191,7 @@ fn after_a_shift_to(percent: u64) -> Outcome {
     let capacity = Amounts { cpu: 64_000, memory: 256 << 30 };
     let sites = vec![Site { name: "a".into(), lends: true, part: 0 }];
     let (trace, kubeconfig, steps) = <_>::default();
-    let plan = Plan { trace, kubeconfig, sites, parts: 1, capacity, warm_up: 300, steps, seed: 1 };
+    let plan = Plan { trace, kubeconfig, sites, capacity, warm_up: 300, steps, seed: 1 };
     let at = |step| {
         let percent = if step < plan.warm_up + 12 { 15 } else { percent };
         Amounts { cpu: capacity.cpu * percent / 100, memory: capacity.memory / 4 }

@@ -26,7 +26,7 @@ pub(super) fn read(plan: &Plan) -> Result<Vec<Vec<Amounts>>> {
         trace.steps,
         steps.max(plan.warm_up + 1)
     );
-    let count = plan.parts;
+    let count = plan.sites.iter().map(|site| site.part + 1).max().unwrap_or(1);
     let mut parts: Vec<Vec<_>> = (0..count).map(|_| Vec::new()).collect();
     for (at, workload) in std::mem::take(&mut trace.workloads).into_iter().enumerate() {
         parts[at % count].push(workload);

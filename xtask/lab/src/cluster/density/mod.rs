@@ -1,4 +1,4 @@
-//! Six nodes with a replayed online load, of which three lend, under the chart's webhook and scheduler.
+//! Nodes with a replayed online load, of which half lend, under the chart's webhook and scheduler.
 //!
 //! The nodes have no kubelet. One of the agent's unit tests plays them, with its private policies.
 
@@ -20,8 +20,6 @@ use crate::fixture::Output;
 
 /// The share of each node that online pods request.
 pub const BOOKED: f64 = ONLINE_PODS as f64 / POD_SIZES as f64;
-/// So many lend. As many more do not, and have the same online loads.
-pub const LENDING: usize = 3;
 
 const CORES: u64 = 64;
 const GIB: u64 = 256;
@@ -36,8 +34,8 @@ pub struct Replay {
     /// The agent's unit tests.
     pub program: PathBuf,
     pub trace: PathBuf,
-    /// How many parts its workloads are dealt into. The first few are the nodes' online loads.
-    pub parts: usize,
+    /// How many nodes lend. The trace's workloads are dealt among them.
+    pub lending: usize,
     /// In steps of five minutes: how many only teach the forecaster.
     pub warm_up: usize,
     /// How many follow; by default all the rest.
@@ -68,12 +66,14 @@ pub struct Node {
 }
 
 impl Replay {
-    /// Without a `kubeconfig`, there are only the nodes that lend, and a pod goes to the first that has room.
+    /// With a `kubeconfig`, each node has a twin that does not lend. Without, there is no control
+    /// plane, and a pod goes to the first open node that has room.
     pub fn run(&self, kubeconfig: Option<&Path>) -> Result<Vec<Node>> {
-        let site = |at| json!({"name": name(at), "lends": at < LENDING, "part": at % LENDING});
+        let lending = self.lending;
+        let site = |at| json!({"name": name(at), "lends": at < lending, "part": at % lending});
         let mut plan = serde_json::to_value(self)?;
         plan["kubeconfig"] = json!(kubeconfig);
-        let count = if kubeconfig.is_some() { 2 * LENDING } else { LENDING };
+        let count = if kubeconfig.is_some() { 2 * lending } else { lending };
         plan["sites"] = (0..count).map(site).collect();
         plan["capacity"] = json!({"cpu": CORES * 1000, "memory": GIB << 30});
         let mut test = Command::new(&self.program);
@@ -92,7 +92,7 @@ pub fn measure(replay: Replay) -> Result<Vec<Node>> {
     plane
         .helm(&[["install", "colo", "deploy/helm/colo"].as_slice(), &options].concat())?
         .success()?;
-    (0..2 * LENDING).try_for_each(|at| add_node(plane, at))?;
+    (0..2 * replay.lending).try_for_each(|at| add_node(plane, &name(at), at < replay.lending))?;
     let _extender = chart::start_extender(plane)?;
     let _scheduler = chart::start_scheduler(plane)?;
     wait_for("the extender and the scheduler are ready", 60, || {
@@ -117,12 +117,11 @@ fn name(at: usize) -> String {
 }
 
 /// With its online pods.
-fn add_node(plane: &ControlPlane, at: usize) -> Result<()> {
-    let (name, switch) = (name(at), [("colo.dev/colocation", "true")]);
-    let labels: &[_] = if at < LENDING { &switch } else { &[] };
-    plane.fake_node(&name, &CORES.to_string(), &format!("{GIB}Gi"), labels)?;
+fn add_node(plane: &ControlPlane, name: &str, lends: bool) -> Result<()> {
+    let switch = lends.then_some(("colo.dev/colocation", "true"));
+    plane.fake_node(name, &CORES.to_string(), &format!("{GIB}Gi"), switch.as_slice())?;
     let pod = |number: u64| -> Value {
-        let mut pod = Pod::online(&format!("{name}-online-{number}"), 0).on(&name);
+        let mut pod = Pod::online(&format!("{name}-online-{number}"), 0).on(name);
         pod.container()["resources"]["requests"] = json!({
             "cpu": format!("{}m", CORES * 1000 / POD_SIZES),
             "memory": ((GIB << 30) / POD_SIZES).to_string(),
