@@ -20,6 +20,7 @@ Examples:
   colo run -- make -j32                             run a job on what is idle
   colo class set system.slice/backup.service batch  make a running service batch
   colo net set eth0 --batch-max 2Gbit               cap batch on one link
+  colo top                                          watch who uses what, and who waits
   colo events --since 2h                            see what Colo did, and why
   colo off                                          lift all enforcement, until `colo on`
 
@@ -42,7 +43,7 @@ pub(super) struct Args {
     #[arg(long, global = true, help_heading = GLOBAL, value_name = "PATH", default_value = paths::SOCKET)]
     pub socket: PathBuf,
 
-    /// Where the agent keeps its journal and its record, for `restore` and `events`
+    /// Where the agent keeps its journal and its record, for `restore`, `events` and `top`
     #[arg(long, global = true, help_heading = GLOBAL, value_name = "DIR", default_value = paths::STATE_DIR)]
     pub state_dir: PathBuf,
 }
@@ -61,6 +62,12 @@ pub(super) enum Command {
 
     /// Show what the agent enforces, and on which workloads
     Status,
+
+    /// Watch each resource by class, who delays whom, and recent actions
+    ///
+    /// q, Esc or Ctrl-C leaves. Without a terminal, or with --json, it measures for a second and
+    /// prints once.
+    Top,
 
     /// Show what the node and each application use, the forecast, and what can be lent
     Profile {

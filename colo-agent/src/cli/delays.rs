@@ -48,7 +48,7 @@ pub(super) fn table(page: &mut Page, workloads: &[WorkloadStatus]) {
 }
 
 /// The bound of the bucket that holds this percentile of all waits. `None` if there were none.
-fn percentile(delay: &Delay, percent: u64) -> Option<String> {
+pub(super) fn percentile(delay: &Delay, percent: u64) -> Option<String> {
     let count = |bucket: usize| {
         [&delay.batch, &delay.online, &delay.quota]
             .iter()

@@ -12,6 +12,7 @@ mod page;
 mod profile;
 mod replay;
 mod settings;
+mod top;
 mod views;
 mod when;
 
@@ -68,6 +69,7 @@ fn execute(args: Args) -> Result<(), Failure> {
         Command::Doctor => return doctor(output),
         Command::Check { file } => return check(&file, output),
         Command::Events(filter) => return events::show(&args.state_dir, &filter, output),
+        Command::Top => return top::run(&args.socket, &args.state_dir, output),
         Command::Replay(options) => return replay::run(&options, output),
         Command::Restore { transient } => return restore(&args.state_dir, transient, output),
         Command::Run { level, command } => return run(&args.socket, level, &command),

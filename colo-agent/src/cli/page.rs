@@ -6,6 +6,8 @@ use crate::text::plain;
 
 /// One very long name overflows its own row instead of widening every other.
 const MAX_COLUMN_WIDTH: usize = 72;
+/// The steps of a sparkline.
+pub(super) const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
 /// A table's heading, and the side that its cells keep to.
 #[derive(Clone, Copy)]
@@ -76,4 +78,21 @@ impl Page {
 /// A cell for a value that may not apply.
 pub(super) fn or_dash(value: Option<impl ToString>) -> String {
     value.map_or_else(|| "-".to_owned(), |value| value.to_string())
+}
+
+/// Escapes a name, and takes out its middle if it is then wider than `width`.
+pub(super) fn shorten(name: &str, width: usize) -> String {
+    let mut head = plain(name).into_owned();
+    if head.width() <= width {
+        return head;
+    }
+    let mut tail = head.split_off(head.floor_char_boundary(head.len() / 2));
+    while head.width() + 1 + tail.width() > width.max(1) {
+        if tail.width() > head.width() || head.is_empty() {
+            tail.remove(0);
+        } else {
+            head.pop();
+        }
+    }
+    format!("{head}…{tail}")
 }

@@ -1,16 +1,12 @@
 //! Amounts, names and sparklines, each of a bounded width.
 
-use unicode_width::UnicodeWidthStr;
-
 use crate::{
-    cli::page::or_dash,
+    cli::page::{BARS, or_dash, shorten},
     profile::usage::Resource,
     report::profile::{Profile, Use},
-    text::plain,
 };
 
 const NAME_WIDTH: usize = 27;
-const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
 pub(super) fn label(resource: Resource) -> &'static str {
     match resource {
@@ -55,19 +51,7 @@ pub(super) fn sparkline(resource: Resource, points: &[Option<f64>], width: usize
 /// A long one loses its middle. Several instances are counted after it.
 pub(super) fn name(profile: &Profile) -> String {
     let count = if profile.instances > 1 { format!(" ({})", profile.instances) } else { "".into() };
-    let mut name = plain(&profile.name).into_owned();
-    if name.width() + count.len() <= NAME_WIDTH {
-        return name + &count;
-    }
-    let mut tail = name.split_off(name.floor_char_boundary(name.len() / 2));
-    while name.width() + 1 + tail.width() + count.len() > NAME_WIDTH.max(1 + count.len()) {
-        if tail.width() > name.width() || name.is_empty() {
-            tail.remove(0);
-        } else {
-            name.pop();
-        }
-    }
-    format!("{name}…{tail}{count}")
+    shorten(&profile.name, NAME_WIDTH.saturating_sub(count.len())) + &count
 }
 
 pub(super) fn span(seconds: u64) -> String {

@@ -5,7 +5,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, BufRead, BufReader, ErrorKind, Read, Write},
+    io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom, Write},
     os::unix::fs::{FileExt, MetadataExt},
     path::{Path, PathBuf},
     time::{Duration, SystemTime},
@@ -152,6 +152,24 @@ impl Reader {
             damaged: 0,
             newer: 0,
         }))
+    }
+
+    /// Leaves only the record's last `bytes` to be read. A line that this cuts counts as damaged.
+    pub(crate) fn skip_to_last(&mut self, mut bytes: u64) -> io::Result<()> {
+        let mut whole = Vec::new();
+        while let Some(segment) = self.segments.next_back() {
+            let Some(mut file) = unless_missing(File::open(&segment.1))? else { break };
+            let length = file.metadata()?.len();
+            if length >= bytes {
+                file.seek(SeekFrom::Start(length - bytes))?;
+                self.current = Some(BufReader::new(file));
+                break;
+            }
+            bytes -= length;
+            whole.insert(0, segment);
+        }
+        self.segments = whole.into_iter();
+        Ok(())
     }
 
     /// What has been skipped so far.

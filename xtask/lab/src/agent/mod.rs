@@ -9,6 +9,7 @@ mod metrics;
 mod profile;
 mod restore;
 mod run;
+mod top;
 
 use std::{
     fs,
