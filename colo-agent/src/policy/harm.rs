@@ -50,6 +50,34 @@ impl Harm {
     }
 }
 
+/// The last second's waits by victim, for people to see. Unlike a [`Window`], it outlasts a measure.
+#[derive(Default)]
+pub(crate) struct Lately(VecDeque<BTreeMap<String, Waits>>);
+
+impl Lately {
+    pub(crate) fn add(&mut self, tick: BTreeMap<String, Waits>) {
+        self.0.push_front(tick);
+        self.0.truncate(WINDOW_TICKS);
+    }
+
+    /// Whom each victim waited behind, harmed or not, the worst first.
+    pub(crate) fn behind(&self) -> BTreeMap<String, Vec<String>> {
+        let mut totals = BTreeMap::<(&String, &String), u64>::new();
+        for (victim, waits) in self.0.iter().flatten() {
+            for (culprit, cpus) in waits {
+                *totals.entry((victim, culprit)).or_default() += cpus.values().sum::<u64>();
+            }
+        }
+        let mut totals: Vec<_> = totals.into_iter().collect();
+        totals.sort_by_key(|(_, waited)| std::cmp::Reverse(*waited));
+        let mut behind = BTreeMap::<String, Vec<String>>::new();
+        for ((victim, culprit), _) in totals {
+            behind.entry(victim.clone()).or_default().push(culprit.clone());
+        }
+        behind
+    }
+}
+
 /// One victim's recent ticks.
 #[derive(Debug)]
 pub(crate) struct Window {
@@ -76,17 +104,6 @@ impl Window {
     /// Whether there is no need to go on watching.
     pub(crate) fn is_calm(&self) -> bool {
         self.ticks.len() == WINDOW_TICKS && self.ticks.iter().all(|(_, waits)| waits.is_empty())
-    }
-
-    /// All whom it waited behind, harmed or not, the worst first.
-    pub(crate) fn behind(&self) -> Vec<String> {
-        let mut totals = BTreeMap::<_, u64>::new();
-        for (culprit, cpus) in self.ticks.iter().flat_map(|(_, waits)| waits) {
-            *totals.entry(culprit).or_default() += cpus.values().sum::<u64>();
-        }
-        let mut culprits: Vec<_> = totals.keys().map(|path| (*path).clone()).collect();
-        culprits.sort_by_key(|path| std::cmp::Reverse(totals[path]));
-        culprits
     }
 
     /// After a measure, the next must rest on new evidence.
@@ -119,11 +136,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn culprits_are_listed_by_their_total_over_ticks_and_cpus() {
+    fn culprits_are_listed_by_their_total_over_the_last_second() {
         let waits = |a, b| [("a".into(), [(0, a)].into()), ("b".into(), [(0, b), (1, b)].into())];
-        let mut window = Window::new(0, waits(5, 1).into());
-        window.add(0, waits(1, 3).into());
-        assert_eq!(window.behind(), ["b", "a"]);
+        let mut lately = Lately::default();
+        for (a, b) in [(5, 1), (1, 3)] {
+            lately.add([("web".into(), waits(a, b).into())].into());
+        }
+        assert_eq!(lately.behind()["web"], ["b", "a"]);
+        (0..WINDOW_TICKS).for_each(|_| lately.add(BTreeMap::new()));
+        assert!(lately.behind().is_empty());
     }
 
     /// The harm after ticks in each of which it ran for 30 ms, and waited this many microseconds.

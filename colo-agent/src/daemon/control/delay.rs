@@ -9,7 +9,7 @@ use crate::{
     knob::Knob,
     paths::BATCH_SLICE,
     policy::{
-        harm::{Waits, Window},
+        harm::{Lately, Waits, Window},
         measures::Measures,
         rein::{self, Node, Reins},
     },
@@ -24,6 +24,7 @@ const REFRESH: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub(super) struct Delays {
     pub watch: Watch,
+    pub lately: Lately,
     /// By path, for those that have lately waited behind batch.
     victims: BTreeMap<String, Window>,
     reins: Reins,
@@ -90,6 +91,7 @@ impl Delays {
         let scene = tick.scene;
         let off = scene.off.get(&FeatureName::Interference);
         let waits = self.watch.tick(tick, off.is_none());
+        self.lately.add(waits.clone());
         self.health = off.cloned().or(scene.hybrid.then(rein::on_cgroup_v1));
         if self.health.is_some() {
             (self.victims, self.reins, self.layout) = <_>::default();
@@ -158,10 +160,6 @@ impl Delays {
         for (path, waits) in waits {
             self.victims.extend(used(&path).map(|used| (path, Window::new(used, waits))));
         }
-    }
-
-    pub(super) fn behind(&self) -> BTreeMap<String, Vec<String>> {
-        self.victims.iter().map(|(path, window)| (path.clone(), window.behind())).collect()
     }
 
     pub(super) fn health(&self) -> Health {

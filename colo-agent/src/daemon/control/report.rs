@@ -76,7 +76,7 @@ impl Loop {
         };
         Report {
             delays: parts.delay.watch.delays(),
-            behind: parts.delay.behind(),
+            behind: parts.delay.lately.behind(),
             features: features.map(feature).into(),
             memory: Some(with_failures("memory", parts.memory.health())),
             io: Some(with_failures("io", Health::ENFORCED)),
