@@ -103,7 +103,7 @@ pub(super) fn stack(tables: Vec<Table>, (width, height): (usize, usize)) -> Vec<
     let blanks = usize::from(height >= AIRY_HEIGHT);
     let (mut shown, mut left) = (vec![0; tables.len()], height);
     let rounds = (0..height).flat_map(|_| (1..tables.len()).chain([0]));
-    for i in std::iter::repeat_n(0, height / 2).chain(rounds) {
+    for i in std::iter::repeat_n(0, height.saturating_sub(1) / 2).chain(rounds) {
         let cost = if shown[i] == 0 { 2 + blanks } else { 1 };
         if shown[i] < tables[i].wanted() && cost <= left {
             (shown[i], left) = (shown[i] + 1, left - cost);

@@ -121,7 +121,8 @@ impl Model {
             time: last.time,
             seconds,
             resources: resources(&first.usage, &last.usage, seconds),
-            waits: last.usage.delay.is_some().then(|| self.waits(first)),
+            waits: (first.usage.delay.is_some() && last.usage.delay.is_some())
+                .then(|| self.waits(first)),
             events: last.events.as_deref().unwrap_or_default(),
         })
     }

@@ -99,11 +99,15 @@ fn restart(model: &Model, now: Instant) -> Option<Line<'static>> {
 /// What `colo status` would explain, if anything.
 fn troubles(status: &Status) -> Option<Line<'static>> {
     let states = [(State::Degraded, WARNING), (State::Off, PLAIN), (State::Unsupported, QUIET)];
-    let features = states.into_iter().filter_map(|(state, style)| {
-        let alike = status.features.iter().filter(|it| it.health.state == state);
-        let names: Vec<_> = alike.map(|it| it.name.as_str()).collect();
-        (!names.is_empty()).then(|| (format!("{}: {}", state.as_str(), names.join(", ")), style))
-    });
+    // In a dry run all that would work is off, which the title already says.
+    let is_news = |state: State| state != State::Off || status.mode == Mode::Enforcing;
+    let features =
+        states.into_iter().filter(|(state, _)| is_news(*state)).filter_map(|(state, style)| {
+            let alike = status.features.iter().filter(|it| it.health.state == state);
+            let names: Vec<_> = alike.map(|it| it.name.as_str()).collect();
+            (!names.is_empty())
+                .then(|| (format!("{}: {}", state.as_str(), names.join(", ")), style))
+        });
     let count = status.warnings.len();
     let warnings = (count > 0).then(|| (format!("warnings: {count}"), WARNING));
     let parts = warnings.into_iter().chain(features);
@@ -214,7 +218,8 @@ fn sparklines(history: &VecDeque<ByClass<f64>>, unit: Unit, width: usize) -> [St
     let points = history.iter().skip(history.len().saturating_sub(width));
     let least = if matches!(unit, Unit::Cores) { 0.5 } else { 1e6 };
     let top = points.clone().map(|it| it.online.max(it.batch)).fold(least, f64::max);
-    let bar = |value: f64| BARS[(1..8).filter(|i| value / top * 8.0 > f64::from(*i)).count()];
+    // The full block is not used, since it would run into the row above.
+    let bar = |value: f64| BARS[(1..7).filter(|i| value / top * 7.0 > f64::from(*i)).count()];
     [points.clone().map(|it| bar(it.online)).collect(), points.map(|it| bar(it.batch)).collect()]
 }
 
@@ -249,7 +254,7 @@ fn waits(all: Option<Option<&[Wait]>>, names: &Names, width: usize) -> Table {
         ]
     };
     let columns = vec![
-        Column::left("WAITS FOR A CPU", name),
+        Column::left(if name < 20 { "CPU WAITS" } else { "WAITS FOR A CPU" }, name),
         Column::right("P99", p99),
         Column::right("ON ONLINE", other),
         Column::right("ON QUOTA", other),

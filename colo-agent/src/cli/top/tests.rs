@@ -139,9 +139,9 @@ fn a_small_terminal_keeps_every_table_and_a_wide_one_adds_history() {
     for part in ["250 Mbit/s", "web.service     30.0 ms/s run:ffmpeg", "confined", "RECENT"] {
         assert!(small.contains(part), "no {part} in\n{small}");
     }
-    assert!(shown(&model, (40, 14), 0).contains("WAITS FOR A… +1"));
+    assert!(shown(&model, (40, 14), 0).contains("CPU WAITS +1"));
     let wide = shown(&model, (160, 50), 0);
-    for part in ["4.00 cores", "< 4.2 ms", " ▄▄▄▄▄▄▄▄▄ ", " █████████\n"]
+    for part in ["4.00 cores", "< 4.2 ms", " ▃▃▃▃▃▃▃▃▃ ", " ▇▇▇▇▇▇▇▇▇\n"]
     {
         assert!(wide.contains(part), "no {part} in\n{wide}");
     }

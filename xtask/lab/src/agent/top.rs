@@ -56,4 +56,4 @@ fn top_shows_use_by_class_and_who_delays_whom() -> Result<()> {
     agent.stop()?;
     colo("top")?.exits(1, &["no agent is running"])
 }
-test!(top_shows_use_by_class_and_who_delays_whom, virtual_clock(), kernels(NEWEST));
+test!(top_shows_use_by_class_and_who_delays_whom, virtual_clock(), kernels(NEWEST), long());
