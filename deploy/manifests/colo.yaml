@@ -647,6 +647,9 @@ spec:
         app.kubernetes.io/name: colo
         app.kubernetes.io/component: agent
         app.kubernetes.io/version: "0.1.0"
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "9465"
     spec:
       serviceAccountName: colo-agent
       hostPID: true
@@ -665,7 +668,14 @@ spec:
             - --node=$(NODE_NAME)
             - --config-map=colo-system/colo
             - --keep-on-exit
+            # Not under `ports`: that would book the node's port, and a node on which another pod
+            # holds it would get no agent.
+            - --metrics-listen=[$(POD_IP)]:9465
           env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.podIP
             - name: NODE_NAME
               valueFrom:
                 fieldRef:
@@ -755,6 +765,8 @@ spec:
         # The scheduler reads its config once.
         colo.dev/config-hash: "aa202b4120e07b0ac39013c72fc93377bbd2fdafb8721d6437220f752364ea65"
         kubectl.kubernetes.io/default-container: extender
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "9466"
     spec:
       serviceAccountName: colo-scheduler
       hostNetwork: false
@@ -778,7 +790,10 @@ spec:
             - --webhook=colo
             - --secret=colo-system/colo-webhook
             - --service=colo-webhook
+            - --metrics-listen=0.0.0.0:9466
           ports:
+            - name: metrics
+              containerPort: 9466
             - name: webhook
               containerPort: 9443
           # Goes on answering until the API server has seen it leave the Service.

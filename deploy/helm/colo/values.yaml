@@ -63,6 +63,13 @@ webhook:
   # Give the members of pod groups to Colo's scheduler. Turn it off if another scheduler has them.
   groups: true
 
+metrics:
+  # Serve Prometheus metrics on each pod's address, and annotate the pods for scraping.
+  # An agent's address is its node's. Without this, agents answer as their config says.
+  enabled: true
+  agentPort: 9465
+  extenderPort: 9466
+
 # Install the PodGroup CRD, unless the cluster has one. It is never deleted.
 podGroupCrd: true
 

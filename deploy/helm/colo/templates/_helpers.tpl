@@ -31,6 +31,12 @@ imagePullSecrets:
 {{- end }}
 {{- end }}
 
+{{/* Takes a port. Entries of a pod's annotations. */}}
+{{- define "colo.scrape" -}}
+prometheus.io/scrape: "true"
+prometheus.io/port: {{ . | quote }}
+{{- end }}
+
 {{/* Entries of a container's `env`. */}}
 {{- define "colo.apiServer" -}}
 {{- if .Values.apiServer.host -}}

@@ -1,3 +1,5 @@
+{{- /* `--reuse-values` brings none from a release that had none. */}}
+{{- $metrics := .Values.metrics | default dict -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -19,6 +21,10 @@ spec:
     metadata:
       labels:
         {{- include "colo.labels" (list . "agent") | nindent 8 }}
+      {{- if $metrics.enabled }}
+      annotations:
+        {{- include "colo.scrape" $metrics.agentPort | nindent 8 }}
+      {{- end }}
     spec:
       serviceAccountName: colo-agent
       hostPID: true
@@ -32,7 +38,16 @@ spec:
             - --node=$(NODE_NAME)
             - --config-map={{ .Release.Namespace }}/colo
             - --keep-on-exit
+            {{- if $metrics.enabled }}
+            # Not under `ports`: that would book the node's port, and a node on which another pod
+            # holds it would get no agent.
+            - --metrics-listen=[$(POD_IP)]:{{ $metrics.agentPort }}
+            {{- end }}
           env:
+            - name: POD_IP
+              valueFrom:
+                fieldRef:
+                  fieldPath: status.podIP
             - name: NODE_NAME
               valueFrom:
                 fieldRef:

@@ -3,6 +3,10 @@
 {{- if list 8888 (int .Values.webhook.port) (int $scheduler.healthPort) | uniq | len | ne 3 -}}
 {{- fail "webhook.port and scheduler.healthPort must differ from each other, and from the extender's 8888" -}}
 {{- end -}}
+{{- $metrics := .Values.metrics | default dict -}}
+{{- if and $metrics.enabled (list 8888 (int .Values.webhook.port) (int $scheduler.healthPort) (int $metrics.agentPort) | has (int $metrics.extenderPort)) -}}
+{{- fail "metrics.extenderPort must differ from metrics.agentPort, webhook.port, scheduler.healthPort and 8888" -}}
+{{- end -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -40,6 +44,9 @@ spec:
         # The scheduler reads its config once.
         colo.dev/config-hash: {{ sha256sum $config | quote }}
         kubectl.kubernetes.io/default-container: extender
+        {{- if $metrics.enabled }}
+        {{- include "colo.scrape" $metrics.extenderPort | nindent 8 }}
+        {{- end }}
     spec:
       serviceAccountName: colo-scheduler
       hostNetwork: {{ $scheduler.hostNetwork }}
@@ -61,7 +68,14 @@ spec:
             {{- with .Values.webhook.host }}
             - {{ print "--webhook-host=" . | quote }}
             {{- end }}
+            {{- if $metrics.enabled }}
+            - --metrics-listen={{ .Values.webhook.ipv6 | ternary "[::]" "0.0.0.0" }}:{{ $metrics.extenderPort }}
+            {{- end }}
           ports:
+            {{- if $metrics.enabled }}
+            - name: metrics
+              containerPort: {{ $metrics.extenderPort }}
+            {{- end }}
             - name: webhook
               containerPort: {{ .Values.webhook.port }}
           # Goes on answering until the API server has seen it leave the Service.

@@ -86,11 +86,15 @@ fn bad_values_are_refused(plane: &ControlPlane) -> Result<()> {
         ("agent.tolerations[0].operator=exists", "'Exists'"),
         ("webhook.host=https://here", "webhook/host"),
         ("webhook.groups=no", "webhook/groups"),
+        ("metrics.agentPort=80", "metrics/agentPort"),
         ("uninstall.evict=yes", "evict"),
     ];
     let values = faults.map(|(value, _)| value).join(",");
     let names = faults.map(|(_, name)| name);
     plane.helm(&["template", CHART, "--set", &values])?.exits(1, &names)?;
+    plane
+        .helm(&["template", CHART, "--set=metrics.extenderPort=8888"])?
+        .exits(1, &["must differ"])?;
     plane.helm(&["template", CHART, "--set=scheduler.healthPort=9443"])?.exits(1, &["must differ"])
 }
 
