@@ -42,6 +42,7 @@ fn the_shipped_unit_reloads_hands_over_survives_a_kill_and_restores() -> Result<
     systemd::start_agent(EXAMPLE)?;
     let pid = colo_json("status")?["pid"].to_string();
     ensure!(property(AGENT, "MainPID")? == pid && !property(AGENT, "StatusText")?.is_empty());
+    crate::fixture::http::get("127.0.0.1:9465", "/metrics")?;
     let first_ping = property(AGENT, "WatchdogTimestampMonotonic")?;
     let sysctls = format!("/proc/{pid}/root/proc/sys");
     sh(format!("test -w {sysctls}/net/core/default_qdisc -a ! -w {sysctls}/kernel/core_pattern"))?;
