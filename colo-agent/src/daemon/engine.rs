@@ -26,7 +26,7 @@ use super::{
 use crate::{
     cgroup::Hierarchies,
     config::Config,
-    enforce::Enforcer,
+    enforce::{Enforcer, Heap},
     lock::NodeLock,
     overrides::Overrides,
     paths::{self, BATCH_SLICE},
@@ -167,7 +167,7 @@ impl Engine {
         self.reconcile(Stale::ALL);
         notify(&[NotifyState::Ready]);
 
-        let mut stale = Stale::default();
+        let (mut stale, mut heap) = (Stale::default(), Heap::default());
         let (mut next_tick, mut next_full) = (Instant::now() + TICK, Instant::now() + FULL_PASS);
         let mut rest_until = Instant::now();
         loop {
@@ -192,6 +192,7 @@ impl Engine {
             if now >= next_full {
                 stale = Stale { cgroups: true, network: stale.network.max(Some(Change::Device)) };
                 next_full = now + FULL_PASS;
+                heap.trim();
             }
             self.reconcile(std::mem::take(&mut stale));
             if now >= next_tick {

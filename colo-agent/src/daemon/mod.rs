@@ -154,6 +154,7 @@ fn start_logging() {
 }
 
 fn run(mut options: Options, config: Config) -> Result<()> {
+    enforce::Heap::share_between_threads();
     let lock = Arc::new(NodeLock::take("colo-agent")?);
     options.state_dir = std::path::absolute(&options.state_dir)?;
     // Without it nothing can be journaled, and each feature then says so. That beats not starting.

@@ -12,6 +12,9 @@ mod cpu;
 mod datapath;
 mod errand;
 mod evict;
+#[cfg(test)]
+mod fuzz;
+mod heap;
 mod hook;
 mod io;
 mod jobs;
@@ -41,6 +44,7 @@ pub(crate) use self::{
     background::Background,
     errand::Errand,
     evict::probe_eviction,
+    heap::Heap,
     network::probe_network,
     nudge::Nudgers,
     reclaim::Reclaimed,
@@ -176,4 +180,24 @@ pub(crate) fn restore(state_dir: &Path, transient: bool) -> Result<Restored> {
         log.record(Event::command("colo restore").by(Some(Caller::this_process())));
     }
     Ok(Restored { undone, problems })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::cgroup::Cgroup;
+
+    /// Such a workload has no process, or came while the disk was full.
+    #[test]
+    fn a_workload_that_never_reached_the_journal_is_forgotten_too() {
+        let dir = tempfile::tempdir().unwrap();
+        let journal = Journal::open(&dir.path().join("missing")).unwrap();
+        let mut enforcer = Enforcer::with(journal, Log::default());
+        let one = BTreeMap::from([("job".to_owned(), Cgroup::at(dir.path().into()).unwrap())]);
+        for plan in [one, BTreeMap::new()] {
+            enforcer.offer_to_oom_killer(&plan, false);
+            enforcer.idle_threads(&plan);
+            assert_eq!([enforcer.offered.len(), enforcer.idled.len()], [plan.len(); 2]);
+        }
+    }
 }

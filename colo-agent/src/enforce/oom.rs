@@ -53,6 +53,7 @@ impl Enforcer {
                 released.with_context(|| format!("cannot put back the OOM scores of {path}")),
             );
         }
+        self.offered.retain(|path, _| plan.contains_key(path));
         let (mut failed, mut offers) = (BTreeMap::new(), Vec::new());
         for (path, cgroup) in plan {
             match self.survey(path, cgroup, recheck) {

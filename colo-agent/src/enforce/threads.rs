@@ -80,6 +80,9 @@ impl Enforcer {
             let released = self.release_threads(&path, &saved);
             self.note(released.with_context(|| format!("cannot take SCHED_IDLE from {path}")));
         }
+        // One that is still in the journal could not be released, and is tried again.
+        let held = &self.journal.originals().threads;
+        self.idled.retain(|path, _| plan.contains_key(path) || held.contains_key(path));
         let failures = plan.iter().filter_map(|(path, cgroup)| {
             let outcome = self.idle_cgroup(path, cgroup).and_then(|()| self.release_strays(path));
             Some((path.clone(), Health::failed(&outcome.err()?)))
