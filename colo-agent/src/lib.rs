@@ -14,6 +14,8 @@ mod config;
 mod cpuset;
 mod doctor;
 mod enforce;
+#[cfg(test)]
+mod fuzz;
 mod knob;
 mod lock;
 mod netlink;

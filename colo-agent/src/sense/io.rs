@@ -70,7 +70,7 @@ impl Counters {
         cgroup.read("io.stat").map(|text| Self::parse_io_stat(&text))
     }
 
-    fn parse_diskstats(text: &str) -> Self {
+    pub(crate) fn parse_diskstats(text: &str) -> Self {
         let line = |line: &str| {
             let mut words = line.split_whitespace();
             let device = Device(words.next()?.parse().ok()?, words.next()?.parse().ok()?);
@@ -133,7 +133,7 @@ impl Queue {
         Self::parse(&std::fs::read_to_string(format!("/sys/dev/block/{device}/stat")).ok()?)
     }
 
-    fn parse(text: &str) -> Option<Self> {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
         let figure = |index| text.split_whitespace().nth(index)?.parse::<u64>().ok();
         Some(Self { completed: figure(0)?.wrapping_add(figure(4)?), in_flight: figure(8)? })
     }

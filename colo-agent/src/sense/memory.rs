@@ -60,14 +60,17 @@ impl Node {
         }
     }
 
-    fn parse(text: &str) -> Option<Self> {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
         let huge = kilobytes(text, "Hugetlb:").unwrap_or(0);
         Some(Self {
             total: kilobytes(text, "MemTotal:")?.checked_sub(huge).filter(|total| *total > 0)?,
             active_cache: kilobytes(text, "Active(file):").unwrap_or(0),
             free: kilobytes(text, "MemFree:")?,
             available: kilobytes(text, "MemAvailable:")?,
-            committed: COMMITTED.into_iter().filter_map(|key| kilobytes(text, key)).sum(),
+            committed: COMMITTED
+                .into_iter()
+                .filter_map(|key| kilobytes(text, key))
+                .fold(0, u64::saturating_add),
             swap_free: kilobytes(text, "SwapFree:").unwrap_or(0),
         })
     }
@@ -106,9 +109,13 @@ impl Usage {
         let may_swap = cgroup.read("memory.swap.max").is_none_or(|most| most != "0");
         Some(Self {
             charged,
-            cache: of("active_file") + of("inactive_file"),
+            cache: of("active_file").saturating_add(of("inactive_file")),
             inactive: of("inactive_file"),
-            swappable: if may_swap { of("active_anon") + of("inactive_anon") } else { 0 },
+            swappable: if may_swap {
+                of("active_anon").saturating_add(of("inactive_anon"))
+            } else {
+                0
+            },
             swapped: cgroup.read("memory.swap.current").and_then(|it| it.parse().ok()).unwrap_or(0),
             shared: of("shmem"),
             refaults: of("workingset_refault_file"),
@@ -128,7 +135,7 @@ pub(crate) fn stalled(cgroup: &Cgroup) -> Option<Duration> {
 /// How often a cgroup, or one below it, has run into a limit of its own.
 pub(crate) fn limits_met(cgroup: &Cgroup) -> u64 {
     let events = cgroup.read("memory.events").unwrap_or_default();
-    ["high", "max"].into_iter().filter_map(|key| counter(&events, key)).sum()
+    ["high", "max"].into_iter().filter_map(|key| counter(&events, key)).fold(0, u64::saturating_add)
 }
 
 /// The anonymous and shared memory of a cgroup's processes. What a process took before it came into

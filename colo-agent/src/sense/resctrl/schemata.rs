@@ -38,7 +38,7 @@ pub(crate) struct Schemata(pub BTreeMap<Resource, BTreeMap<u32, u32>>);
 
 impl Schemata {
     /// Passes over the resources that Colo does not use.
-    pub(super) fn parse(text: &str) -> Option<Self> {
+    pub(crate) fn parse(text: &str) -> Option<Self> {
         let mut schemata = Self::default();
         for (name, values) in text.lines().filter_map(|line| line.split_once(':')) {
             if let Some(resource) = Resource::ALL.into_iter().find(|it| it.name() == name.trim()) {
