@@ -12,6 +12,7 @@ mod plan;
 mod restraint;
 mod site;
 mod subject;
+mod tests;
 mod wire;
 mod work;
 
