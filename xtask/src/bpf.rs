@@ -98,10 +98,7 @@ impl Tools {
     }
 
     fn cargo(&self, verb: &str) -> Result<Command> {
-        let cargo_home = env::var_os("CARGO_HOME").map(PathBuf::from);
-        let cargo_home = cargo_home.or_else(|| Some(env::home_dir()?.join(".cargo")));
-        let registry =
-            cargo_home.context("neither CARGO_HOME nor HOME is set")?.join("registry/src");
+        let registry = host::cargo_home()?.join("registry/src");
 
         // BTF names source files. Of the prefixes that match, rustc takes the last.
         let mut prefixes = vec![(root().to_owned(), "colo"), (self.library.clone(), "rust")];
@@ -155,11 +152,10 @@ fn linker(llvm: &Path) -> Result<PathBuf> {
 
 fn library() -> Result<PathBuf> {
     const LIBRARY: &str = "lib/rustlib/src/rust/library";
-    let sysroot = host::output(Command::new("rustc").args(["--print", "sysroot"]))?;
     let version = host::output(Command::new("rustc").arg("--version"))?;
     let version = version.split(' ').nth(1).context("rustc printed no version")?;
     let prefix = target().join(format!("tools/rust-src-{version}"));
-    let places = [Path::new(&sysroot).join(LIBRARY), prefix.join(LIBRARY)];
+    let places = [host::sysroot()?.join(LIBRARY), prefix.join(LIBRARY)];
     let find = || places.iter().find(|library| library.join("core").exists()).cloned();
 
     if find().is_none() {

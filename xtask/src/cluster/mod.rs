@@ -49,17 +49,7 @@ impl Cluster {
     pub fn prepare(profile: Profile) -> Result<Self> {
         host::install(&["iproute2"])?;
         let tools = tools::control_plane()?;
-        let (name, directory) = profile.names();
-        let given = env::var_os("COLO_BINARIES").map(|it| Path::new(&it).join(EXTENDER));
-        let extender = match given.filter(|path| path.exists()) {
-            Some(given) => given,
-            None => {
-                let mut build = host::cargo();
-                build.args(["build", "--workspace", "--profile", name, "--bin", EXTENDER]);
-                host::run(&mut build)?;
-                host::target().join(directory).join(EXTENDER)
-            }
-        };
+        let extender = guest::extender(profile)?;
         let binaries = tempfile::Builder::new().prefix("cluster-").tempdir_in(host::target())?;
         fs::copy(extender, binaries.path().join(EXTENDER))?;
         // A build replaces the file of the running xtask.

@@ -1,6 +1,6 @@
 #!/busybox sh
 # The guest's init: mounts a throw-away root, then runs the jobs. The kernel's command line may set
-# $lab_systemd and $lab_hybrid. If it exits the kernel panics, and that ends QEMU.
+# $lab_systemd, $lab_hybrid and $lab_packages. If it exits the kernel panics, and that ends QEMU.
 set -e
 /busybox mkdir -p /bin /lower /upper /new /disk
 /busybox --install -s /bin
@@ -22,7 +22,7 @@ furnish() {
 }
 install_binaries() {
     share share run/share cache=none
-    cp run/share/bin/* "$1"
+    cp run/share/bin/${2:-*} "$1"
 }
 
 # The host's root, read-only, under a tmpfs overlay.
@@ -38,7 +38,13 @@ if [ "$lab_systemd" ]; then
     # A 9p share can be mounted only once.
     umount usr/lib/modules
     furnish /disk
-    install_binaries usr/local/bin
+    if [ "$lab_packages" ]; then
+        install_binaries usr/local/bin colo-lab
+        mkdir run/host
+        mount -o bind /lower run/host
+    else
+        install_binaries usr/local/bin
+    fi
     # Start only what the lab's unit asks for. Generators would run again at every daemon-reload.
     rm -rf etc/systemd/system/*.wants usr/lib/systemd/system-generators \
         usr/lib/systemd/system/sysinit.target.wants usr/lib/systemd/system/timers.target.wants

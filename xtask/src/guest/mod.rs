@@ -58,6 +58,18 @@ impl Profile {
     }
 }
 
+/// The extender in `COLO_BINARIES`, or else a fresh build.
+pub fn extender(profile: Profile) -> Result<PathBuf> {
+    const EXTENDER: &str = "colo-extender";
+    let given = env::var_os("COLO_BINARIES").map(|it| PathBuf::from(it).join(EXTENDER));
+    if let Some(given) = given.filter(|path| path.exists()) {
+        return Ok(given);
+    }
+    let (name, directory) = profile.names();
+    host::run(host::cargo().args(["build", "--workspace", "--profile", name, "--bin", EXTENDER]))?;
+    Ok(host::target().join(directory).join(EXTENDER))
+}
+
 /// Freshly built binaries, and the means to run them in guests.
 pub struct Lab {
     /// Copies, so that a build during a long run does not change what is measured.

@@ -15,12 +15,13 @@ use anyhow::{Result, bail, ensure};
 use colo_lab::{
     fixture::Process,
     harness::{Clock, EVENTS_FILE, Event, Flavour, GUEST_MARK, JOBS_FILE, Job, Spec},
+    package,
 };
 use nix::sys::{prctl, signal::Signal};
 use tempfile::TempDir;
 
 use super::{disk, emulator, image::Image};
-use crate::host;
+use crate::{dist, host};
 
 /// Without the self-tests and mitigations, an emulated kernel boots and runs much sooner. QEMU
 /// translates code anew at each address, so random addresses would make every process start slow.
@@ -83,7 +84,14 @@ pub fn command(spec: &Spec, binaries: &Path, jobs: &[Job], directory: &Path) -> 
     fs::write(share.join(JOBS_FILE), serde_json::to_vec(jobs)?)?;
     File::create(share.join(EVENTS_FILE))?;
 
-    let flavour = flavour_args(spec.flavour);
+    let mut flavour = flavour_args(spec.flavour).to_owned();
+    if !spec.packages.is_empty() {
+        let packages = share.join(package::DIRECTORY);
+        dist::for_guest(spec.packages, binaries, &packages)?;
+        let checkout = Path::new(package::HOST_ROOT).join(host::root().strip_prefix("/")?);
+        std::os::unix::fs::symlink(checkout, packages.join("checkout"))?;
+        flavour += " lab_packages=1";
+    }
     let mut qemu = Command::new(emulator::path());
     qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"])
         .args(["-serial", "stdio", "-smp", &spec.cpus.to_string()])

@@ -7,6 +7,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
 use super::{Flavour, Job, Kernel, Spec};
+use crate::package::Format;
 
 /// Registers `fn() -> Result<()>` as a kernel test. Options are the methods of [`Test`]:
 /// `test!(my_test, virtual_clock(), timeout(120))`.
@@ -129,6 +130,11 @@ impl Test {
 
     pub const fn boot_args(self, boot_args: &'static str) -> Self {
         Self { spec: Spec { boot_args, ..self.spec }, ..self }
+    }
+
+    /// A guest with systemd, which has these packages of Colo but has installed none.
+    pub const fn packages(self, packages: &'static [Format]) -> Self {
+        Self { spec: Spec { packages, flavour: Flavour::Systemd, ..self.spec }, ..self }
     }
 
     /// In seconds, which must pass on both the guest's clock and the host's.

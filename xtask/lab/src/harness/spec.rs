@@ -4,6 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::package::Format;
+
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, clap::ValueEnum,
 )]
@@ -69,6 +71,8 @@ pub struct Spec {
     pub flavour: Flavour,
     /// Added to the kernel's command line.
     pub boot_args: &'static str,
+    /// With any, the guest is given Colo in these formats, and does not have it installed.
+    pub packages: &'static [Format],
 }
 
 impl Spec {
@@ -81,6 +85,7 @@ impl Spec {
             memory_mib: 1024,
             flavour: Flavour::Plain,
             boot_args: "",
+            packages: &[],
         }
     }
 

@@ -3,5 +3,5 @@
 mod containers;
 mod hybrid;
 mod service;
-mod systemd;
+pub(crate) mod systemd;
 mod units;

@@ -4,7 +4,7 @@ use std::{fs, path::Path};
 
 use anyhow::{Result, ensure};
 
-use super::systemd::{self, AGENT, Units, property, rule, systemctl};
+use super::systemd::{self, AGENT, Units, is_paced, property, rule, systemctl};
 use crate::{
     agent::{NETWORK, find, has_fq, is_idle, throughout, uplink, wait_until_idle},
     fixture::{
@@ -27,11 +27,6 @@ fn the_example_config_is_valid_with_every_example_in_use() -> Result<()> {
     colo(&format!("check {CONFIG_FILE}"))?.exits(0, &["eth1", "backup.service", "tier=batch"])
 }
 test!(the_example_config_is_valid_with_every_example_in_use, kernels(&[Kernel::V6_12]));
-
-/// A pinned link is an attached program. These are the host's pins, not the sandbox's.
-fn is_paced() -> bool {
-    fs::read_dir("/sys/fs/bpf/colo/v1").is_ok_and(|mut pins| pins.next().is_some())
-}
 
 fn the_shipped_unit_reloads_hands_over_survives_a_kill_and_restores() -> Result<()> {
     let (_units, _uplink) = (Units::install(&[(BATCH, "CPUWeight=250")])?, uplink()?);

@@ -44,6 +44,11 @@ pub fn start_ranking(rules: &str) -> Result<()> {
     start_agent(&format!("{rules}[interference]\nenabled = false\n"))
 }
 
+/// A pinned link is an attached program. These are the host's pins, not the sandbox's.
+pub fn is_paced() -> bool {
+    fs::read_dir("/sys/fs/bpf/colo/v1").is_ok_and(|mut pins| pins.next().is_some())
+}
+
 /// What systemd holds of a unit's rank: its properties, and every run-time drop-in on the machine.
 pub fn settings(unit: &str) -> Result<String> {
     let drop_ins = sh("find /run/systemd -path '*.d/*.conf' -exec grep -H . {} + | sort")?;
