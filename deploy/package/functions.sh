@@ -4,8 +4,13 @@ unit=colo-agent.service
 
 say() { echo "colo: $*" >&2; }
 
-# A chroot may have the host's /run, and the host's agent is none of its business.
-has_systemd() { [ -d /run/systemd/system ] && ! systemd-detect-virt --quiet --chroot; }
+# A chroot may have the host's /run, or a copy of a journal. The running kernel is none of its business.
+is_live() { [ "$(stat -L -c %d:%i /proc/1/root 2>/dev/null)" = "$(stat -c %d:%i /)" ]; }
+
+has_systemd() { [ -d /run/systemd/system ] && is_live; }
+
+# A crash or a hand-over leaves one.
+has_journal() { [ -e /var/lib/colo/journal.json ] || [ -e /var/lib/colo/journal.copy.json ]; }
 
 has_systemctl() { command -v systemctl >/dev/null; }
 
@@ -59,10 +64,9 @@ before_removal() {
         # Stopping the slice would stop whatever is in it.
         [ -n "$(systemctl show --value --property=RequiredBy colo.slice)" ] || systemctl stop colo.slice
     fi
-    # A journal is left by a crash or a hand-over. An image that is being built has none.
     if has_agent; then
         say "an agent that is not this package's service is running, and was left alone"
-    elif [ -e /var/lib/colo/journal.json ] || [ -e /var/lib/colo/journal.copy.json ]; then
+    elif is_live && has_journal; then
         if ! /usr/bin/colo restore; then
             say "the package stays, since \`colo restore\` is still needed; mend the cause, and remove it again"
             return 1

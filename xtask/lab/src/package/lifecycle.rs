@@ -215,32 +215,32 @@ test!(
     timeout(400)
 );
 
+/// Installs, upgrades and purges in a copy of this machine's files, with its live `places` bound in.
+fn build_an_image(name: &str, places: &str) -> Result<()> {
+    sh(format!(
+        "mkdir /tmp/{name}; cd /tmp/{name}; mkdir root upper work
+         mount -t overlay -o lowerdir=/,upperdir=upper,workdir=work overlay root
+         mount --bind {PACKAGES} root/mnt
+         for place in {places}; do mount --rbind /$place root/$place; done
+         chroot root sh -ec 'dpkg --install /mnt/1/*.deb; dpkg --install /mnt/2/*.deb
+             test -L /etc/systemd/system/multi-user.target.wants/{AGENT}
+             dpkg --purge colo'"
+    ))?;
+    let left = remains(&format!("/tmp/{name}/root/etc"))?;
+    ensure!(left.is_empty(), "a purge left {left:?}");
+    Ok(())
+}
+
 fn in_a_chroot_the_deb_leaves_the_running_system_alone() -> Result<()> {
     let site = Site::new()?;
-    // Two images are built on a machine that runs Colo. The second can see its host's systemd.
-    let roots = ["/tmp/bare/root", "/tmp/bound/root"];
-    sh(format!(
-        "for image in /tmp/bare /tmp/bound; do
-             mkdir $image; cd $image; mkdir root upper work
-             mount -t overlay -o lowerdir=/,upperdir=upper,workdir=work overlay root
-             mount --bind /dev root/dev; mount --bind {PACKAGES} root/mnt
-         done
-         for place in proc sys run; do mount --rbind /$place root/$place; done"
-    ))?;
+    build_an_image("clean", "dev")?;
     Dpkg.install(1)?.success()?;
     site.protect()?;
     let pid = agent_pid()?;
+    // These have a copy of the live journal, and the second can see the agent and systemd too.
     site.protected_throughout(|| {
-        for root in roots {
-            sh(format!(
-                "chroot {root} sh -ec 'dpkg --install /mnt/1/*.deb; dpkg --install /mnt/2/*.deb
-                     test -L /etc/systemd/system/multi-user.target.wants/{AGENT}
-                     dpkg --purge colo'"
-            ))?;
-            let left = remains(&format!("{root}/etc"))?;
-            ensure!(left.is_empty(), "a purge left {left:?}");
-        }
-        Ok(())
+        build_an_image("cloned", "dev proc sys")?;
+        build_an_image("bound", "dev proc sys run")
     })?;
     ensure!(agent_pid()? == pid && !Path::new("/run/colo/keep-on-exit").exists());
     sh("colo status")?;
