@@ -60,17 +60,17 @@ pub fn run(bench: &mut Bench) -> Result<()> {
                 .map(|layout| scope.spawn(move || measure(lab, kernel, layout, packages)))
                 .map(|guest| guest.join().map_err(|_| anyhow!("a guest's thread panicked"))?)
         });
-        for measured in layouts {
-            let measured = measured?;
-            bench.print(&measured.table());
-            for (index, service) in SERVICES.iter().enumerate() {
-                let name = format!("services-{}-{}", measured.name(), service.to_lowercase());
-                bench.draw(&name, &measured.plot(index))?;
-            }
-            all.push(measured);
+        all.extend(layouts.into_iter().collect::<Result<Vec<_>>>()?);
+    }
+    bench.save("services", &all)?;
+    for measured in all {
+        bench.print(&measured.table());
+        for (index, service) in SERVICES.iter().enumerate() {
+            let name = format!("services-{}-{}", measured.name(), service.to_lowercase());
+            bench.draw(&name, &measured.plot(index))?;
         }
     }
-    bench.save("services", &all)
+    Ok(())
 }
 
 fn measure(lab: &Lab, kernel: Kernel, layout: Layout, packages: &Path) -> Result<Measured> {

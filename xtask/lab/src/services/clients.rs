@@ -1,16 +1,25 @@
 //! Open-loop clients: a request's latency counts from when it was due, whenever it was sent.
+//!
+//! It ends at the kernel's stamp on the answer's last packet. So the clients wake only to send,
+//! and take as little as they can of the CPU that they share with the services.
 
 use std::{
     collections::VecDeque,
-    io::{Read, Write},
+    io::{IoSliceMut, Write},
     net::{SocketAddr, TcpStream},
-    os::fd::AsFd,
+    os::fd::{AsFd, AsRawFd},
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use fastrand::Rng;
-use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::{
+    poll::{PollFd, PollFlags, PollTimeout, poll},
+    sys::{
+        socket::{ControlMessageOwned, MsgFlags, recvmsg, setsockopt, sockopt},
+        time::TimeSpec,
+    },
+};
 use serde::{Deserialize, Serialize};
 
 use super::{nginx, redis, run_first};
@@ -24,6 +33,8 @@ use crate::{
 const TIMEOUT: Duration = Duration::from_secs(1);
 /// To each service. A request waits if all are in use.
 const CONNECTIONS: usize = 100;
+/// While there is nothing to send, or nothing to send it on.
+const COLLECT_EVERY: Duration = Duration::from_millis(1);
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Exchange {
@@ -73,6 +84,20 @@ struct Connection {
     received: Vec<u8>,
 }
 
+impl Connection {
+    /// Returns when the last of what it read arrived, or `None` if the connection is broken.
+    fn read(&mut self, buffer: &mut [u8]) -> Option<Time> {
+        let (mut parts, mut control) = ([IoSliceMut::new(buffer)], nix::cmsg_space!(TimeSpec));
+        let socket = self.stream.as_raw_fd();
+        let message =
+            recvmsg::<()>(socket, &mut parts, Some(&mut control), MsgFlags::empty()).ok()?;
+        let (length, stamp) = (message.bytes, message.cmsgs().ok()?.next()?);
+        let ControlMessageOwned::ScmTimestampns(arrived) = stamp else { return None };
+        self.received.extend_from_slice(&buffer[..length]);
+        Some(Duration::from(arrived).into())
+    }
+}
+
 /// One service's client.
 struct Client {
     requests: Vec<Request>,
@@ -93,6 +118,7 @@ impl Client {
         let connect = |_| {
             let stream = TcpStream::connect(server)?;
             stream.set_nodelay(true)?;
+            setsockopt(&stream, sockopt::ReceiveTimestampns, &true)?;
             Ok(Connection { stream, request: 0, received: Vec::new() })
         };
         Ok(Self {
@@ -121,26 +147,33 @@ impl Client {
         }
     }
 
-    /// Takes a flag from `readable` for each busy connection. One that fails is not used again.
-    fn receive(&mut self, readable: &mut impl Iterator<Item = bool>, now: Time, buffer: &mut [u8]) {
-        for is_readable in readable.take(self.busy.len()) {
-            let Some(mut connection) = self.busy.pop_front() else { return };
+    /// A connection that fails is not used again.
+    fn collect(&mut self, buffer: &mut [u8]) -> Result<()> {
+        let mut polled: Vec<_> =
+            self.busy.iter().map(|it| PollFd::new(it.stream.as_fd(), PollFlags::POLLIN)).collect();
+        if polled.is_empty() || poll(&mut polled, PollTimeout::ZERO)? == 0 {
+            return Ok(());
+        }
+        let readable: Vec<_> = polled.iter().map(|fd| fd.any().unwrap_or(true)).collect();
+        for is_readable in readable {
+            let Some(mut connection) = self.busy.pop_front() else { break };
             if !is_readable {
                 self.busy.push_back(connection);
                 continue;
             }
-            let Ok(length @ 1..) = connection.stream.read(buffer) else { continue };
-            connection.received.extend_from_slice(&buffer[..length]);
+            let Some(arrived) = connection.read(buffer) else { continue };
             let request = &mut self.requests[connection.request];
             match request.exchange.judge(&connection.received) {
                 None => self.busy.push_back(connection),
                 Some(true) => {
-                    request.took = Some(now - request.due);
+                    ensure!(arrived > request.due, "an answer is stamped before its request");
+                    request.took = Some(arrived - request.due);
                     self.idle.push(connection);
                 }
                 Some(false) => {}
             }
         }
+        Ok(())
     }
 
     fn served(self, counted: Window) -> Served {
@@ -171,23 +204,18 @@ crate::role!(run);
 
 fn drive(clients: &mut [Client], deadline: Time) -> Result<()> {
     let mut buffer = vec![0; 64 << 10];
-    loop {
+    while Time::now() < deadline {
         let next = clients.iter().filter_map(Client::next_due).min();
-        let busy = clients.iter().flat_map(|client| &client.busy);
-        let mut polled: Vec<_> =
-            busy.map(|it| PollFd::new(it.stream.as_fd(), PollFlags::POLLIN)).collect();
-        let now = Time::now();
-        if now >= deadline || next.is_none() && polled.is_empty() {
-            return Ok(());
+        if next.is_none() && clients.iter().all(|client| client.busy.is_empty()) {
+            break;
         }
-        ppoll(&mut polled, Some((next.unwrap_or(deadline) - now).into()), None)?;
-        let readable: Vec<_> = polled.iter().map(|fd| fd.any().unwrap_or(true)).collect();
-        let (mut readable, now) = (readable.into_iter(), Time::now());
+        next.unwrap_or_else(|| Time::now() + COLLECT_EVERY).wait();
         for client in &mut *clients {
-            client.receive(&mut readable, now, &mut buffer);
-            client.send(now);
+            client.collect(&mut buffer)?;
+            client.send(Time::now());
         }
     }
+    Ok(())
 }
 
 #[cfg(test)]

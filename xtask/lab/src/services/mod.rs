@@ -30,7 +30,7 @@ pub const MEMORY_MIB: u32 = 768;
 /// The time in which clients connect and batch starts, before the first request.
 const HEAD_START: Duration = ms(1000);
 /// Requests that are sent and not counted.
-const WARM_UP: Duration = ms(1000);
+const WARM_UP: Duration = ms(500);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Case {
