@@ -26,6 +26,8 @@ use crate::{
 
 /// How far ahead a fall is provided for, in seconds.
 const HORIZON: f64 = 2.0;
+/// The same for batch's own growth, which a cap stops within a tick or two.
+const BATCH_HORIZON: f64 = 0.5;
 /// How long a measure outlasts its cause.
 const LINGER: Duration = Duration::from_secs(2);
 /// How often the cap of a workload that is stalled under it is raised, even on a short node. So it
@@ -182,7 +184,12 @@ impl Ladder {
 
     fn standing(&self, view: &View) -> Standing {
         let (node, fall) = (view.node, self.trend.fall());
-        let ((headroom, line), coming) = (view.config.lines(node.total), whole(fall * HORIZON));
+        let (headroom, line) = view.config.lines(node.total);
+        let is_dire = node.available < line + whole(fall * HORIZON);
+        // A fall of unknown cause can wait for the next reading, which is a tick away if it is steep.
+        let taking: Option<f64> = self.tracks.values().map(|track| track.taking).sum();
+        let by_batch = taking.unwrap_or(if is_dire { 0.0 } else { fall }).min(fall);
+        let coming = whole((fall - by_batch) * HORIZON + by_batch * BATCH_HORIZON);
         let cache: u64 = self.tracks.values().map(|track| track.own.cache).sum();
         let floor = cache_floor(node.total);
         // Stalls show that the kernel's figures flatter, so they count as a shortfall.
@@ -200,7 +207,7 @@ impl Ladder {
             line,
             short: [of_available.max(least), of_free.min(cache.saturating_sub(floor))],
             spare: available.saturating_sub(headroom + coming).min(spare_free),
-            is_dire: node.available < line + coming,
+            is_dire,
         }
     }
 

@@ -211,6 +211,16 @@ fn a_growing_job_is_held_back_and_every_hold_ends() {
 }
 
 #[test]
+fn a_job_that_grows_fast_but_fits_is_left_alone() {
+    let mut model = Model { online: 400, ..Model::of([Job { grows: 30, ..anon(3, 0) }]) };
+    for _ in 0..100 {
+        model.tick();
+        assert!(model.held.is_empty(), "with {} MiB available", model.available());
+        model.jobs.get_mut("l3").unwrap().anon %= 480;
+    }
+}
+
+#[test]
 fn batch_that_churns_while_online_stalls_is_frozen_for_a_bounded_time() {
     let mut model = Model { online: 400, ..Model::of([Job { grows: 1, ..anon(2, 0) }]) };
     model.stalled_for = Some(Duration::from_secs(2));

@@ -7,6 +7,8 @@ use crate::{policy::whole, sense::memory::Usage};
 
 /// The kernel charges in batches, so a smaller rise says nothing.
 const NOISE: u64 = MIB;
+/// Growth over a longer span says little about what a workload is doing now.
+const RECENT: Duration = Duration::from_millis(250);
 /// A workload that waits for memory this much of the time has none that is cold.
 const HOT: f64 = 0.1;
 /// Trimming slows as a workload's stalls near this share of its time.
@@ -33,6 +35,8 @@ pub(super) struct Track {
     pub own: Usage,
     /// In bytes a second.
     pub growth: f64,
+    /// The part of that which is not cache, if the last two readings were close enough to tell.
+    pub taking: Option<f64>,
     pub stall_share: f64,
     pub cap: Option<(u64, Held)>,
     pub raised_at: Duration,
@@ -58,6 +62,9 @@ impl Track {
             let size = |usage: &Usage| usage.charged + usage.swapped;
             let rise = size(&own).saturating_sub(size(&self.own));
             self.growth = if rise < NOISE { 0.0 } else { rise as f64 / span.as_secs_f64() };
+            let held = |usage: &Usage| size(usage).saturating_sub(usage.cache);
+            let taken = held(&own).saturating_sub(held(&self.own)) as f64;
+            self.taking = (span <= RECENT).then(|| taken / span.as_secs_f64());
             let stalled = whole.stalled.saturating_sub(self.whole.stalled);
             self.stall_share = stalled.div_duration_f64(span);
         }
