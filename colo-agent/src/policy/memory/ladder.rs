@@ -219,6 +219,7 @@ impl Ladder {
             (it.holds_others, *level, Reverse(self.tracks[&it.path].own.charged))
         });
         let slack = (percent(view) / order.len().max(1) as u64).max(MIB);
+        let part = LEAST_PART.max(percent(view) / 10);
         let is_severe = standing.is_dire || view.stalled_for >= Some(STALL_FREEZES);
         let (mut swap_free, mut reclaims) = (view.node.swap_free, Vec::new());
         let held = || Held { at: now, evidence: evidence(view, standing) };
@@ -235,12 +236,7 @@ impl Ladder {
             let taken = swapped.max(dropped);
             if taken >= MIB {
                 let (path, evidence) = (member.path.clone(), held().evidence);
-                reclaims.push(Reclaim {
-                    path,
-                    bytes: taken.min(LEAST_PART.max(percent(view) / 10)),
-                    is_trim: false,
-                    evidence,
-                });
+                reclaims.push(Reclaim { path, bytes: taken.min(part), is_trim: false, evidence });
             }
 
             // Free memory alone is no reason to stop one that has no cache to reuse.
@@ -249,7 +245,14 @@ impl Ladder {
             let is_growing = track.growth > 0.0 && would_help && (has_own || !member.holds_others);
             let cap = (track.whole.charged + slack) / MIB * MIB;
             let is_churning = track.cap.is_some() && (is_growing || track.is_hot());
+            // Left where it is, a cap would let it refill what is taken, and the agent would go on
+            // reclaiming at online's rank. Under a lower one it reclaims on its own time.
+            let refilled = dropped.min(part).min(track.own.cache.saturating_sub(slack));
+            let lower = track.whole.charged.saturating_sub(refilled) / MIB * MIB;
             match &mut track.cap {
+                Some((old, _)) if refilled >= MIB && is_growing && lower < *old => {
+                    track.cap = Some((lower, held()));
+                }
                 Some((old, _)) if cap + 2 * percent(view) < *old => track.cap = Some((cap, held())),
                 Some((_, held)) if is_churning || taken >= MIB => held.at = now,
                 None if is_growing => (track.cap, track.raised_at) = (Some((cap, held())), now),
@@ -284,6 +287,10 @@ impl Ladder {
             // A cap that only makes it reuse its own cache costs it little, and stays.
             let is_pressing = track.stall_share > 0.0 && charged + percent(view) >= *cap;
             let has_room = standing.spare > cache_floor(view.node.total) / 2;
+            // A moment's room is no reason to lift it, only to reclaim it all again.
+            if is_pressing && !has_room && track.own.cache >= percent(view) {
+                held.at = now;
+            }
             let may_creep = now >= track.raised_at + if is_calm { CREEP } else { MAX_FREEZE };
             if now >= held.at + LINGER && (has_room || !(is_pressing || is_over)) {
                 track.cap = None;

@@ -221,6 +221,26 @@ fn a_job_that_grows_fast_but_fits_is_left_alone() {
 }
 
 #[test]
+fn a_stream_reclaims_for_itself_until_there_is_lasting_room() {
+    let mut model = Model { online: 200, ..Model::of([cache(1, 850)]) };
+    let is_capped_after_a_tick = |model: &mut Model| {
+        let cap = model.held.get(&("l1".into(), Knob::High)).map_or(u64::MAX, |cap| cap / MIB);
+        let job = model.jobs.get_mut("l1").unwrap();
+        (job.cache, job.stalled) = ((job.cache + 5).min(cap), job.stalled + TICK / 100);
+        model.tick();
+        model.holds("l1", Knob::High)
+    };
+    (0..100).for_each(|_| _ = is_capped_after_a_tick(&mut model));
+    model.reclaimed.clear();
+    assert!((0..100).all(|_| is_capped_after_a_tick(&mut model)));
+    assert_eq!(model.reclaimed, []);
+
+    model.online = 100;
+    let lifted = (0..100).position(|_| !is_capped_after_a_tick(&mut model));
+    assert!(matches!(lifted, Some(10..=30)), "{lifted:?}");
+}
+
+#[test]
 fn batch_that_churns_while_online_stalls_is_frozen_for_a_bounded_time() {
     let mut model = Model { online: 400, ..Model::of([Job { grows: 1, ..anon(2, 0) }]) };
     model.stalled_for = Some(Duration::from_secs(2));
