@@ -1,7 +1,7 @@
 //! Runs the forecasters over each new step, and after a restart over all the stored ones.
 //!
-//! They are handed to a thread of idle priority and handed back, a few at a time and the node's
-//! first. Until they are back, the last forecast stands.
+//! Only the node and its largest applications have them. They are handed to a thread of idle
+//! priority and handed back, the node's first. Until they are back, the last forecast stands.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -11,7 +11,7 @@ use std::{
 use crate::{
     enforce::Background,
     profile::{
-        forecast::{Forecast, Forecaster},
+        forecast::{self, Forecast, Forecaster},
         history::{History, Series, Step},
         usage::Resource,
     },
@@ -19,9 +19,10 @@ use crate::{
 
 /// What is forecast, in the order of each pair here.
 pub(super) const RESOURCES: [Resource; 2] = [Resource::Cpu, Resource::Memory];
-/// This many of the largest applications get trees, and keep them while among twice as many.
-const WITH_TREES: usize = 4;
-const PER_JOB: usize = 32;
+/// This many of the largest applications get a model, and keep it while among twice as many.
+const MODELLED: usize = 4;
+/// In steps. A new model costs a second, and applications of a size would otherwise take turns.
+const RANK_EVERY: u32 = 12;
 /// How long the stored steps may take, before a cold forecast stands in.
 const PATIENCE: Duration = Duration::from_secs(10);
 
@@ -30,7 +31,6 @@ type Key = Option<String>;
 
 struct Model {
     forecasters: [Forecaster; 2],
-    has_trees: bool,
     /// How many of its series' steps it has seen.
     fed: u64,
 }
@@ -96,13 +96,10 @@ impl Forecasts {
             }
             self.job = None;
         }
-        let is_wanted = |key: &Key| key.as_deref().is_none_or(|name| running.contains(name));
-        self.models.retain(|key, _| is_wanted(key));
-        self.latest.retain(|key, _| is_wanted(key));
         if self.failed_in == Some(history.step()) {
             return;
         }
-        let mut tasks = Vec::from_iter(self.task(None, &history.node.online, true, capacity));
+        let mut tasks = Vec::from_iter(self.task(None, &history.node.online, capacity));
         if tasks.is_empty() {
             tasks = self.of_applications(history, running);
         }
@@ -113,43 +110,50 @@ impl Forecasts {
         }
     }
 
+    /// Drops the models of the applications that are no longer among the largest.
     fn of_applications(&mut self, history: &History, running: &BTreeSet<&str>) -> Vec<Task> {
-        let known = running.iter().filter_map(|it| Some((*it, history.applications.get(*it)?)));
-        if self.largest.0 != Some(history.step()) || self.largest.1.len() < WITH_TREES {
+        let is_stale =
+            self.largest.0.is_none_or(|step| step.abs_diff(history.step()) >= RANK_EVERY);
+        if is_stale || self.largest.1.len() < MODELLED {
+            let size = |name: &&str| Some(history.applications.get(*name)?.intensity().size());
             let mut sizes: Vec<_> =
-                known.clone().map(|(name, it)| (it.intensity().size(), name)).collect();
+                running.iter().filter_map(|it| Some((size(it)?, *it))).collect();
             sizes.sort_by(|a, b| b.0.total_cmp(&a.0));
-            let names = sizes.into_iter().take(2 * WITH_TREES).map(|(_, name)| name.into());
+            let names = sizes.into_iter().take(2 * MODELLED).map(|(_, name)| name.into());
             self.largest = (Some(history.step()), names.collect());
         }
-        let tasks = known.filter_map(|(name, application)| {
-            let key = Some(name.to_owned());
-            let had_trees = self.models.get(&key).is_some_and(|model| model.has_trees);
-            let rank = self.largest.1.iter().position(|large| large == name);
-            let has_trees = rank.is_some_and(|rank| had_trees || rank < WITH_TREES);
-            self.task(key, &application.series, has_trees, [0.0; 2])
-        });
-        tasks.take(PER_JOB).collect()
+        let is_wanted = |(rank, name): &(usize, &String)| {
+            let has_model = || self.models.contains_key(&Some((*name).clone()));
+            running.contains(name.as_str()) && (*rank < MODELLED || has_model())
+        };
+        let wanted = self.largest.1.iter().enumerate().filter(is_wanted);
+        let wanted: Vec<_> = wanted.map(|(_, name)| name.clone()).collect();
+        let is_kept = |key: &Key| key.as_ref().is_none_or(|name| wanted.contains(name));
+        self.models.retain(|key, _| is_kept(key));
+        self.latest.retain(|key, _| is_kept(key));
+        let task = |name: String| {
+            let series = &history.applications.get(&name)?.series;
+            self.task(Some(name), series, [0.0; 2])
+        };
+        wanted.into_iter().filter_map(task).collect()
     }
 
     /// `None` if there is no step that its model has not seen.
-    fn task(
-        &mut self,
-        key: Key,
-        series: &Series,
-        has_trees: bool,
-        ceilings: [f64; 2],
-    ) -> Option<Task> {
+    fn task(&mut self, key: Key, series: &Series, ceilings: [f64; 2]) -> Option<Task> {
         let fed = self.models.get(&key).map_or(0, |model| model.fed);
         series.after(fed).next()?;
-        let kept = self.models.remove(&key).filter(|model| model.has_trees == has_trees);
-        let mut model = kept.unwrap_or_else(|| {
-            let new = if has_trees { Forecaster::new } else { Forecaster::without_trees };
-            Model { forecasters: RESOURCES.map(|_| new(self.miss_rate)), has_trees, fed: 0 }
-        });
+        let new = || Model { forecasters: RESOURCES.map(|_| Forecaster::new(self.miss_rate)), fed };
+        let mut model = self.models.remove(&key).unwrap_or_else(new);
         let steps = series.after(std::mem::replace(&mut model.fed, series.finished())).collect();
         let latest = self.latest.get(&key).map_or([None; 2], |(_, latest)| *latest);
         Some(Task { key, model, steps, ceilings, latest })
+    }
+
+    /// For an application that has no model. `None` before its first step.
+    pub(super) fn brief(&self, series: &Series, resource: Resource) -> Option<Forecast> {
+        let samples =
+            series.after(0).filter_map(|step| Some((step.time(), step.amount(resource)?)));
+        forecast::brief(samples, self.miss_rate)
     }
 
     /// The latest that rests on all of `series`, or all but its last step.
@@ -209,7 +213,7 @@ mod tests {
     }
 
     #[test]
-    fn a_restart_comes_to_the_same_forecast_and_only_the_largest_get_trees() {
+    fn a_restart_comes_to_the_same_forecast_and_only_the_largest_get_models() {
         let (mut history, mut running) = (History::default(), Forecasts::new(0.01));
         for step in 0..100 {
             live(&mut history, step);
@@ -222,11 +226,13 @@ mod tests {
         assert_eq!(restarted.latest, running.latest);
         let [cpu, _] = restarted.of(None, &history.node.online);
         assert!((1.0..=8.0).contains(&cpu.unwrap().bound), "{cpu:?}");
-        let with_trees = restarted.models.iter().filter(|(_, model)| model.has_trees);
-        let with_trees: Vec<_> = with_trees.map(|(key, _)| key.as_deref().unwrap_or("")).collect();
-        assert_eq!(with_trees, ["", "c", "d", "e", "f"]);
+        let modelled: Vec<_> =
+            restarted.models.keys().map(|it| it.as_deref().unwrap_or("")).collect();
+        assert_eq!(modelled, ["", "c", "d", "e", "f"]);
+        let small = restarted.brief(&history.applications["a"].series, Resource::Cpu);
+        assert!((2.0..=8.0).contains(&small.unwrap().bound), "{small:?}");
 
-        settle(&mut restarted, &history, &["a"]);
+        settle(&mut restarted, &history, &["c"]);
         assert_eq!(restarted.models.len(), 2);
         live(&mut history, 100);
         assert!(!restarted.is_behind(&history.node.online));

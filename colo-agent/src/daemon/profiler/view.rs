@@ -130,7 +130,9 @@ impl Live {
         let [cpu_forecast, memory_forecast] = [0, 1].map(|index| {
             let (forecasts, resource) = (forecasts?, RESOURCES[index]);
             let so_far = series.so_far()[resource].or(now[resource].map(|it| it.value));
-            forecasts.of(Some(name), series)[index].or_else(|| Some(forecasts.cold(so_far?, 0.0)))
+            forecasts.of(Some(name), series)[index]
+                .or_else(|| forecasts.brief(series, resource))
+                .or_else(|| Some(forecasts.cold(so_far?, 0.0)))
         });
         let baselines = baselines.iter().filter_map(|(&signal, baseline)| {
             let (line, learnt) = baseline.progress(signal)?;

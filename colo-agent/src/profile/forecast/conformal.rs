@@ -81,6 +81,20 @@ impl Errors {
             }
             return;
         }
+        self.sort();
+    }
+
+    /// Of exactly these.
+    pub(super) fn of(recent: VecDeque<f32>, miss_rate: f64) -> Self {
+        let mut errors = Self::new(recent.len(), miss_rate);
+        errors.recent = recent;
+        if errors.window > 0 {
+            errors.sort();
+        }
+        errors
+    }
+
+    fn sort(&mut self) {
         let mut all = Vec::from(self.recent.clone());
         let kept = all.len().div_ceil(self.one_in);
         all.select_nth_unstable_by(kept - 1, |a, b| b.total_cmp(a));

@@ -53,6 +53,11 @@ impl History {
         (count >= HORIZON / 2).then_some(peak)
     }
 
+    /// The peak of the hour that ends at `at`, if that step has a sample.
+    pub(super) fn last_hours_peak(&self, at: usize) -> Option<f64> {
+        Some(self.window(at, HORIZON).fold(self.window(at, 1).next()?, f64::max))
+    }
+
     /// The peak, mean and standard deviation of a window that has a sample.
     fn summary(&self, at: usize, steps: usize, now: f64) -> [f64; 3] {
         let (mut count, mut peak, mut sum, mut squares) = (0.0, 0.0, 0.0, 0.0);
@@ -73,8 +78,7 @@ impl History {
         let on_day =
             |days: usize| self.peak_after(at.checked_sub(days * DAY)?).map(|peak| peak - now);
         let mut days: Vec<_> = (1..=7).filter_map(on_day).collect();
-        days.sort_by(f64::total_cmp);
-        let usual = days.get(days.len() / 2).copied();
+        let usual = usual(&mut days);
         let [hour, hours, day] = [HORIZON, 6 * HORIZON, DAY].map(|it| self.summary(at, it, now));
         let [yesterday, last_week, usual, worst] =
             [on_day(1), on_day(7), usual, days.last().copied()].map(|it| it.unwrap_or(f64::NAN));
@@ -95,4 +99,10 @@ impl History {
             features: features.concat().try_into().ok()?,
         })
     }
+}
+
+/// Sorts the peaks that an hour had on earlier days, and gives their median.
+pub(super) fn usual(days: &mut [f64]) -> Option<f64> {
+    days.sort_by(f64::total_cmp);
+    days.get(days.len() / 2).copied()
 }

@@ -3,6 +3,7 @@
 //! The agent and `colo replay` run this same code. It sees one step at a time, so it cannot look
 //! ahead, and it has no randomness, so the same steps always give the same bounds.
 
+mod brief;
 mod conformal;
 mod history;
 mod panel;
@@ -14,6 +15,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::brief::brief;
 use self::{
     conformal::Account,
     history::History,
@@ -116,20 +118,15 @@ impl Forecaster {
             Some(([likely, _], (_, share))) if share >= 0.5 => (Method::Trees, likely),
             _ => (Method::Simple, facts.simple),
         };
-        // A cold bound starts halfway to the ceiling, and comes down over the first day.
-        let ceiling = Some(ceiling).filter(|ceiling| *ceiling > 0.0);
-        let warm = verdict.map_or(facts.simple, |(bound, _)| bound).max(used);
-        let caution = DAY.saturating_sub(self.seen) as f64 / DAY as f64 / 2.0;
-        let bound = warm + (ceiling.unwrap_or(3.0 * warm) - warm).max(0.0) * caution;
-        // Single precision must not make a flat series miss.
-        let bound = (bound * (1.0 + 1e-6)).min(ceiling.unwrap_or(f64::MAX));
-        self.pending.push_back(Some(Pending { opinions, bound: Some(bound) }));
-        Forecast { bound, expected: expected.max(0.0).min(bound), method }
+        let bound = verdict.map_or(facts.simple, |(bound, _)| bound).max(used);
+        let forecast = publish(Forecast { bound, expected, method }, self.seen, ceiling);
+        self.pending.push_back(Some(Pending { opinions, bound: Some(forecast.bound) }));
+        forecast
     }
 
     /// A clock that goes back skips nothing, and neither does its correction. Whole weeks are left
-    /// out of a gap, which keeps the
-    /// habits in phase, and lets a clock that leaps by years lose no more than a week.
+    /// out of a gap, which keeps the habits in phase, and lets a clock that leaps by years lose no
+    /// more than a week.
     fn steps_skipped(&mut self, time: i64) -> usize {
         let elapsed = self.last_time.replace(time).map_or(STEP, |last| time.saturating_sub(last));
         let extra = elapsed.saturating_sub(STEP).saturating_sub(self.behind);
@@ -164,4 +161,18 @@ impl Forecaster {
             self.models = lessons.map(|it| QUANTILES.map(|level| Model::train(&it, level)));
         }
     }
+}
+
+/// A cold bound starts halfway to the ceiling, and comes down over the first day of `seen` steps.
+fn publish(
+    Forecast { bound: warm, expected, method }: Forecast,
+    seen: usize,
+    ceiling: f64,
+) -> Forecast {
+    let ceiling = Some(ceiling).filter(|ceiling| *ceiling > 0.0);
+    let caution = DAY.saturating_sub(seen) as f64 / DAY as f64 / 2.0;
+    let bound = warm + (ceiling.unwrap_or(3.0 * warm) - warm).max(0.0) * caution;
+    // Single precision must not make a flat series miss.
+    let bound = (bound * (1.0 + 1e-6)).min(ceiling.unwrap_or(f64::MAX));
+    Forecast { bound, expected: expected.max(0.0).min(bound), method }
 }

@@ -46,6 +46,18 @@ fn it_keeps_the_rate_that_was_asked_and_the_trees_win_capacity_back() {
 }
 
 #[test]
+fn a_brief_forecast_keeps_the_rate_too_and_sees_the_nightly_job_coming() {
+    let series = habit(6, 7);
+    let upto = |end: usize| brief((0..).map(|step| step * STEP).zip(series[..end].to_vec()), 0.01);
+    assert_eq!(upto(0), None);
+    let forecasts: Vec<_> = (1..=series.len()).filter_map(upto).collect();
+    assert!(forecasts[0].method == Method::Cold && forecasts[0].bound > 1.9 * series[0]);
+    assert!(score(&series, &forecasts).0 <= 0.01, "{:?}", score(&series, &forecasts));
+    let [evening, before] = [190, 210].map(|step| forecasts[6 * DAY + step]);
+    assert!(before.bound > 59.0 && before.bound > evening.bound + 25.0, "{evening:?} {before:?}");
+}
+
+#[test]
 fn it_is_causal_and_repeatable() {
     let (series, cut) = (habit(2, 8), 6 * DAY + 17);
     let whole = run(Forecaster::new(0.01), &series);
