@@ -13,6 +13,8 @@ use colo_common::units::Level;
 use super::lend::Offer;
 use crate::profile::forecast::Method;
 
+/// How often the limits are reviewed.
+pub(crate) const REVIEW: Duration = Duration::from_secs(15);
 const HOUR: Duration = Duration::from_secs(3600);
 /// A peak that lasts longer is the new normal.
 const LONGEST: Duration = Duration::from_secs(12 * 3600);

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use super::whole;
 use crate::{config, profile::forecast::Forecast};
 
+/// Online's CPU use is taken as its mean over about this long.
+pub(crate) const CPU_MEAN: Duration = Duration::from_secs(60);
 /// How much of the capacity the allowance may gain in a second: 2% a minute.
 const RISE: f64 = 0.02 / 60.0;
 

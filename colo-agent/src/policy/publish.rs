@@ -109,17 +109,23 @@ pub(crate) fn resources(
     }
 }
 
-/// Raises the scheduling mark of a resource of which more is bound than is offered, by as much as
-/// a published amount would follow. It stays up until all that is bound fits.
-pub(crate) fn shut_if_overbooked(report: &mut Report, bound: Amounts, last: Option<&Report>) {
-    let [cpu, memory] =
-        last.map_or([Watermark::Below; 2], |it| [it.cpu.watermark, it.memory.watermark]);
-    for (load, bound, last) in
-        [(&mut report.cpu, bound.cpu, cpu), (&mut report.memory, bound.memory, memory)]
-    {
-        let slack = if last == Watermark::Below { fall(load.capacity) } else { 0 };
-        if bound > load.lendable.saturating_add(slack) {
-            load.watermark = load.watermark.max(Watermark::Scheduling);
+/// Until when CPU and memory are shut, for having more bound than is offered.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Overbooking([Duration; 2]);
+
+impl Overbooking {
+    /// Raises the scheduling mark of a resource that is over by as much as a published amount would
+    /// follow. Each change is a write, so it stays up until all has fitted for a heartbeat.
+    pub(crate) fn shut(&mut self, now: Duration, report: &mut Report, bound: Amounts) {
+        let loads = [(&mut report.cpu, bound.cpu), (&mut report.memory, bound.memory)];
+        for ((load, bound), until) in loads.into_iter().zip(&mut self.0) {
+            let slack = if now < *until { 0 } else { fall(load.capacity) };
+            if bound > load.lendable.saturating_add(slack) {
+                *until = now + HEARTBEAT;
+            }
+            if now < *until {
+                load.watermark = load.watermark.max(Watermark::Scheduling);
+            }
         }
     }
 }
@@ -186,17 +192,18 @@ mod tests {
     #[test]
     fn a_node_that_holds_more_than_it_offers_is_shut_until_it_fits() {
         use Watermark::{Below, Eviction, Scheduling};
-        let mut last = None;
+        let (mut overbooking, mut now) = (Overbooking::default(), Duration::ZERO);
         let mut after = |cpu, watermark| {
             let load = Load { capacity: 1000, lendable: 400, ..Load::default() };
             let mut report =
                 Report { cpu: Load { watermark, ..load }, memory: load, ..<_>::default() };
-            shut_if_overbooked(&mut report, Amounts { cpu, memory: 400 }, last.as_ref());
+            now += HEARTBEAT / 2;
+            overbooking.shut(now, &mut report, Amounts { cpu, memory: 400 });
             assert_eq!(report.memory.watermark, Below);
-            last.insert(report).cpu.watermark
+            report.cpu.watermark
         };
-        let marks = [420, 421, 401, 400, 420].map(|bound| after(bound, Below));
-        assert_eq!(marks, [Below, Scheduling, Scheduling, Below, Below]);
+        let marks = [420, 421, 401, 400, 400, 420].map(|bound| after(bound, Below));
+        assert_eq!(marks, [Below, Scheduling, Scheduling, Scheduling, Below, Below]);
         assert_eq!(after(500, Eviction), Eviction);
     }
 

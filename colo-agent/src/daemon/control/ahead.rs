@@ -8,7 +8,7 @@ use super::Tick;
 use crate::{
     knob::Knob,
     policy::{
-        ahead::{Ahead, Claim},
+        ahead::{Ahead, Claim, REVIEW},
         lend::{Offer, Outlook},
         measures::Measures,
         whole,
@@ -17,7 +17,6 @@ use crate::{
     sense::memory::{Node, Usage},
 };
 
-const REVIEW: Duration = Duration::from_secs(15);
 const MIB: u64 = 1 << 20;
 /// What a held workload has beyond what it cannot give up: room for its programs.
 const ROOM: u64 = 32 * MIB;

@@ -146,12 +146,9 @@ impl Engine {
             evicted: it.link.api.evicted().uids(Instant::now()),
             ..Report::default()
         };
-        if state == Lending::Lending {
-            publish::shut_if_overbooked(
-                &mut report,
-                bound,
-                it.link.wishes.borrow().report.as_ref(),
-            );
+        // While a restarted agent has no forecast yet, its offer is unknown, and not 0.
+        if state == Lending::Lending && !wishes.contains(&Wish::Unchanged) {
+            it.overbooking.borrow_mut().shut(it.started.elapsed(), &mut report, bound);
         }
         Some(Wanted {
             node_uid: node.uid,

@@ -8,6 +8,7 @@ mod link;
 mod simulation;
 
 use std::{
+    cell::RefCell,
     collections::BTreeSet,
     fs,
     path::Path,
@@ -26,6 +27,7 @@ use crate::{
     config::{self, Config, Labels},
     enforce::ApiServer,
     knob::Knobs,
+    policy::publish::Overbooking,
     report::api::Health,
     workload::{Kubelet, Pod, pod::is_kubepods},
 };
@@ -52,6 +54,8 @@ pub(super) struct Kubernetes {
     limits: Knobs,
     /// Of the limits that could not be set.
     unlimited: Option<Health>,
+    started: Instant,
+    overbooking: RefCell<Overbooking>,
 }
 
 impl Kubernetes {
@@ -86,6 +90,8 @@ impl Kubernetes {
             objection: None,
             limits: Knobs::new(),
             unlimited: None,
+            started: Instant::now(),
+            overbooking: RefCell::default(),
         }))
     }
 

@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     cgroup::Hierarchies,
-    policy::lend::{Lender, Outlook, Supply},
+    policy::lend::{CPU_MEAN, Lender, Outlook, Supply},
     profile::{
         baseline::{self, Exchange, Lines},
         history::{History, MAX_APPLICATIONS},
@@ -34,9 +34,9 @@ use crate::{
 const TICK: Duration = Duration::from_secs(1);
 /// However fast workloads come and go, passes are this far apart.
 const REST: Duration = Duration::from_millis(200);
-const CPU_MEAN: Duration = Duration::from_secs(60);
-/// How often the profiles for the cluster are worked out.
+/// How often the profiles for the cluster are worked out, and the least that each one adds to that.
 const SUMMARY: Duration = Duration::from_secs(5);
+const PER_PROFILE: Duration = Duration::from_millis(100);
 
 pub(super) struct Worker {
     pub state_dir: PathBuf,
@@ -106,7 +106,8 @@ impl Worker {
         live.sample(now);
         live.keep_baselines(&self.baselines);
         live.archive.tick(&live.history);
-        if now >= live.summarised + SUMMARY {
+        let count = u32::try_from(live.history.applications.len()).unwrap_or(u32::MAX);
+        if now >= live.summarised + SUMMARY.max(PER_PROFILE * count) {
             live.summarised = now;
             let profiles = live.cluster_profiles();
             self.board.lock().profiles = profiles;

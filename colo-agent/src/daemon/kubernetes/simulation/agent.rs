@@ -16,19 +16,15 @@ use super::{
 use crate::{
     config::Config,
     policy::{
-        ahead::{Ahead, Claim},
+        ahead::{Ahead, Claim, REVIEW},
         eviction::{Evictor, Fate, Need, View},
-        lend::{Lender, Offer, Outlook, Supply},
-        publish,
+        lend::{CPU_MEAN, Lender, Offer, Outlook, Supply},
+        publish::{self, Overbooking},
         watermark::{Loads, Sample},
     },
     profile::forecast::{Forecast, Forecaster, STEP},
     workload::{Member, Members},
 };
-
-/// The profiler's and the control loop's.
-const CPU_MEAN: Duration = Duration::from_secs(60);
-const REVIEW_SECONDS: u64 = 15;
 
 pub(super) struct Agent {
     node: usize,
@@ -43,6 +39,7 @@ pub(super) struct Agent {
     ahead: Ahead,
     loads: Loads,
     evictor: Evictor,
+    overbooking: Overbooking,
     published: Option<Amounts>,
     /// The latest, whether it was written or not.
     report: Report,
@@ -72,6 +69,7 @@ impl Agent {
             loads: Loads::default(),
             evictor: Evictor::default(),
             published: None,
+            overbooking: Overbooking::default(),
             report: Report::default(),
             written: None,
             evicted: 0,
@@ -118,10 +116,10 @@ impl Agent {
         }
         let needs = self.loads.needs(now, &self.config.kubernetes);
         let outlook = self.outlook(now, machine);
-        if now.as_secs().is_multiple_of(REVIEW_SECONDS) {
+        if now.as_secs().is_multiple_of(REVIEW.as_secs()) {
             self.act_ahead(now, machine, &outlook.cpu);
         }
-        let has_written = self.tell(outlook, machine.booked(), plane)?;
+        let has_written = self.tell(now, outlook, machine.booked(), plane)?;
         if !needs.is_empty() || self.evictor.victim().is_some() {
             self.evict(now, &needs, machine, plane)?;
         }
@@ -155,14 +153,20 @@ impl Agent {
         }
     }
 
-    fn tell(&mut self, outlook: Outlook, bound: Amounts, plane: &mut dyn Plane) -> Result<bool> {
+    fn tell(
+        &mut self,
+        now: Duration,
+        outlook: Outlook,
+        bound: Amounts,
+        plane: &mut dyn Plane,
+    ) -> Result<bool> {
         let loads = self.loads.latest().expect("both have been sampled");
         let [(cpu, cpu_wish), (memory, memory_wish)] =
             publish::offers(&self.config.kubernetes, loads, Some(outlook));
         let (mut report, mut has_written) = (Report { cpu, memory, ..Report::default() }, false);
         if self.lends {
             report.state = Lending::Lending;
-            publish::shut_if_overbooked(&mut report, bound, Some(&self.report));
+            self.overbooking.shut(now, &mut report, bound);
             let amounts = publish::resources([cpu_wish, memory_wish], self.published, bound);
             if self.published.replace(amounts) != Some(amounts) {
                 plane.publish(self.node, amounts)?;
