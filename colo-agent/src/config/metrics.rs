@@ -31,6 +31,8 @@ pub(crate) fn listen_address(text: &str) -> Result<SocketAddr, &'static str> {
     const FORM: &str = "give an IP address and a port, such as 127.0.0.1:9465 or [::]:9465";
     let (host, port) = text.rsplit_once(':').ok_or(FORM)?;
     let host: IpAddr = match host.strip_prefix('[').and_then(|it| it.strip_suffix(']')) {
+        // A pod whose address is not known yet must still start.
+        Some("") => Ipv4Addr::LOCALHOST.into(),
         Some(inside) => inside.parse().or(Err(FORM))?,
         None if host.is_empty() => Ipv4Addr::UNSPECIFIED.into(),
         None if host.eq_ignore_ascii_case("localhost") => Ipv4Addr::LOCALHOST.into(),
@@ -51,9 +53,12 @@ mod tests {
     #[test]
     fn an_address_is_read_as_people_write_it_or_refused_with_the_form() {
         let read = |text| Config::parse(&format!("[metrics]\nlisten = '{text}'"));
-        for (text, meant) in
-            [(":80", "0.0.0.0:80"), ("LocalHost:1", "127.0.0.1:1"), ("[10.0.0.1]:9", "10.0.0.1:9")]
-        {
+        for (text, meant) in [
+            (":80", "0.0.0.0:80"),
+            ("[]:9", "127.0.0.1:9"),
+            ("LocalHost:1", "127.0.0.1:1"),
+            ("[10.0.0.1]:9", "10.0.0.1:9"),
+        ] {
             assert_eq!(read(text).unwrap().metrics.listen.to_string(), meant);
         }
         for (text, advice) in [
