@@ -1,9 +1,9 @@
 //! Where the cgroup hierarchies are, and the few files that cgroups-rs does not cover.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, HashSet},
     fs::{self, File},
-    io::{self, ErrorKind, Write},
+    io::{self, ErrorKind, Read, Write},
     os::unix::fs::{DirEntryExt, MetadataExt},
     path::{Path, PathBuf},
 };
@@ -81,7 +81,7 @@ impl Cgroup {
 
     /// `None` if the file is not there: the cgroup is gone, or lacks the controller.
     pub(crate) fn read(&self, file: &str) -> Option<String> {
-        let mut text = fs::read_to_string(self.dir.join(file)).ok()?;
+        let mut text = read(self.dir.join(file))?;
         text.truncate(text.trim_end().len());
         Some(text)
     }
@@ -143,6 +143,10 @@ impl Cgroup {
     }
 
     pub(crate) fn children(&self) -> Vec<Self> {
+        // Each child adds a link. Most cgroups have none, and scores of files to list.
+        if fs::metadata(&self.dir).is_ok_and(|metadata| metadata.nlink() == 2) {
+            return Vec::new();
+        }
         let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten();
         entries
             .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
@@ -173,7 +177,10 @@ impl Cgroup {
     pub(crate) fn rank(&self) -> Option<Rank> {
         match self.read("cpu.idle").as_deref() {
             Some("1") => Some(Rank::Idle),
-            _ => self.cpu().shares().ok().map(Rank::Weight),
+            _ => {
+                let weight = self.read("cpu.weight").or_else(|| self.read("cpu.shares"))?;
+                weight.parse().ok().map(Rank::Weight)
+            }
         }
     }
 }
@@ -196,9 +203,29 @@ impl std::fmt::Display for Rank {
     }
 }
 
+/// A file of the kernel's. It has no size, which `fs::read_to_string` spends three calls to learn.
+pub(crate) fn read(path: impl AsRef<Path>) -> Option<String> {
+    let mut text = String::with_capacity(2000);
+    File::open(path).ok()?.take(u64::MAX).read_to_string(&mut text).ok()?;
+    Some(text)
+}
+
 /// One counter of a text of `key value` lines.
 pub(crate) fn counter(text: &str, key: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' '))?.parse().ok()
+    lines_after(text, key).find_map(|rest| rest.strip_prefix(' '))?.parse().ok()
+}
+
+/// The rest of each line that starts with `key`. Splitting all the lines first takes several times as long.
+pub(crate) fn lines_after<'a>(text: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
+    let starts = text.match_indices(key).map(|(start, _)| start);
+    let starts = starts.filter(|&start| start == 0 || text.as_bytes()[start - 1] == b'\n');
+    starts.map(|start| text[start + key.len()..].lines().next().unwrap_or_default())
+}
+
+/// On cgroup v2, all that are above any of these. Siblings' parents are looked up once.
+pub(crate) fn above<'a>(cgroups: impl Iterator<Item = &'a Cgroup>) -> BTreeSet<Cgroup> {
+    let mut parents = HashSet::new();
+    cgroups.filter(|it| parents.insert(it.dir.parent())).flat_map(Cgroup::ancestors).collect()
 }
 
 /// The parent of a path that is relative to the cgroup root. The root is "".
@@ -224,4 +251,11 @@ pub(crate) fn is_within(path: &str, top: &str) -> bool {
 /// Treats "it is already gone" as success.
 pub(crate) fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {
     outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+}
+
+#[test]
+fn a_counter_is_found_by_its_whole_key() {
+    let text = "inactive_file 1\nactive_files 2\nactive_file 3\nfile 4";
+    let found = ["active_file", "inactive_file", "file", "active"].map(|key| counter(text, key));
+    assert_eq!(found, [Some(3), Some(1), Some(4), None]);
 }

@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, ErrorKind, Read, Write},
+    io::{self, BufWriter, ErrorKind, Read, Write},
     os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
@@ -63,16 +63,20 @@ pub(crate) fn load<T: DeserializeOwned>(path: &Path, known: u32) -> Result<Optio
 
 /// Replaces the file. On success the new content survives a power cut; on failure the old stands.
 pub(crate) fn save<T: Serialize>(path: &Path, format: u32, value: &T) -> anyhow::Result<()> {
-    let data = serde_json::value::to_raw_value(value)?;
-    let crc32 = crc32fast::hash(data.get().as_bytes());
-    let mut text = serde_json::to_vec(&Envelope { format, crc32, data: &data })?;
-    text.push(b'\n');
+    save_text(path, format, &serde_json::value::to_raw_value(value)?)
+}
 
+/// The same for what is JSON already. It makes no copy, which counts for a file of megabytes.
+pub(crate) fn save_text(path: &Path, format: u32, data: &RawValue) -> anyhow::Result<()> {
+    let envelope = Envelope { format, crc32: crc32fast::hash(data.get().as_bytes()), data };
     let draft = draft_of(path);
     let write = || {
         let mut options = File::options();
-        let mut file = options.write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
-        file.write_all(&text)?;
+        let file = options.write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+        let mut text = BufWriter::new(&file);
+        serde_json::to_writer(&mut text, &envelope)?;
+        text.write_all(b"\n")?;
+        text.flush()?;
         file.sync_all()?;
         fs::rename(&draft, path)?;
         sync_parent(path)

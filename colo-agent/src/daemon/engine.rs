@@ -31,15 +31,13 @@ use crate::{
     overrides::Overrides,
     paths::{self, BATCH_SLICE},
     profile::baseline::Exchange,
-    report::{
-        api::{Feature, FeatureName, Health, State},
-        events::{Event, Log},
-    },
+    report::events::{Event, Log},
     sense::links::Change,
-    workload::{self, Containers, Inventory, Rules, Source, Tree, Vitals, Watcher},
+    workload::{self, Containers, Inventory, Members, Rules, Source, Tree, Vitals, Watcher},
 };
 
-/// How often batch's files are compared with the plan.
+/// How often batch's files are compared with the plan, and traffic is sampled. On a crowded node
+/// this and the next are [stretched](Members::stretch).
 const TICK: Duration = Duration::from_secs(1);
 /// How often everything is read afresh, for the changes that nothing announces.
 const FULL_PASS: Duration = Duration::from_secs(5);
@@ -77,7 +75,14 @@ pub(super) struct Engine {
     pub containers: Containers,
     vitals: (Instant, Vitals),
     pub inventory: Inventory,
+    /// The inventory's workloads that are on cgroup v2.
+    pub members: Members,
     last_job: Option<Instant>,
+    /// When batch's files were last compared with the plan, and when traffic was last sampled.
+    compared: Instant,
+    sampled: Instant,
+    /// When the workloads last changed. A new one may not be ready for its rank at once.
+    changed: Instant,
     /// Whether there is anything to protect online work from.
     pub armed: bool,
 
@@ -95,11 +100,11 @@ pub(super) struct Engine {
     /// The control loop's, as of the last pass.
     pub report: Report,
     /// What could not be put back, by the kind of pass that found it.
-    problems: BTreeMap<bool, Vec<String>>,
+    pub problems: BTreeMap<bool, Vec<String>>,
     /// Why the config file is not the one in force.
     pub bad_config: Option<String>,
     /// What has been said already, and is still true.
-    announced: BTreeSet<String>,
+    pub announced: BTreeSet<String>,
 }
 
 impl Engine {
@@ -148,7 +153,11 @@ impl Engine {
             containers,
             vitals: (Instant::now(), Vitals::default()),
             inventory: Inventory::default(),
+            members: Members::default(),
             last_job: None,
+            compared: Instant::now(),
+            sampled: Instant::now(),
+            changed: Instant::now(),
             armed: false,
             cpu: <_>::default(),
             network: <_>::default(),
@@ -191,12 +200,15 @@ impl Engine {
             }
             if now >= next_full {
                 stale = Stale { cgroups: true, network: stale.network.max(Some(Change::Device)) };
-                next_full = now + FULL_PASS;
+                next_full = now + self.members.stretch(FULL_PASS);
                 heap.trim();
             }
             self.reconcile(std::mem::take(&mut stale));
             if now >= next_tick {
-                self.sample_traffic();
+                if self.is_due(self.sampled) {
+                    self.sampled = now;
+                    self.sample_traffic();
+                }
                 ensure!(!self.control.has_died(), "the control loop has crashed");
                 if self.report.at.is_some_and(|at| at.elapsed() < FULL_PASS) {
                     notify(&[NotifyState::Watchdog]);
@@ -261,14 +273,14 @@ impl Engine {
         let scene = self.scene();
         self.control.set_outlook(self.profiler.outlook());
         self.control.set(&scene);
-        self.report = self.control.report();
+        let last = std::mem::replace(&mut self.report, self.control.report());
+        let is_news = self.changed.elapsed() < FULL_PASS
+            || last.culprits != self.report.culprits
+            || last.is_braced != self.report.is_braced;
         self.advance_sweep(&scene.members);
-        self.reconcile_limits(&scene.members);
-        self.reconcile_cpu();
-        self.reconcile_memory(&scene.members);
-        self.reconcile_cache(&self.report.culprits.clone());
-        self.reconcile_io(&scene.members);
-        self.finish_pass(false);
+        if stale.cgroups || is_news || self.is_due(self.compared) {
+            self.reconcile_files(&scene.members);
+        }
         if let Some(change) = stale.network {
             self.reconcile_network(change);
             self.finish_pass(true);
@@ -276,6 +288,22 @@ impl Engine {
         self.reconcile_metrics();
         self.tell_cluster();
         self.announce();
+    }
+
+    /// Whether this tick is the one for what was `last` done then. With few workloads, each is.
+    fn is_due(&self, last: Instant) -> bool {
+        let pause = self.members.stretch(TICK);
+        pause == TICK || last.elapsed() >= pause
+    }
+
+    fn reconcile_files(&mut self, members: &Members) {
+        self.compared = Instant::now();
+        self.reconcile_limits(members);
+        self.reconcile_cpu();
+        self.reconcile_memory(members);
+        self.reconcile_cache(&self.report.culprits.clone());
+        self.reconcile_io(members);
+        self.finish_pass(false);
     }
 
     fn finish_pass(&mut self, of_network: bool) {
@@ -312,7 +340,12 @@ impl Engine {
             || self.overrides.classes.values().any(Option::is_some)
             || self.config.workloads.iter().any(|rule| rule.batch_level().is_some());
         found.changes_since(&self.inventory).into_iter().for_each(|event| self.log.record(event));
-        std::mem::replace(&mut self.inventory, found).workloads != self.inventory.workloads
+        let changed =
+            std::mem::replace(&mut self.inventory, found).workloads != self.inventory.workloads;
+        if let Some(root) = self.hierarchies.unified.as_ref().filter(|_| changed) {
+            (self.members, self.changed) = (Members::of(&self.inventory, root), Instant::now());
+        }
+        changed
     }
 
     pub(super) fn rescan_vitals(&mut self) {
@@ -330,119 +363,9 @@ impl Engine {
         };
         workload::classify(&rules, |path| self.tree.list(path))
     }
-
-    /// Why a feature is to change nothing, if it is.
-    pub(super) fn why_off(&self, feature: FeatureName, enabled: bool) -> Option<Health> {
-        let fix = match self.kubernetes {
-            Some(_) => "make the node lend: see `kubernetes`",
-            None => "add a [[workload]] rule to the config, or use `colo run` or `colo class set`",
-        };
-        let idle =
-            || (!self.armed).then(|| Health::off("nothing is batch, so nothing is changed", fix));
-        self.why_switched_off(feature, enabled).or_else(idle)
-    }
-
-    pub(super) fn features(&self) -> Vec<Feature> {
-        let own = [
-            ("network", self.network.health()),
-            ("ingress", self.network.ingress_health()),
-            ("cpu", self.cpu.health.clone()),
-            ("cache", self.cache.health()),
-            ("io", self.report.io.iter().cloned().fold(self.io.health(), Health::or_worse)),
-            ("memory", self.memory.health(self.report.memory.as_ref())),
-            ("forecast", self.profiler.health()),
-        ];
-        let own =
-            own.into_iter().chain(self.kubernetes.as_ref().map(|it| ("kubernetes", it.health())));
-        let all = own
-            .map(|(name, health)| Feature { name: name.into(), health })
-            .chain(self.report.features.clone());
-        all.map(|feature| Feature { health: self.in_this_mode(feature.health), ..feature })
-            .chain(self.exporter.feature())
-            .collect()
-    }
-
-    /// In a dry run nothing is enforced, and no report may say that it is.
-    pub(super) fn in_this_mode(&self, health: Health) -> Health {
-        if !self.options.dry_run || health.state > State::Degraded {
-            return health;
-        }
-        let fix = self.kubernetes.as_ref().and_then(Kubernetes::dry_run_fix);
-        let reason = health.reason.map(|reason| format!(": {reason}")).unwrap_or_default();
-        Health::off(
-            format!("this is a dry run; it would be {}{reason}", health.state.as_str()),
-            health.fix.unwrap_or(fix.unwrap_or("start the agent without --dry-run").into()),
-        )
-    }
-
-    pub(super) fn warnings(&self) -> Vec<String> {
-        let refused = self.inventory.refused.iter().map(|(_, why)| why);
-        let all = self
-            .bad_config
-            .iter()
-            .chain(&self.config.warnings)
-            .chain(refused)
-            .chain(&self.inventory.warnings)
-            .chain(&self.io.plan.warnings)
-            .chain(&self.network.warnings);
-        all.cloned()
-            .chain(self.profiler.warnings())
-            .chain(self.slice_warning())
-            .chain(self.exporter.warning())
-            .chain(self.not_undone())
-            .collect()
-    }
-
-    pub(super) fn not_undone(&self) -> impl Iterator<Item = String> {
-        self.problems
-            .values()
-            .flatten()
-            .chain(&self.report.problems)
-            .chain(&self.mode_problems)
-            .cloned()
-            .chain(self.cpu.not_lifted())
-    }
-
-    /// Logs each state, warning and, in a dry run, intention once, when it becomes true.
-    fn announce(&mut self) {
-        let mut current = BTreeSet::new();
-        let mut is_news =
-            |text: &String| current.insert(text.clone()) && !self.announced.contains(text);
-        let features = self.features();
-        let states = features.iter().map(|f| format!("{} {}", f.name, f.health.state.as_str()));
-        let states = states.collect::<Vec<_>>().join(", ");
-        if is_news(&states) {
-            notify(&[NotifyState::Status(&states)]);
-        }
-        for Feature { name, health } in features {
-            let text = format!("{name} is {health}");
-            if is_news(&text) {
-                self.log.record(Event::state(text));
-            }
-        }
-        for warning in self.warnings().into_iter().filter(&mut is_news) {
-            self.log.record(Event::warning(warning));
-        }
-        if self.options.dry_run {
-            for intention in self
-                .cpu
-                .intentions()
-                .chain(self.network.intentions())
-                .chain(self.cache.intentions())
-                .chain(self.io.intentions())
-                .chain(self.memory.intentions())
-                .chain(self.kubernetes.iter().flat_map(Kubernetes::intentions))
-            {
-                if is_news(&intention.summary()) {
-                    self.log.record(intention);
-                }
-            }
-        }
-        self.announced = current;
-    }
 }
 
 /// Does nothing unless systemd started the agent.
-fn notify(states: &[NotifyState]) {
+pub(super) fn notify(states: &[NotifyState]) {
     let _ = sd_notify::notify(states);
 }

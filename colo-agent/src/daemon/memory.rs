@@ -72,8 +72,11 @@ impl Engine {
         let off = self.why_off(FeatureName::Memory, self.config.memory.enabled);
         let root = self.hierarchies.unified.clone().and_then(Cgroup::at);
         let wanted = off.is_none().then_some(members);
+        let is_short = Node::read().is_some_and(|node| node.free < node.total / 10);
+        let is_calm = !is_short && !self.memory.shelters.are_giving();
+        let pause = if is_calm { members.stretch(REVIEW) } else { REVIEW };
         let is_current = |(at, then): &(Instant, Option<Members>)| {
-            at.elapsed() < REVIEW && then.as_ref() == wanted
+            at.elapsed() < pause && then.as_ref() == wanted
         };
         let is_full = !self.memory.reviewed.as_ref().is_some_and(is_current);
         let batch = wanted.into_iter().flat_map(Members::outermost_batch);
@@ -92,8 +95,9 @@ impl Engine {
         if let Some((root, members)) = root.as_ref().zip(wanted) {
             let layout = Layout::read(root, members);
             // A cgroup that has processes of its own cannot pass a controller on.
-            let above = members.batch().flat_map(|(member, _)| member.cgroup.ancestors());
-            delegate = above.filter(|it| !it.has_processes()).chain([root.clone()]).collect();
+            let above = cgroup::above(members.batch().map(|(member, _)| &member.cgroup));
+            delegate =
+                above.into_iter().filter(|it| !it.has_processes()).chain([root.clone()]).collect();
             if let Some(enforcer) = &mut self.enforcer {
                 enforcer.enable_controller(CONTROLLER, &delegate);
             }

@@ -5,6 +5,7 @@ mod commands;
 mod control;
 mod cpu;
 mod engine;
+mod health;
 mod io;
 mod kubernetes;
 mod limits;

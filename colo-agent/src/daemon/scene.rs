@@ -4,13 +4,12 @@ use super::{control::Scene, engine::Engine};
 use crate::{
     cgroup::{self, Cgroup},
     report::api::{FeatureName, Health},
-    workload::Members,
 };
 
 impl Engine {
     pub(super) fn scene(&self) -> Scene {
         let root = self.hierarchies.unified.as_deref();
-        let members = root.map(|root| Members::of(&self.inventory, root)).unwrap_or_default();
+        let members = self.members.clone();
         let switches = [
             (FeatureName::Cpu, self.config.cpu.enabled),
             (FeatureName::Interference, self.config.interference.enabled),

@@ -31,7 +31,7 @@ impl Engine {
         let Some(enforcer) = &self.enforcer else {
             return vec!["the agent is in a dry run, so nothing is evicted".into()];
         };
-        let (members, grace) = (self.scene().members, self.config.eviction.grace.get());
+        let (members, grace) = (self.members.clone(), self.config.eviction.grace.get());
         let api = self.kubernetes.as_ref().map(Kubernetes::api);
         let running = members.batch().map(|(member, _)| member);
         let (spared, victims): (Vec<_>, Vec<_>) = running

@@ -8,7 +8,7 @@ use std::{
 
 use super::threads::Policy;
 
-/// Work in progress. It shares no lock with its owner, who so never waits for a thread that starves.
+/// Work in progress. Its owner never waits for the outcome, and shares no lock with it but the allocator's.
 pub(crate) struct Background<T> {
     thread: Option<JoinHandle<T>>,
     id: Arc<OnceLock<i32>>,

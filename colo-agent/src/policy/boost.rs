@@ -91,6 +91,11 @@ impl Limit {
         self.raise.is_some()
     }
 
+    /// Whether nothing has happened or is held, so that what its owner wants does not matter yet.
+    pub(crate) fn is_quiet(&self, counters: Throttling) -> bool {
+        !self.is_boosted() && self.seen.is_some_and(|(_, seen)| seen == counters)
+    }
+
     /// Whether the node's load matters to it.
     pub(crate) fn wants_turbo(&self, now: Duration) -> bool {
         now < self.turbo_until

@@ -55,7 +55,6 @@ impl Probe {
     fn attach() -> Result<Self> {
         let btf = std::fs::read(KERNEL_BTF).with_context(|| format!("cannot read {KERNEL_BTF}"))?;
         let offsets = Offsets::from_btf(&btf)?;
-        let btf = Btf::parse(&btf, Endianness::default())?;
         let cpus = bpf::cpus()?;
         let count = u32::try_from(cpus)?;
         let mut object = EbpfLoader::new()
@@ -66,6 +65,8 @@ impl Probe {
             .map_max_entries("THROTTLES", count * THROTTLES_PER_CPU)
             .load(OBJECT)
             .context("cannot create the BPF maps")?;
+        // Only now, since the loader had a copy of its own, and each takes many megabytes.
+        let btf = Btf::parse(&btf, Endianness::default())?;
         for (name, tracepoint) in PROGRAMS {
             let program: &mut BtfTracePoint = bpf::program(&mut object, name)?;
             program.load(tracepoint, &btf).with_context(|| format!("the kernel refused {name}"))?;

@@ -8,7 +8,7 @@ use std::{
 
 use super::pressure::{Pressure, Resource};
 use crate::{
-    cgroup::{Cgroup, counter},
+    cgroup::{self, Cgroup, counter},
     workload::Members,
 };
 
@@ -35,7 +35,7 @@ pub(crate) struct Node {
 
 impl Node {
     pub(crate) fn read() -> Option<Self> {
-        Self::parse(&fs::read_to_string("/proc/meminfo").ok()?)
+        Self::parse(&cgroup::read("/proc/meminfo")?)
     }
 
     /// As pods meet it: the kubelet limits `kubepods` to the node less its reserves, and what is
@@ -78,7 +78,7 @@ impl Node {
 
 /// One line of a file such as `/proc/meminfo`, in bytes.
 fn kilobytes(text: &str, key: &str) -> Option<u64> {
-    let value = text.lines().find_map(|line| line.strip_prefix(key))?;
+    let value = cgroup::lines_after(text, key).next()?;
     value.trim().strip_suffix(" kB")?.parse::<u64>().ok()?.checked_mul(1024)
 }
 
@@ -167,8 +167,8 @@ pub(crate) struct Layout {
 impl Layout {
     pub(crate) fn read(root: &Cgroup, members: &Members) -> Self {
         let batch: BTreeSet<_> = members.outermost_batch().map(|it| &it.cgroup).collect();
-        let above = batch.iter().flat_map(|cgroup| cgroup.ancestors());
-        let mixed: BTreeSet<_> = above.chain([root.clone()]).collect();
+        let mut mixed = cgroup::above(batch.iter().copied());
+        mixed.insert(root.clone());
         let children = mixed.iter().flat_map(Cgroup::children);
         let shelters = children.filter(|it| !mixed.contains(it) && !batch.contains(it));
         Self { shelters: shelters.map(|it| (it.path_from(root), it)).collect(), mixed }

@@ -1,6 +1,6 @@
 //! The workloads as the control loop needs them.
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 
 use colo_common::units::Level;
 
@@ -9,6 +9,10 @@ use crate::{
     cgroup::{self, Cgroup},
     config::Traits,
 };
+
+/// With more workloads than this, routine looks slow down in proportion, but only so many times.
+const FEW: usize = 50;
+const MAX_STRETCH: f64 = 6.0;
 
 /// A workload that has a cgroup on v2.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,8 +30,15 @@ pub(crate) struct Member {
     pub holds_others: bool,
 }
 
-#[derive(Clone, Debug, Default, PartialEq)]
-pub(crate) struct Members(BTreeMap<String, Member>);
+/// A copy is cheap to make, and to compare with its original.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Members(Arc<BTreeMap<String, Member>>);
+
+impl PartialEq for Members {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0) || self.0 == other.0
+    }
+}
 
 impl Members {
     /// `root` is where cgroup v2 is mounted.
@@ -48,6 +59,12 @@ impl Members {
 
     pub(crate) fn get(&self, path: &str) -> Option<&Member> {
         self.0.get(path)
+    }
+
+    /// The pause between routine looks at them all, given that on a node of a few. Nothing that an
+    /// event or a shortage sets off may wait for this.
+    pub(crate) fn stretch(&self, pause: Duration) -> Duration {
+        pause.mul_f64((self.0.len() as f64 / FEW as f64).clamp(1.0, MAX_STRETCH))
     }
 
     /// Parents before their children.
@@ -88,7 +105,7 @@ impl FromIterator<Member> for Members {
                 }
             }
         }
-        Self(all)
+        Self(Arc::new(all))
     }
 }
 
@@ -106,4 +123,13 @@ impl Member {
             holds_others: false,
         }
     }
+}
+
+#[test]
+fn routine_looks_slow_down_with_a_crowd_but_not_without_end() {
+    let pauses = [0, 50, 250, 2500].map(|count| {
+        let members: Members = (0..count).map(|it| Member::sample(&it.to_string(), 0)).collect();
+        members.stretch(Duration::from_secs(1)).as_secs()
+    });
+    assert_eq!(pauses, [1, 1, 5, 6]);
 }

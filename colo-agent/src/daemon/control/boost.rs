@@ -34,8 +34,9 @@ const MAX_BOOSTED: usize = 64;
 /// A cgroup at or below an online workload.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Place {
-    cgroup: Cgroup,
+    /// First, since it is the quickest to compare.
     path: String,
+    cgroup: Cgroup,
     workload: String,
 }
 
@@ -93,7 +94,9 @@ pub(super) struct Boosts {
     batch: Vec<Cgroup>,
 
     search: Round,
+    /// Of the quotas that have lately throttled, and of the rest.
     watch: Round,
+    glance: Round,
     limits: BTreeMap<Place, Limit>,
     turbo: Turbo,
     usage: Option<Usage>,
@@ -178,7 +181,7 @@ impl Boosts {
             };
             online.map(|member| place(&member.cgroup, &member.path)).collect()
         };
-        for place in self.search.take(tick.now, SEARCH, tops) {
+        for place in self.search.take(tick.now, (members.stretch(SEARCH.0), SEARCH.1), tops) {
             // Where the controller ends, it ends for everything below.
             let Some(quota) = place.cgroup.read(Knob::Quota.file()) else { continue };
             for cgroup in place.cgroup.children() {
@@ -188,8 +191,9 @@ impl Boosts {
                     self.search.left.push(Place { cgroup, path, workload: place.workload.clone() });
                 }
             }
-            if !quota.starts_with("max")
-                && !self.limits.contains_key(&place)
+            if quota.starts_with("max") {
+                self.limits.remove(&place);
+            } else if !self.limits.contains_key(&place)
                 && place.is_online(members)
                 && let Some(own) = place.own(tick, None)
             {
@@ -222,11 +226,22 @@ impl Boosts {
     }
 
     fn watch(&mut self, tick: &Tick) {
-        for place in self.watch.take(tick.now, WATCH, || self.limits.keys().cloned().collect()) {
+        let those = |are_busy| {
+            let is_busy = |it: &Limit| it.is_boosted() || it.wants_turbo(tick.now);
+            let limits = self.limits.iter().filter(|(_, limit)| is_busy(limit) == are_busy);
+            limits.map(|(place, _)| place.clone()).collect()
+        };
+        let seldom = (self.members.stretch(WATCH.0), WATCH.1);
+        let mut places = self.watch.take(tick.now, WATCH, || those(true));
+        places.extend(self.glance.take(tick.now, seldom, || those(false)));
+        for place in places {
             let has_room = !self.is_full();
             let Some(limit) = self.limits.get_mut(&place) else { continue };
-            let Some((own, counters)) = place.own(tick, None).zip(Throttling::read(&place.cgroup))
-            else {
+            let read = Throttling::read(&place.cgroup).and_then(|counters| {
+                let known = limit.is_quiet(counters).then(|| limit.own());
+                Some((known.or_else(|| place.own(tick, None))?, counters))
+            });
+            let Some((own, counters)) = read else {
                 self.limits.remove(&place);
                 continue;
             };

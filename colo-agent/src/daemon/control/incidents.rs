@@ -31,7 +31,7 @@ use crate::{
     },
 };
 
-/// How often the lists of whom to sample are renewed.
+/// How often the lists of whom to sample are renewed, while anyone is urgent.
 const ROLL_CALL: Duration = Duration::from_secs(1);
 /// How often the profiler is given the baselines to store.
 const EXCHANGE: Duration = Duration::from_secs(5);
@@ -43,6 +43,8 @@ struct Senses {
     stalls: Stalls,
     marks: Marks,
     next_roll_call: Duration,
+    /// Whether anyone was urgent at the last one.
+    had_urgent: bool,
 }
 
 impl Senses {
@@ -54,7 +56,7 @@ impl Senses {
             health
         });
         let (stalls, marks) = <_>::default();
-        Self { survey, stalls, marks, next_roll_call: Duration::ZERO }
+        Self { survey, stalls, marks, next_roll_call: Duration::ZERO, had_urgent: true }
     }
 }
 
@@ -105,12 +107,16 @@ impl Incidents {
         let is_new_trial = !was_on_trial && self.policy.on_trial().is_some();
         if now >= senses.next_roll_call || tick.is_new_scene || is_new_trial {
             senses.next_roll_call = now + ROLL_CALL;
-            roll_call(&mut self.policy, senses, tick, has_probe);
+            let is_urgent = self.policy.urgent(now).next().is_some();
+            let was_urgent = std::mem::replace(&mut senses.had_urgent, is_urgent);
+            if is_urgent || was_urgent || tick.is_new_scene || now >= self.next_exchange {
+                roll_call(&mut self.policy, senses, tick, has_probe);
+            }
             // If the profiler has the lock, the next roll call will do.
             if let Ok(mut exchange) = self.baselines.try_lock()
                 && (now >= self.next_exchange || !exchange.stored.is_empty())
             {
-                self.next_exchange = now + EXCHANGE;
+                self.next_exchange = now + scene.members.stretch(EXCHANGE);
                 let online = scene.members.online().map(|member| &member.path);
                 self.policy.baselines.exchange(&mut exchange, online);
             }

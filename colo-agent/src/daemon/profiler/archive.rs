@@ -90,7 +90,7 @@ impl Archive {
             let text = serde_json::value::to_raw_value(history);
             self.postpone(text.as_ref().map_or(0, |text| text.get().len() as u64));
             let path = self.path.clone();
-            let save = move || store::save(&path, FORMAT, &text?);
+            let save = move || store::save_text(&path, FORMAT, &text?);
             match thread::Builder::new().name("profiles".into()).spawn(save) {
                 Ok(saving) => self.saving = Some(saving),
                 Err(error) => self.failure = failure(Err(error.into())),

@@ -17,6 +17,8 @@ use crate::{
 const FIRST_PAUSE: Duration = Duration::from_millis(900);
 /// Each workload adds up to ten seconds of its own, so that they drift apart.
 const PERIOD: Duration = Duration::from_secs(25);
+/// The same with more workloads than this.
+const CROWDED: (usize, Duration) = (100, Duration::from_secs(55));
 const WHILE_EMPTY: Duration = Duration::from_secs(4);
 const PER_PASS: usize = 64;
 const NODE_PERIOD: Duration = Duration::from_millis(2500);
@@ -133,6 +135,7 @@ impl Sampler {
         let place = Place::find(&self.hierarchies, path);
         let reading = place.and_then(|place| place.read(&self.devices.1, &self.paced));
         let inside = self.inside(path);
+        let period = if self.followed.len() > CROWDED.0 { CROWDED.1 } else { PERIOD };
         let followed = self.followed.get_mut(path)?;
         let earlier = std::mem::replace(&mut followed.last, reading);
         // A cgroup is often seen a moment before its first process enters it.
@@ -141,7 +144,7 @@ impl Sampler {
         }
         followed.due = now + followed.pause;
         let own = Duration::from_millis((crc32fast::hash(path.as_bytes()) % 10_000).into());
-        let longest = if reading.is_some() { PERIOD + own } else { WHILE_EMPTY };
+        let longest = if reading.is_some() { period + own } else { WHILE_EMPTY };
         followed.pause = (followed.pause * 3).min(longest);
 
         followed.usage = None;
@@ -268,7 +271,7 @@ mod tests {
     }
 
     #[test]
-    fn all_are_seen_within_seconds_and_then_twice_a_minute_and_spread_out() {
+    fn all_are_seen_within_seconds_and_then_once_a_minute_and_spread_out() {
         let (root, start) = (tempfile::tempdir().unwrap(), Instant::now());
         let paths: Vec<_> = (0..250).map(|index| format!("w{index}")).collect();
         let workloads: Vec<_> = paths.iter().map(|path| (path.as_str(), false, 1)).collect();
@@ -279,7 +282,7 @@ mod tests {
             assert!(second < 10 || sampler.running().count() == 250);
         }
         let late = &counts[300..];
-        assert!((850..1150).contains(&late.iter().sum::<usize>()), "{late:?}");
+        assert!((425..575).contains(&late.iter().sum::<usize>()), "{late:?}");
         assert!(late.iter().all(|count| *count < 50), "{late:?}");
     }
 }

@@ -84,6 +84,8 @@ struct Standing {
 pub(crate) struct Ladder {
     trend: Trend,
     tracks: BTreeMap<String, Track>,
+    /// As of the last tick.
+    members: Members,
     /// When batch was last read, and what the node had then.
     read: Option<(Duration, Node)>,
     is_pressed: bool,
@@ -139,20 +141,21 @@ impl Ladder {
             let moved = then.free.abs_diff(node.free).max(then.available.abs_diff(node.available));
             let is_near = (node.free as f64) < headroom as f64 + self.trend.fall() * HORIZON;
             let is_changing = (is_near && moved > percent(view) / 2) || view.stalled_for.is_some();
-            let millis = if is_changing {
-                80
+            let pause = if is_changing {
+                Duration::from_millis(80)
             } else if self.is_pressed {
-                1000
+                Duration::from_secs(1)
             } else {
-                5000
+                view.members.stretch(Duration::from_secs(5))
             };
-            view.now >= at + Duration::from_millis(millis)
+            view.now >= at + pause
         };
         let is_same = |(member, _): (&Member, _)| {
             self.tracks.get(&member.path).is_some_and(|track| track.id == member.cgroup.id)
         };
-        let is_known =
-            view.members.batch().all(is_same) && view.members.batch().count() == self.tracks.len();
+        let is_known = std::mem::replace(&mut self.members, view.members.clone()) == *view.members
+            || view.members.batch().all(is_same)
+                && view.members.batch().count() == self.tracks.len();
         if is_known && !self.read.is_none_or(is_due) {
             return false;
         }

@@ -29,6 +29,11 @@ pub(crate) struct Shelters {
 }
 
 impl Shelters {
+    /// Whether any has left a slice unprotected, which must then be followed closely.
+    pub(crate) fn are_giving(&self) -> bool {
+        !self.slices.is_empty()
+    }
+
     /// `usage` reads a shelter.
     pub(crate) fn review<'a>(
         &mut self,

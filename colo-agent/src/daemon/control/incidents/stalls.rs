@@ -55,11 +55,14 @@ impl Stalls {
     /// Reads those that have waited longest.
     pub(super) fn samples(&mut self, now: Duration, has_probe: bool) -> Vec<(Source, Sample)> {
         let mut samples = Vec::new();
-        for urgent in [true, false].into_iter().flat_map(|urgent| [urgent; PER_TICK]) {
-            let due = self.0.iter_mut().filter(|(_, it)| {
-                it.is_urgent == urgent && it.read_at.is_none_or(|at| at + PERIOD <= now)
-            });
-            let Some((path, followed)) = due.min_by_key(|(_, it)| it.read_at) else { continue };
+        let due =
+            self.0.iter_mut().filter(|(_, it)| it.read_at.is_none_or(|at| at + PERIOD <= now));
+        let (mut urgent, mut routine): (Vec<_>, Vec<_>) = due.partition(|(_, it)| it.is_urgent);
+        for due in [&mut urgent, &mut routine].into_iter().filter(|due| due.len() > PER_TICK) {
+            due.select_nth_unstable_by_key(PER_TICK, |(_, it)| it.read_at);
+            due.truncate(PER_TICK);
+        }
+        for (path, followed) in urgent.into_iter().chain(routine) {
             let span = now - followed.read_at.replace(now).unwrap_or_default();
             for (signal, last) in SIGNALS.into_iter().zip(&mut followed.totals) {
                 let is_wanted = !(has_probe && signal == Signal::CpuStall);
