@@ -41,7 +41,7 @@ pub fn set_up() -> Result<()> {
 pub struct Cluster {
     /// Copies, so that a build during a long run does not change what is measured.
     binaries: TempDir,
-    tools: [PathBuf; 2],
+    tools: [PathBuf; 3],
     parts: Option<Parts>,
 }
 

@@ -13,9 +13,14 @@ use crate::host;
 const KUBERNETES: &str = "1.34.3";
 const HELM: &str = "4";
 
-/// The directories that hold the control plane's programs, kubectl and Helm.
-pub fn control_plane() -> Result<[PathBuf; 2]> {
-    Ok([kubernetes()?, debian("etcd", &["etcd-server/bookworm"])?.join("usr/bin")])
+/// The directories that hold the control plane's programs, kubectl, Helm and Prometheus.
+pub fn control_plane() -> Result<[PathBuf; 3]> {
+    let programs = |name, package| anyhow::Ok(debian(name, &[package])?.join("usr/bin"));
+    Ok([
+        kubernetes()?,
+        programs("etcd", "etcd-server/bookworm")?,
+        programs("prometheus", "prometheus/bookworm")?,
+    ])
 }
 
 /// A tree with containerd, runc and the CNI plugins. Debian 12's own containerd has no NRI.

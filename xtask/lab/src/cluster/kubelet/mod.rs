@@ -8,6 +8,7 @@ mod interference;
 mod isolation;
 mod lending;
 mod lifecycle;
+mod metrics;
 mod pods;
 mod site;
 mod work;
@@ -51,6 +52,7 @@ fn a_node_lends_survives_faults_and_takes_back_under_cgroupfs() -> Result<()> {
     };
     steps.run("without NRI, a pod has its class as it starts", || isolation::classed(site, &jobs));
     steps.run("batch is idled and paced", || isolation::holds(site));
+    steps.run("Prometheus feeds the alerts and the dashboard", || metrics::are_scraped(site));
     steps.run("a live config change lifts that", || isolation::lifted_by_config(site));
     steps.run("a CPU limit holds", || isolation::cpu_limit(site));
     steps.run("kubectl exec shows pod names", || lending::names_pods(site));
@@ -62,6 +64,7 @@ fn a_node_lends_survives_faults_and_takes_back_under_cgroupfs() -> Result<()> {
     steps.run("online load evicts level 1 before 5, but not past a budget", || {
         eviction::by_level_and_budget(site)
     });
+    steps.run("the metrics count those evictions", || metrics::count_evictions(site));
     steps.run("a memory limit holds", || isolation::memory_limit(site, eviction::GUARDED));
     steps.finish()
 }
