@@ -1,9 +1,89 @@
-//! The cost suite.
+//! The cost suite: the agent's own CPU time and memory, as workloads multiply.
 
-use anyhow::{Result, bail};
+use std::{collections::BTreeSet, time::Duration};
 
-use super::Bench;
+use anyhow::Result;
+use colo_lab::{
+    cost::{self, Case, Cost},
+    harness::{Job, Kernel, Spec},
+};
 
-pub fn run(_: &mut Bench) -> Result<()> {
-    bail!("the cost suite is not built")
+use super::{Bench, Plot, Table};
+
+const MIB: f64 = 1024.0 * 1024.0;
+const MAX_PERCENT: f64 = 1.0;
+const MAX_MIB: f64 = 40.0;
+
+#[derive(clap::Args)]
+#[group(id = "cost")]
+#[command(next_help_heading = "Cost suite")]
+pub struct Options {
+    /// The numbers of workloads. The targets are for the first
+    #[arg(long, value_delimiter = ',', default_value = "250,1000,2500")]
+    #[arg(value_parser = clap::value_parser!(u16).range(5..=4000))]
+    workloads: Vec<u16>,
+}
+
+pub fn run(bench: &mut Bench) -> Result<()> {
+    let sizes = bench.cost.workloads.clone();
+    for kernel in bench.newest_unless_chosen() {
+        let job = |&workloads: &u16| {
+            let [warm_up, span] = [45, 75].map(Duration::from_secs);
+            let case = Case { workloads: workloads.into(), warm_up, span };
+            Ok(Job { timeout: Duration::from_secs(900), ..Job::new(cost::measure, &case)? })
+        };
+        let jobs = sizes.iter().map(job).collect::<Result<Vec<_>>>()?;
+        let spec = Spec { memory_mib: 3072, ..Spec::new(kernel).virtual_clock() };
+        let costs: Vec<Cost> = bench.lab.run(&spec, &jobs)?;
+        bench.print(&table(kernel, &sizes, &costs));
+        bench.save("cost", &(&sizes, &costs))?;
+        if sizes.len() > 1 {
+            bench.draw("cost", &plot(&sizes, &costs))?;
+        }
+    }
+    Ok(())
+}
+
+type Figure = fn(&Cost) -> f64;
+
+/// Each with its target, and its unit.
+const JUDGED: [(&str, Figure, f64, &str); 2] = [
+    ("CPU", |it| it.time.total * 100.0, MAX_PERCENT, "%"),
+    ("peak memory, with the guard", |it| (it.peak + it.guard) as f64 / MIB, MAX_MIB, " MiB"),
+];
+
+fn table(kernel: Kernel, sizes: &[u16], costs: &[Cost]) -> Table {
+    let columns: Vec<_> = sizes.iter().map(u16::to_string).collect();
+    let columns: Vec<_> = columns.iter().map(String::as_str).collect();
+    let mut table = Table::new(format!("The agent's cost by workloads, Linux {kernel}"), &columns);
+    let cells = |figure: &dyn Fn(&Cost) -> f64, unit: &str| -> Vec<_> {
+        costs.iter().map(|cost| format!("{:.2}{unit}", figure(cost))).collect()
+    };
+    for (name, figure, most, unit) in JUDGED {
+        let first = figure(&costs[0]);
+        let is_linear = |(cost, &size): (&Cost, &u16)| {
+            figure(cost) * f64::from(sizes[0]) <= first * f64::from(size)
+        };
+        let met = first <= most && costs.iter().zip(sizes).all(is_linear);
+        table.row(name, cells(&figure, unit), &format!("{most}{unit}, then linear"), met);
+    }
+    table.note("peak memory while it starts", cells(&|it| it.peak_at_start as f64 / MIB, " MiB"));
+    table.note("the kernel's memory for its maps", cells(&|it| it.maps as f64 / MIB, " MiB"));
+    let threads: BTreeSet<_> = costs.iter().flat_map(|it| it.time.threads.keys()).collect();
+    for thread in threads {
+        let share = |cost: &Cost| cost.time.threads.get(thread).unwrap_or(&0.0) * 100.0;
+        table.note(&format!("CPU of the thread {thread}"), cells(&share, "%"));
+    }
+    table
+}
+
+fn plot(sizes: &[u16], costs: &[Cost]) -> Plot {
+    let mut plot = Plot::new("The agent's cost (emulated)", "workloads", "times the target");
+    let sizes = || sizes.iter().copied().map(f64::from);
+    for (name, figure, most, _) in JUDGED {
+        plot.line(name, sizes().zip(costs.iter().map(|cost| figure(cost) / most)));
+    }
+    let first = sizes().next().unwrap_or(1.0);
+    plot.line("the target, growing linearly", sizes().map(|size| (size, size / first)));
+    plot
 }

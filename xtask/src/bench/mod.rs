@@ -85,6 +85,8 @@ pub struct Args {
     #[command(flatten)]
     net: net::Options,
     #[command(flatten)]
+    cost: cost::Options,
+    #[command(flatten)]
     cache: cache::Options,
     #[command(flatten)]
     replay: replay::Options,
@@ -122,6 +124,7 @@ pub struct Bench {
     pub kernels: Vec<Kernel>,
     kernels_chosen: bool,
     net: net::Options,
+    cost: cost::Options,
     cache: cache::Options,
     replay: replay::Options,
     missed: usize,
@@ -179,6 +182,7 @@ pub fn run(args: Args) -> Result<bool> {
         kernels,
         kernels_chosen,
         net: args.net,
+        cost: args.cost,
         cache: args.cache,
         replay: args.replay,
         missed: 0,

@@ -60,8 +60,8 @@ pub fn measure(size: Size) -> Result<Figures> {
         live
     })?;
     let status = fs::read_to_string(format!("/proc/{}/status", rig.extender()?.pid()))?;
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
-    Ok(Figures { start, quiet, live, peak_kib: peak.context("no VmHWM")?.trim().parse()? })
+    let peak = crate::fixture::field(&status, "VmHWM");
+    Ok(Figures { start, quiet, live, peak_kib: peak.context("no VmHWM")? })
 }
 crate::scenario!(measure);
 
