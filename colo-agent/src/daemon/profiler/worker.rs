@@ -180,8 +180,14 @@ impl Live {
         let samples = self.sampler.workloads(now);
         let span = self.sampler.read_node(now);
         let running = self.sampler.applications();
+        // Asked once, or each application that has no place would search all the places in vain.
+        let known = &self.history.applications;
+        let is_full = known.len() >= MAX_APPLICATIONS
+            && known.keys().all(|name| running.contains(name.as_str()));
         for Sample { application, usage, span } in samples {
-            self.history.add(&application, &usage, span, |name| running.contains(name));
+            if !is_full || self.history.applications.contains_key(&application) {
+                self.history.add(&application, &usage, span, |name| running.contains(name));
+            }
         }
         if let (Some(forecasts), Some(node)) = (&mut self.forecasts, self.sampler.node) {
             forecasts.tick(&self.history, &running, [node.cores, node.memory]);

@@ -146,7 +146,7 @@ fn look(canaries: &[Canary], line: &mut Line, shared: &Shared) -> Result<()> {
     let swaps = shared.swaps.load(SeqCst);
     let lost = line.loss();
     let mut seen = shared.seen();
-    match swaps % 2 == 0 && swaps == shared.swaps.load(SeqCst) {
+    match swaps.is_multiple_of(2) && swaps == shared.swaps.load(SeqCst) {
         true => seen.lost += lost,
         false => seen.lost_in_swaps += lost,
     }
