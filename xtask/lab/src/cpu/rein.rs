@@ -46,11 +46,11 @@ pub fn trial((seconds, settings): (u64, String)) -> Result<Verdicts> {
         &[],
         &tree.service,
     )?;
-    let _innocent = (
-        start_hog(&ranked, Some(0))?,
-        start_hog(&elsewhere, Some(has_two.into()))?,
-        Actor::spawn(work::sleeper, &(), &asleep)?,
-    );
+    // While it is still starting it is not asleep, and can really hold the service up.
+    let mut sleeper = Actor::spawn(work::sleeper, &(), &asleep)?;
+    sleeper.wait_ready()?;
+    let _innocent =
+        (start_hog(&ranked, Some(0))?, start_hog(&elsewhere, Some(has_two.into()))?, sleeper);
     // Pinned from birth: starting up on the other CPU, it would really wait behind `elsewhere`.
     let anywhere = sched_getaffinity(Pid::from_raw(0))?;
     work::pin(Some(0))?;

@@ -132,6 +132,7 @@ pub fn pulse((cpu, millis): (Option<usize>, u64)) -> Result<()> {
 crate::role!(pulse);
 
 pub fn sleeper((): ()) -> Result<()> {
+    actor::ready();
     while !actor::stopping() {
         thread::sleep(Duration::from_millis(200));
     }
