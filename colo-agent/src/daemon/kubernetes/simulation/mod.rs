@@ -173,10 +173,9 @@ fn run(plan: &Plan, parts: &[Vec<Amounts>], plane: &mut dyn Plane) -> Result<Vec
     Ok(world.nodes.into_iter().map(outcome).collect())
 }
 
-#[test]
-#[ignore = "`cargo xtask bench density` runs it, with a plan"]
-fn replay() -> Result<()> {
-    let plan: Plan = serde_json::from_str(&env::var("COLO_PLAN")?)?;
+/// Prints the figures of a plan, which is in JSON.
+fn replay(plan: &str) -> Result<()> {
+    let plan: Plan = serde_json::from_str(plan)?;
     let parts = online::read(&plan)?;
     let outcomes = match &plan.kubeconfig {
         Some(kubeconfig) => run(&plan, &parts, &mut Live::connect(kubeconfig, &plan.sites)?),
@@ -199,10 +198,12 @@ fn after_a_shift_to(percent: u64) -> Outcome {
     run(&plan, &[(0..plan.warm_up + 48).map(at).collect()], &mut FirstFit).unwrap().remove(0)
 }
 
+/// The benchmark comes in by this test too, with a plan of its own to replay afterwards.
 #[test]
-fn only_a_surge_evicts() {
+fn only_a_surge_evicts() -> Result<()> {
     let [steady, surge] = [15, 70].map(after_a_shift_to);
     assert!(steady.placed > 20 && steady.evicted == 0);
     let last = surge.steps.last().unwrap();
     assert!(surge.evicted > 0 && last.online + last.requested < 0.8);
+    env::var("COLO_PLAN").map_or(Ok(()), |plan| replay(&plan))
 }

@@ -26,7 +26,7 @@ const GIB: u64 = 256;
 /// Each online pod requests a tenth of its node.
 const POD_SIZES: u64 = 10;
 const ONLINE_PODS: u64 = 8;
-const TEST: &str = "daemon::kubernetes::simulation::replay";
+const TEST: &str = "daemon::kubernetes::simulation::only_a_surge_evicts";
 const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/colo-system/leases/colo-scheduler";
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -77,7 +77,7 @@ impl Replay {
         plan["sites"] = (0..count).map(site).collect();
         plan["capacity"] = json!({"cpu": CORES * 1000, "memory": GIB << 30});
         let mut test = Command::new(&self.program);
-        test.args([TEST, "--exact", "--ignored", "--quiet", "--nocapture"]);
+        test.args([TEST, "--exact", "--quiet", "--nocapture"]);
         test.env("COLO_PLAN", plan.to_string()).stderr(Stdio::inherit());
         let text = Output::of(&mut test)?.success()?;
         let figures = text.lines().find_map(|line| line.strip_prefix("figures: "));
