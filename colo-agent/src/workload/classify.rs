@@ -170,6 +170,10 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
             (Some(_), Some(outer)) if outer.level.is_none() && outer.source < source => {
                 return None;
             }
+            (None, _) if path == BATCH_SLICE => format!(
+                "{by} makes {path} online, but it is always batch: move the work out of it, or \
+                 use `colo off`"
+            ),
             (None, Some(outer)) if outer.level.is_some() => format!(
                 "{by} makes {path} online, but it is inside the batch workload {} and shares its \
                  rank: move it out, or make only its batch siblings batch",
