@@ -262,7 +262,8 @@ impl Engine {
             merged.validate().map_err(|error| format!("on {uplink}, {error}"))?;
         }
         self.commit(overrides, Event::command(overrides::net_command(interface, &limits)), caller)?;
-        Ok(self.shortfalls(None))
+        let unused = self.shortfalls(None).into_iter();
+        Ok(unused.map(|why| format!("the setting is saved, but for now {why}")).collect())
     }
 
     fn reset_limits(&mut self, interface: Option<&str>, caller: Caller) -> Outcome {

@@ -1,6 +1,6 @@
 //! Workloads' own limits: who has one, and `colo net limit`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use colo_common::kernel::Direction;
 
@@ -83,17 +83,19 @@ impl Engine {
         let named = self.inventory.workloads.iter().filter(|workload| {
             cgroup::name(&workload.path) == path || workload.name.as_ref() == Some(&path)
         });
-        match named.collect::<Vec<_>>()[..] {
-            [only] => Ok(only.path.clone()),
+        // A limit outlasts its cgroup.
+        let limited = self.overrides.caps.keys().filter(|it| cgroup::name(it) == path);
+        let named: BTreeSet<_> = named.map(|it| &it.path).chain(limited).collect();
+        match Vec::from_iter(named)[..] {
+            [only] => Ok(only.clone()),
             [] => Err(format!(
                 "there is no cgroup or workload {path}: give its path from the cgroup root, as \
                  `colo status --json` lists them, or use a rule in the config for one that is yet \
                  to come"
             )),
-            [first, second, ..] => Err(format!(
-                "{path} could be {} or {}: give the whole path",
-                first.path, second.path
-            )),
+            [first, second, ..] => {
+                Err(format!("{path} could be {first} or {second}: give the whole path"))
+            }
         }
     }
 }

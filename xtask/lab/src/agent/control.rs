@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use super::{Host, agent_once, feature, has_fq, is_idle, throughout};
 use crate::{
-    fixture::{Agent, Machine, Place, Undo, agent::STATE_DIR, colo, sh},
+    fixture::{Agent, Cgroup, Machine, Place, Undo, agent::STATE_DIR, colo, sh},
     harness::Kernel,
     test,
 };
@@ -88,3 +88,22 @@ fn keep_on_exit_hands_over_and_newer_state_is_left_alone() -> Result<()> {
     before.assert_unchanged()
 }
 test!(keep_on_exit_hands_over_and_newer_state_is_left_alone, kernels(&[Kernel::V6_12]));
+
+fn a_limit_is_kept_until_it_is_needed_and_reset_once_its_cgroup_is_gone() -> Result<()> {
+    let _slice = Cgroup::new("system.slice")?;
+    let service = Cgroup::new("system.slice/web.service")?;
+    let agent = Agent::start("")?;
+    colo("net set --capacity 1Gbit")?.exits(0, &["is saved", "nothing is batch"])?;
+    agent.cli("net limit web.service --egress 1Mbit")?;
+    drop(service);
+    let is_limited = || anyhow::Ok(agent.json("status")?["overrides"].to_string().contains("web"));
+    agent.cli("reload")?;
+    ensure!(is_limited()?, "the limit did not outlast its cgroup");
+    agent.cli("net reset --workload web.service")?;
+    ensure!(!is_limited()?, "the limit is still set");
+    Ok(())
+}
+test!(
+    a_limit_is_kept_until_it_is_needed_and_reset_once_its_cgroup_is_gone,
+    kernels(&[Kernel::V6_12])
+);
