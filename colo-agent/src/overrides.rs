@@ -46,6 +46,12 @@ impl Overrides {
                 "{error}. It holds the changes made at run time: remove it to start from the \
                  config alone"
             ),
+            Err(LoadError::Newer { path, found, .. }) => anyhow::bail!(
+                "{} has format {found}, from a newer Colo; this one knows up to {FORMAT}, and has \
+                 changed nothing. It holds the changes made at run time: run the newer Colo, or \
+                 remove it to start from the config alone",
+                path.display()
+            ),
             Err(error) => Err(error.into()),
         }
     }
@@ -136,7 +142,7 @@ pub(crate) fn shell_word(word: &str) -> String {
     }
 }
 
-fn path(state_dir: &Path) -> PathBuf {
+pub(crate) fn path(state_dir: &Path) -> PathBuf {
     state_dir.join("overrides.json")
 }
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, path::Path};
 
 use super::page::Column::{Left, Right};
 use super::page::{Page, or_dash};
-use crate::config::{Config, Limits};
+use crate::config::{Config, Limits, Traits};
 
 /// Spells out what each link inherits and every default that does not depend on the machine.
 pub(super) fn with_defaults(mut config: Config) -> Config {
@@ -67,13 +67,13 @@ pub(super) fn view(file: &Path, config: &Config) -> Page {
                 rule.selector.to_string(),
                 rule.class.to_string(),
                 or_dash(rule.batch_level()),
-                assignments(&serde_json::to_value(rule.traits).unwrap_or_default()),
+                other_keys(rule.traits),
             ]
         }),
     );
     if workloads.is_empty() {
         page.gap();
-        page.line("No [[workload]] rules: only `colo run` and `colo class set` make work batch.");
+        page.line("No [[workload]] rules. Batch is what runs in colo.slice, what `colo class set` names, and batch pods.");
     }
     let selectors: Vec<_> = config.nodes.iter().map(ToString::to_string).collect();
     page.list("Kubernetes nodes with settings of their own:", &selectors);
@@ -81,7 +81,25 @@ pub(super) fn view(file: &Path, config: &Config) -> Page {
     page
 }
 
+/// In JSON a rate is a bare number, which the file would refuse.
+fn other_keys(traits: Traits) -> String {
+    let mut keys = serde_json::to_value(traits).unwrap_or_default();
+    for (key, rate) in [("egress", traits.egress), ("ingress", traits.ingress)] {
+        keys[key] = rate.map(|rate| rate.to_string()).into();
+    }
+    assignments(&keys)
+}
+
 fn assignments(keys: &serde_json::Value) -> String {
     let keys = keys.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
     keys.map(|(key, value)| format!("{key} = {value}")).collect::<Vec<_>>().join(", ")
+}
+
+#[test]
+fn a_rules_rate_is_shown_with_its_unit() {
+    let traits = Traits { egress: "2Mbit".parse().ok(), pause: Some(false), ..Traits::default() };
+    let shown = other_keys(traits);
+    let rule =
+        format!("[[workload]]\nunit = 'a.service'\nlevel = 1\n{}", shown.replace(", ", "\n"));
+    assert_eq!(Config::parse_for(&rule, None).unwrap().workloads[0].traits, traits, "{shown}");
 }

@@ -26,8 +26,8 @@ pub(super) struct Exporter {
 }
 
 impl Exporter {
-    const FIX: &str =
-        "free that port, or change `listen` under [metrics]; it is tried every second";
+    const FIX: &str = "free that port, or change `listen` under [metrics] or --metrics-listen (the \
+         chart's metrics.agentPort); it is tried every second";
 
     pub(super) fn new(runtime: Handle, engine: Sender<Wake>) -> Self {
         Self { runtime, engine, serving: None, trouble: None }
