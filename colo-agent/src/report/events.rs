@@ -16,7 +16,7 @@ use std::{
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::segments::Reader;
+pub(crate) use self::segments::{Reader, dir};
 use self::writer::Writer;
 use super::{server::Caller, tally::Tally};
 use crate::text::plain;

@@ -94,12 +94,14 @@ impl Engine {
                 it.saved = it.known.clone();
             }
         }
+        let wanted = self.wanted().unwrap_or_default();
         if let Some(it) = &self.kubernetes {
-            it.link.wishes.send_replace(self.wanted(it).unwrap_or_default());
+            it.link.wishes.send_replace(wanted);
         }
     }
 
-    fn wanted(&self, it: &Kubernetes) -> Option<Wanted> {
+    fn wanted(&mut self) -> Option<Wanted> {
+        let it = self.kubernetes.as_ref()?;
         let seen = it.link.cluster.seen();
         let unlisted = seen.pods.is_none().then_some("the node's pods have not been listed");
         let (node, blind) = (seen.node.clone()?, seen.fault().or(unlisted).map(str::to_owned));
@@ -148,7 +150,8 @@ impl Engine {
         };
         // While a restarted agent has no forecast yet, its offer is unknown, and not 0.
         if state == Lending::Lending && !wishes.contains(&Wish::Unchanged) {
-            it.overbooking.borrow_mut().shut(it.started.elapsed(), &mut report, bound);
+            let it = self.kubernetes.as_mut()?;
+            it.overbooking.shut(it.started.elapsed(), &mut report, bound);
         }
         Some(Wanted {
             node_uid: node.uid,

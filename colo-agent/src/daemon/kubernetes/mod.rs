@@ -8,7 +8,6 @@ mod link;
 mod simulation;
 
 use std::{
-    cell::RefCell,
     collections::BTreeSet,
     fs,
     path::Path,
@@ -21,14 +20,16 @@ use anyhow::Result;
 use colo_common::cluster::Mode;
 
 use self::{known::Known, link::Link};
-use super::{Options, engine::Engine, wake::Wake};
+use super::{Options, engine::Engine, profiler, wake::Wake};
 use crate::{
     cgroup::Cgroup,
     config::{self, Config, Labels},
     enforce::ApiServer,
     knob::Knobs,
+    overrides,
     policy::publish::Overbooking,
-    report::api::Health,
+    report::{api::Health, events},
+    store,
     workload::{Kubelet, Pod, pod::is_kubepods},
 };
 
@@ -55,7 +56,7 @@ pub(super) struct Kubernetes {
     /// Of the limits that could not be set.
     unlimited: Option<Health>,
     started: Instant,
-    overbooking: RefCell<Overbooking>,
+    overbooking: Overbooking,
 }
 
 impl Kubernetes {
@@ -91,7 +92,7 @@ impl Kubernetes {
             limits: Knobs::new(),
             unlimited: None,
             started: Instant::now(),
-            overbooking: RefCell::default(),
+            overbooking: Overbooking::default(),
         }))
     }
 
@@ -150,11 +151,10 @@ impl Kubernetes {
     /// After an uninstall nobody is left to tidy up.
     pub(super) fn forget_all_if_restored(&self, state_dir: &Path) {
         if self.known.is_restoring() && !self.is_mute {
-            let _ = fs::remove_dir_all(state_dir.join("events"));
-            for file in ["profiles.json", "overrides.json"] {
-                let _ = fs::remove_file(state_dir.join(file));
+            let _ = fs::remove_dir_all(events::dir(state_dir));
+            for file in [profiler::path, overrides::path, known::path] {
+                let _ = store::remove(&file(state_dir));
             }
-            let _ = fs::remove_file(known::path(state_dir));
         }
     }
 }

@@ -32,10 +32,14 @@ pub(super) struct Archive {
     saving: Option<JoinHandle<Result<()>>>,
 }
 
+pub(in crate::daemon) fn path(state_dir: &Path) -> PathBuf {
+    state_dir.join("profiles.json")
+}
+
 impl Archive {
     pub(super) fn open(state_dir: &Path) -> (Self, History) {
         let mut archive = Self {
-            path: state_dir.join("profiles.json"),
+            path: path(state_dir),
             forbidden: None,
             set_aside: None,
             failure: None,

@@ -22,6 +22,7 @@ use anyhow::Result;
 use colo_common::cluster::AppProfile;
 use tokio::sync::oneshot;
 
+pub(super) use self::archive::path;
 use self::{sampler::Subject, worker::Worker};
 use super::{Options, engine::Engine};
 use crate::{

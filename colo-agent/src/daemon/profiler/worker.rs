@@ -181,9 +181,7 @@ impl Live {
         let span = self.sampler.read_node(now);
         let running = self.sampler.applications();
         // Asked once, or each application that has no place would search all the places in vain.
-        let known = &self.history.applications;
-        let is_full = known.len() >= MAX_APPLICATIONS
-            && known.keys().all(|name| running.contains(name.as_str()));
+        let is_full = self.history.is_full(|name| running.contains(name));
         for Sample { application, usage, span } in samples {
             if !is_full || self.history.applications.contains_key(&application) {
                 self.history.add(&application, &usage, span, |name| running.contains(name));

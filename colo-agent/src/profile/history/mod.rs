@@ -78,6 +78,12 @@ impl History {
         }
     }
 
+    /// Whether every place is held by an application that `is_running`.
+    pub(crate) fn is_full(&self, is_running: impl Fn(&str) -> bool) -> bool {
+        let known = &self.applications;
+        known.len() >= MAX_APPLICATIONS && known.keys().all(|name| is_running(name))
+    }
+
     /// Takes one instance's sample. It is dropped if the application is new, and every place is
     /// held by one that `is_running`.
     pub(crate) fn add(

@@ -37,7 +37,7 @@ struct Version {
     format: u32,
 }
 
-pub(super) fn dir(state_dir: &Path) -> PathBuf {
+pub(crate) fn dir(state_dir: &Path) -> PathBuf {
     state_dir.join("events")
 }
 
