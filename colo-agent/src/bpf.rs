@@ -1,11 +1,25 @@
-//! Reaching into a loaded BPF object.
+//! Loading a BPF object, and reaching into it.
+
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use aya::{
-    Ebpf, Pod,
+    Ebpf, EbpfLoader, Pod,
     maps::{Map, MapError, PerCpuValues},
     programs::{Program, ProgramError},
 };
+
+/// The one loader, since aya parses all the kernel's BTF for each that it makes. That takes 20 MiB
+/// for a moment, and Colo's objects have no use for it. What is set for one object stays set, so it
+/// must name nothing in another, and be optional.
+pub(crate) fn loader() -> MutexGuard<'static, EbpfLoader<'static>> {
+    static LOADER: LazyLock<Mutex<EbpfLoader>> = LazyLock::new(|| {
+        let mut loader = EbpfLoader::new();
+        loader.btf(None);
+        loader.into()
+    });
+    LOADER.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 pub(crate) fn take<T: TryFrom<Map, Error = MapError>>(object: &mut Ebpf, name: &str) -> Result<T> {
     Ok(object.take_map(name).with_context(|| format!("the BPF object lacks {name}"))?.try_into()?)

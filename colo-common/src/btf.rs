@@ -48,6 +48,20 @@ impl Offsets {
     }
 }
 
+/// Ends the list of types after the last that has one of these names. No type's id changes.
+pub fn end_after(btf: &mut [u8], names: &[&str]) -> Result<(), BtfError> {
+    let types = Types::skim(btf).ok_or(BtfError::Malformed)?;
+    let is_wanted = |start: &u32| {
+        word(types.types, *start).is_some_and(|at| names.iter().any(|it| types.is_named(at, it)))
+    };
+    let last = types.starts.iter().rposition(is_wanted);
+    if let Some(&end) = last.and_then(|last| types.starts.get(last + 1)) {
+        // The header's fourth word is the length of the list.
+        btf[12..16].copy_from_slice(&(end * 4).to_ne_bytes());
+    }
+    Ok(())
+}
+
 struct Types<'a> {
     types: &'a [u8],
     names: &'a [u8],
@@ -169,6 +183,16 @@ mod tests {
         assert_eq!(Offsets::from_btf(&btf).unwrap_err(), BtfError::Missing("task_struct.pid"));
     }
 
+    #[test]
+    fn types_end_after_the_last_that_is_wanted() {
+        // The int and the union have the empty name.
+        for (names, kept) in [(&[""][..], 2), (&["", "rq"], 3), (&["none"], 3)] {
+            let mut btf = sample();
+            end_after(&mut btf, names).unwrap();
+            assert_eq!(Types::skim(&btf).unwrap().starts, [0, 4, 10][..kept], "{names:?}");
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::kernel::seeded())]
 
@@ -178,6 +202,7 @@ mod tests {
             btf[at] = byte;
             btf.truncate(btf.len() - cut / 20 * cut);
             let _ = Types::skim(&btf).and_then(|types| types.offset("rq.curr"));
+            let _ = end_after(&mut btf, &[""]);
             prop_assert!(Offsets::from_btf(&btf).is_err());
         }
     }

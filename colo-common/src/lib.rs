@@ -6,7 +6,7 @@
 #![cfg_attr(not(any(feature = "std", test)), no_std)]
 
 #[cfg(feature = "std")]
-mod btf;
+pub mod btf;
 #[cfg(feature = "cluster")]
 pub mod cluster;
 pub mod kernel;

@@ -156,7 +156,10 @@ fn start_logging() {
 
 fn run(mut options: Options, config: Config) -> Result<()> {
     enforce::Heap::share_between_threads();
+    enforce::Aside::take_long_turns();
     let lock = Arc::new(NodeLock::take("colo-agent")?);
+    // Now, while little else is resident.
+    drop(crate::bpf::loader());
     options.state_dir = std::path::absolute(&options.state_dir)?;
     // Without it nothing can be journaled, and each feature then says so. That beats not starting.
     if let Err(error) = fs::create_dir_all(&options.state_dir) {

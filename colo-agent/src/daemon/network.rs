@@ -20,12 +20,14 @@ use crate::{
         network::{self, Needs, Plan},
     },
     report::{
-        api::{FeatureName, Health, IngressReport, LinkReport, NetReport, WorkloadTraffic},
+        api::{
+            FeatureName, Health, IngressReport, LinkReport, NetReport, Traffic, WorkloadTraffic,
+        },
         events::Event,
     },
     sense::{
         links::{self, Change, DefaultRoutes, Hardware, Links},
-        traffic::{Meter, Subject},
+        traffic::{Meter, Subject, Totals},
         usage::Paced,
     },
 };
@@ -145,12 +147,10 @@ impl Engine {
         self.network.meter.sample(Instant::now(), totals);
     }
 
-    pub(super) fn net_report(&mut self) -> NetReport {
-        let totals = self.enforcer.as_mut().map(Enforcer::traffic).unwrap_or_default();
+    pub(super) fn link_reports(&self) -> Vec<LinkReport> {
+        let totals = self.enforcer.as_ref().map(Enforcer::link_traffic).unwrap_or_default();
         let totals = self.network.meter.rates(Instant::now(), totals);
-        let of = |subject: Option<Subject>| {
-            subject.and_then(|subject| totals.get(&subject).copied()).unwrap_or_default()
-        };
+        let of = |subject| traffic_of(&totals, subject);
         let links = self.network.links.iter().map(|(index, report)| {
             let online = |direction| of(index.map(|index| Subject::LinkOnline(index, direction)));
             let batch = |direction| of(index.map(|index| Subject::LinkBatch(index, direction)));
@@ -167,6 +167,13 @@ impl Engine {
                 ..report.clone()
             }
         });
+        links.collect()
+    }
+
+    pub(super) fn net_report(&mut self) -> NetReport {
+        let totals = self.enforcer.as_mut().map(Enforcer::traffic).unwrap_or_default();
+        let totals = self.network.meter.rates(Instant::now(), totals);
+        let of = |subject| traffic_of(&totals, subject);
         let workloads = self.network.tenants.iter().filter_map(|tenant| {
             let [egress, ingress] = Direction::BOTH
                 .map(|direction| of(tenant.id.map(|id| Subject::Workload(id, direction))));
@@ -183,10 +190,14 @@ impl Engine {
         NetReport {
             health: self.in_this_mode(self.network.health()),
             ingress: Some(self.in_this_mode(self.network.ingress_health())),
-            links: links.collect(),
+            links: self.link_reports(),
             workloads: workloads.collect(),
         }
     }
+}
+
+fn traffic_of(totals: &Totals, subject: Option<Subject>) -> Traffic {
+    subject.and_then(|subject| totals.get(&subject).copied()).unwrap_or_default()
 }
 
 /// How well batch would be paced, by [`Direction`], and on which links. Changes nothing.

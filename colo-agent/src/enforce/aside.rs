@@ -1,4 +1,4 @@
-//! Keeps the agent's own threads off the cores that it has cleared for online work.
+//! Keeps the agent's own threads out of online work's way.
 
 use std::fs;
 
@@ -9,7 +9,10 @@ use nix::{
 
 use crate::cpuset::CpuSet;
 
-/// Being the only idle ones, those cores are where the scheduler would otherwise wake the agent.
+/// Longer than the kernel's own, which is 3 ms at most.
+const SLICE_NS: u64 = 10_000_000;
+
+/// Being the only idle ones, the cores that are cleared for online work are where the scheduler would otherwise wake the agent.
 #[derive(Default)]
 pub(crate) struct Aside {
     avoided: CpuSet,
@@ -18,6 +21,16 @@ pub(crate) struct Aside {
 }
 
 impl Aside {
+    /// Since Linux 6.12 a task that wakes preempts one with a longer time slice. So with a long one
+    /// the agent keeps its share of a CPU, but no request waits for the end of its turn. Threads
+    /// that start later inherit it, and earlier kernels ignore it.
+    pub(crate) fn take_long_turns() {
+        let Some(own) = own_attributes().filter(|it| it.sched_policy == 0) else { return };
+        let longer = libc::sched_attr { sched_runtime: SLICE_NS, ..own };
+        // SAFETY: the struct states its own size.
+        unsafe { libc::syscall(libc::SYS_sched_setattr, 0, &raw const longer, 0) };
+    }
+
     /// It is a courtesy, so what the kernel refuses, such as leaving no CPU, is let be.
     pub(crate) fn avoid(&mut self, cpus: CpuSet) {
         if cpus == self.avoided {
@@ -36,4 +49,25 @@ impl Aside {
         }
         self.avoided = cpus;
     }
+}
+
+fn own_attributes() -> Option<libc::sched_attr> {
+    // SAFETY: the struct is all integers, and the kernel writes no more than the size given.
+    unsafe {
+        let mut own: libc::sched_attr = std::mem::zeroed();
+        let outcome = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut own, size_of_val(&own), 0);
+        (outcome == 0).then_some(own)
+    }
+}
+
+#[test]
+fn long_turns_are_inherited_and_leave_the_nice_value() {
+    // SAFETY: the call takes no pointer, and acts on this test's thread alone.
+    unsafe { libc::nice(1) };
+    let before = own_attributes().unwrap();
+    Aside::take_long_turns();
+    let after = std::thread::spawn(own_attributes).join().unwrap().unwrap();
+    assert_eq!((after.sched_policy, after.sched_nice), (before.sched_policy, before.sched_nice));
+    // A kernel that has no slices reports 0.
+    assert_eq!(after.sched_runtime, if before.sched_runtime == 0 { 0 } else { SLICE_NS });
 }

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
 use aya::{
-    Ebpf, EbpfLoader,
+    Ebpf,
     maps::{Array, HashMap, MapData, PerCpuArray},
     programs::{CgroupSkb, SchedClassifier},
 };
@@ -71,8 +71,7 @@ pub(super) struct Datapath {
 
 impl Datapath {
     pub(super) fn load() -> Result<Self> {
-        // `Ebpf::load` would parse the kernel's BTF twice, which is much of an agent's start.
-        let mut object = EbpfLoader::new().load(OBJECT).context("cannot create the BPF maps")?;
+        let mut object = bpf::loader().load(OBJECT).context("cannot create the BPF maps")?;
         let mut datapath = Self {
             logger: EbpfLogger::init(&mut object).context("cannot open the BPF log")?,
             generation: take(&mut object, "GENERATION")?,
@@ -174,6 +173,12 @@ impl Datapath {
     }
 
     pub(super) fn totals(&self) -> Totals {
+        let mut totals = self.link_totals();
+        self.tenants.add_totals(&mut totals);
+        totals
+    }
+
+    pub(super) fn link_totals(&self) -> Totals {
         let mut totals = Totals::new();
         for (&(ifindex, direction), link) in &self.links {
             for local in self.locals.get(&link.slot, 0).iter().flat_map(|cpus| cpus.iter()) {
@@ -181,7 +186,6 @@ impl Datapath {
                 *totals.entry(Subject::LinkBatch(ifindex, direction)).or_default() += local.batch;
             }
         }
-        self.tenants.add_totals(&mut totals);
         totals
     }
 }

@@ -247,6 +247,10 @@ impl Enforcer {
             datapath.totals()
         })
     }
+
+    pub(crate) fn link_traffic(&self) -> Totals {
+        self.datapath.as_ref().map(Datapath::link_totals).unwrap_or_default()
+    }
 }
 
 fn without_bpf(error: &anyhow::Error) -> Health {

@@ -2,12 +2,12 @@
 
 use std::{
     collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError},
 };
 
 use anyhow::{Context, Result};
 use aya::{
-    Btf, Ebpf, EbpfLoader, Endianness,
+    Btf, Ebpf, Endianness,
     maps::{Array, ArrayOfMaps, HashMap, MapData, PerCpuHashMap},
     programs::BtfTracePoint,
 };
@@ -35,6 +35,7 @@ pub(crate) struct Probe {
     generation: Array<MapData, u64>,
     pub delays: Delays,
     blame: HashMap<MapData, Blame, u64>,
+    blamed: Array<MapData, u32>,
     bells: Option<Arc<Mutex<Bells>>>,
     /// What `workloads` holds.
     known: BTreeMap<u64, Who>,
@@ -53,20 +54,17 @@ impl Probe {
     }
 
     fn attach() -> Result<Self> {
-        let btf = std::fs::read(KERNEL_BTF).with_context(|| format!("cannot read {KERNEL_BTF}"))?;
-        let offsets = Offsets::from_btf(&btf)?;
+        static OFFSETS: OnceLock<Offsets> = OnceLock::new();
+        let (offsets, btf) = read_btf()?;
         let cpus = bpf::cpus()?;
         let count = u32::try_from(cpus)?;
-        let mut object = EbpfLoader::new()
-            .btf(None)
-            .override_global("OFFSETS", &offsets, true)
+        let mut object = bpf::loader()
+            .override_global("OFFSETS", OFFSETS.get_or_init(|| offsets), false)
             .map_max_entries("HISTORIES", count)
             .map_max_entries("BELLS", count)
             .map_max_entries("THROTTLES", count * THROTTLES_PER_CPU)
             .load(OBJECT)
             .context("cannot create the BPF maps")?;
-        // Only now, since the loader had a copy of its own, and each takes many megabytes.
-        let btf = Btf::parse(&btf, Endianness::default())?;
         for (name, tracepoint) in PROGRAMS {
             let program: &mut BtfTracePoint = bpf::program(&mut object, name)?;
             program.load(tracepoint, &btf).with_context(|| format!("the kernel refused {name}"))?;
@@ -80,6 +78,7 @@ impl Probe {
             generation: bpf::take(&mut object, "GENERATION")?,
             delays: Delays(Arc::new(Mutex::new(bpf::take(&mut object, "DELAYS")?))),
             blame: bpf::take(&mut object, "BLAME")?,
+            blamed: bpf::take(&mut object, "BLAMED")?,
             bells: None,
             known: BTreeMap::new(),
             object,
@@ -123,6 +122,11 @@ impl Probe {
 
     /// How long online work has waited behind batch since the last call, in nanoseconds.
     pub(crate) fn take_blame(&mut self) -> Vec<(Blame, u64)> {
+        if self.blamed.get(&0, 0).is_ok_and(|blamed| blamed == 0) {
+            return Vec::new();
+        }
+        // First, so that what is blamed during the walk is not missed.
+        let _ = self.blamed.set(0, 0, 0);
         let keys: Vec<_> = self.blame.keys().map_while(Result::ok).collect();
         let take = |key| {
             let waited = self.blame.get(&key, 0).ok()?;
@@ -130,6 +134,15 @@ impl Probe {
         };
         keys.into_iter().filter_map(take).collect()
     }
+}
+
+/// aya needs only the tracepoints' ids, and would take 20 MiB to parse the whole.
+fn read_btf() -> Result<(Offsets, Btf)> {
+    let mut btf = std::fs::read(KERNEL_BTF).with_context(|| format!("cannot read {KERNEL_BTF}"))?;
+    let offsets = Offsets::from_btf(&btf)?;
+    let types = PROGRAMS.map(|(_, tracepoint)| format!("btf_trace_{tracepoint}"));
+    colo_common::btf::end_after(&mut btf, &types.each_ref().map(String::as_str))?;
+    Ok((offsets, Btf::parse(&btf, Endianness::default())?))
 }
 
 /// The histograms. Reading them all takes long on a big machine, so any thread may do it.

@@ -28,6 +28,10 @@ pub static DELAYS: PerCpuHashMap<
 #[btf_map]
 static BLAME: HashMap<Blame, u64, 4096> = HashMap::new();
 
+/// Not 0 if the last may hold something. Finding it empty takes a walk over all its buckets.
+#[btf_map]
+static BLAMED: Array<u32, 1> = Array::new();
+
 #[btf_map]
 static TASKS: Array<Booked, { TASK_ENTRIES as usize }> = Array::new();
 
@@ -109,5 +113,9 @@ fn blame(key: &Blame, time: u64) {
         Some(total) => unsafe { *total += time },
         // A full map already holds evidence enough for this tick.
         None => _ = BLAME.insert(key, time, 0),
+    }
+    if let Some(blamed) = BLAMED.get_ptr_mut(0) {
+        // SAFETY: it is in a map, and every CPU writes the same.
+        unsafe { *blamed = 1 };
     }
 }
