@@ -3,14 +3,16 @@
 use std::{
     collections::{BTreeSet, HashSet},
     fs::{self, File},
-    io::{self, ErrorKind, Read, Write},
-    os::unix::fs::{DirEntryExt, MetadataExt},
+    io::{self, ErrorKind, Write},
+    os::unix::fs::DirEntryExt,
     path::{Path, PathBuf},
 };
 
 use anyhow::{Context, Result};
 use cgroups_rs::fs::cpu::CpuController;
 use serde::{Deserialize, Serialize};
+
+use crate::kernel_file::{self, counter};
 
 /// The mounted hierarchies that Colo uses.
 #[derive(Clone, Debug, Default)]
@@ -66,7 +68,8 @@ pub(crate) struct Cgroup {
 impl Cgroup {
     /// `None` if there is no cgroup there.
     pub(crate) fn at(dir: PathBuf) -> Option<Self> {
-        let id = fs::metadata(&dir).ok().filter(fs::Metadata::is_dir)?.ino();
+        let id =
+            kernel_file::stat(&dir).filter(|it| it.st_mode & libc::S_IFMT == libc::S_IFDIR)?.st_ino;
         Some(Self { dir, id })
     }
 
@@ -76,12 +79,12 @@ impl Cgroup {
     }
 
     pub(crate) fn exists(&self) -> bool {
-        fs::metadata(&self.dir).is_ok_and(|metadata| metadata.ino() == self.id)
+        kernel_file::stat(&self.dir).is_some_and(|it| it.st_ino == self.id)
     }
 
     /// `None` if the file is not there: the cgroup is gone, or lacks the controller.
     pub(crate) fn read(&self, file: &str) -> Option<String> {
-        let mut text = read(self.dir.join(file))?;
+        let mut text = kernel_file::read(self.dir.join(file))?;
         text.truncate(text.trim_end().len());
         Some(text)
     }
@@ -144,7 +147,7 @@ impl Cgroup {
 
     pub(crate) fn children(&self) -> Vec<Self> {
         // Each child adds a link. Most cgroups have none, and scores of files to list.
-        if fs::metadata(&self.dir).is_ok_and(|metadata| metadata.nlink() == 2) {
+        if kernel_file::stat(&self.dir).is_some_and(|it| it.st_nlink == 2) {
             return Vec::new();
         }
         let entries = fs::read_dir(&self.dir).into_iter().flatten().flatten();
@@ -203,25 +206,6 @@ impl std::fmt::Display for Rank {
     }
 }
 
-/// A file of the kernel's. It has no size, which `fs::read_to_string` spends three calls to learn.
-pub(crate) fn read(path: impl AsRef<Path>) -> Option<String> {
-    let mut text = String::with_capacity(2000);
-    File::open(path).ok()?.take(u64::MAX).read_to_string(&mut text).ok()?;
-    Some(text)
-}
-
-/// One counter of a text of `key value` lines.
-pub(crate) fn counter(text: &str, key: &str) -> Option<u64> {
-    lines_after(text, key).find_map(|rest| rest.strip_prefix(' '))?.parse().ok()
-}
-
-/// The rest of each line that starts with `key`. Splitting all the lines first takes several times as long.
-pub(crate) fn lines_after<'a>(text: &'a str, key: &'a str) -> impl Iterator<Item = &'a str> {
-    let starts = text.match_indices(key).map(|(start, _)| start);
-    let starts = starts.filter(|&start| start == 0 || text.as_bytes()[start - 1] == b'\n');
-    starts.map(|start| text[start + key.len()..].lines().next().unwrap_or_default())
-}
-
 /// On cgroup v2, all that are above any of these. Siblings' parents are looked up once.
 pub(crate) fn above<'a>(cgroups: impl Iterator<Item = &'a Cgroup>) -> BTreeSet<Cgroup> {
     let mut parents = HashSet::new();
@@ -251,11 +235,4 @@ pub(crate) fn is_within(path: &str, top: &str) -> bool {
 /// Treats "it is already gone" as success.
 pub(crate) fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {
     outcome.or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
-}
-
-#[test]
-fn a_counter_is_found_by_its_whole_key() {
-    let text = "inactive_file 1\nactive_files 2\nactive_file 3\nfile 4";
-    let found = ["active_file", "inactive_file", "file", "active"].map(|key| counter(text, key));
-    assert_eq!(found, [Some(3), Some(1), Some(4), None]);
 }

@@ -16,6 +16,7 @@ mod doctor;
 mod enforce;
 #[cfg(test)]
 mod fuzz;
+mod kernel_file;
 mod knob;
 mod lock;
 mod netlink;

@@ -64,7 +64,7 @@ impl Engine {
                 watched.disks = disks;
                 io::support(controller)
             });
-        let root = self.hierarchies.unified.clone().and_then(Cgroup::at);
+        let root = self.root();
         if let Some(root) = root.filter(|_| health.state <= State::Degraded) {
             let owners = |cgroup: &Cgroup, knob: Knob| match &self.enforcer {
                 Some(enforcer) => enforcer.owners(cgroup, knob),

@@ -70,13 +70,13 @@ impl Memory {
 impl Engine {
     pub(super) fn reconcile_memory(&mut self, members: &Members) {
         let off = self.why_off(FeatureName::Memory, self.config.memory.enabled);
-        let root = self.hierarchies.unified.clone().and_then(Cgroup::at);
         let wanted = off.is_none().then_some(members);
-        let is_short = Node::read().is_some_and(|node| node.free < node.total / 10);
-        let is_calm = !is_short && !self.memory.shelters.are_giving();
-        let pause = if is_calm { members.stretch(REVIEW) } else { REVIEW };
+        let is_short = || Node::read().is_some_and(|node| node.free < node.total / 10);
+        let is_calm = || !self.memory.shelters.are_giving() && !is_short();
         let is_current = |(at, then): &(Instant, Option<Members>)| {
-            at.elapsed() < pause && then.as_ref() == wanted
+            let age = at.elapsed();
+            then.as_ref() == wanted
+                && (age < REVIEW || (age < members.stretch(REVIEW) && is_calm()))
         };
         let is_full = !self.memory.reviewed.as_ref().is_some_and(is_current);
         let batch = wanted.into_iter().flat_map(Members::outermost_batch);
@@ -89,7 +89,7 @@ impl Engine {
         }
         self.memory.reviewed = Some((Instant::now(), wanted.cloned()));
 
-        let root = root.filter(memory::has_controller);
+        let root = self.root().filter(memory::has_controller);
         let support = policy::support(root.is_some(), self.hierarchies.cpu_v1.is_some());
         let (mut delegate, mut plan) = (BTreeSet::new(), Knobs::new());
         if let Some((root, members)) = root.as_ref().zip(wanted) {

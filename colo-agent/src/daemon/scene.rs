@@ -3,13 +3,13 @@
 use super::{control::Scene, engine::Engine};
 use crate::{
     cgroup::{self, Cgroup},
+    kernel_file,
     report::api::{FeatureName, Health},
 };
 
 impl Engine {
     pub(super) fn scene(&self) -> Scene {
         let root = self.hierarchies.unified.as_deref();
-        let members = self.members.clone();
         let switches = [
             (FeatureName::Cpu, self.config.cpu.enabled),
             (FeatureName::Interference, self.config.interference.enabled),
@@ -23,19 +23,29 @@ impl Engine {
             .filter_map(|(feature, enabled)| Some((feature, self.why_off(feature, enabled)?)));
         Scene {
             config: self.config.clone(),
-            own: own_cgroup().and_then(|own| {
-                let holders = members.iter().filter(|it| cgroup::is_within(&own, &it.path));
-                Some(holders.last()?.path.clone())
-            }),
-            members,
+            own: self.own_workload(),
+            members: self.members.clone(),
             io: self.io.watched.clone(),
             is_kubernetes: self.kubernetes.is_some(),
             kubepods: self.kubernetes.as_ref().zip(root).and_then(|(it, root)| it.kubepods(root)),
             off: off.collect(),
             boost_off: self.why_switched_off(FeatureName::Cpu, self.config.cpu.enabled),
-            root: root.and_then(|root| Cgroup::at(root.into())),
+            root: self.root(),
             hybrid: self.hierarchies.cpu_v1.is_some(),
         }
+    }
+
+    /// The root of cgroup v2.
+    pub(super) fn root(&self) -> Option<Cgroup> {
+        Cgroup::at(self.hierarchies.unified.clone()?)
+    }
+
+    /// The path of the workload that holds the agent.
+    pub(super) fn own_workload(&self) -> Option<String> {
+        let membership = kernel_file::read("/proc/self/cgroup")?;
+        let own = kernel_file::lines_after(&membership, "0::/").next()?;
+        let mut around = [own].into_iter().chain(cgroup::ancestors(own));
+        around.find(|path| self.members.get(path).is_some()).map(Into::into)
     }
 
     /// Why the operator wants a feature to change nothing, if so.
@@ -49,9 +59,4 @@ impl Engine {
             (!enabled).then(|| Health::off("the config disables it", fix))
         }
     }
-}
-
-fn own_cgroup() -> Option<String> {
-    let membership = std::fs::read_to_string("/proc/self/cgroup").ok()?;
-    membership.lines().find_map(|line| line.strip_prefix("0::/")).map(Into::into)
 }

@@ -21,11 +21,10 @@ use crate::{
     },
     sense::{
         delay::Delays,
-        disks::{self, Device},
         io::Counters,
         memory, occupancy,
         pressure::{Pressure, Resource},
-        usage::{CpuTime, Place},
+        usage::{CpuTime, Devices, Place},
     },
     workload::{Member, Members},
 };
@@ -34,7 +33,6 @@ use crate::{
 /// of callers can keep the engine busy.
 const REST: u32 = 20;
 const MIN_REST: Duration = Duration::from_millis(200);
-const RESCAN: Duration = Duration::from_secs(60);
 /// For each of three causes, a total and a histogram; and the migrations.
 const DELAY_COUNTERS: usize = 3 * (1 + BUCKETS) + 1;
 
@@ -45,7 +43,7 @@ pub(super) struct Census {
     taken: Option<(Instant, Duration)>,
     /// The highest id of any workload then.
     newest: Option<u64>,
-    disks: Option<(Instant, Vec<Device>)>,
+    devices: Option<(Instant, Devices)>,
     idle: Option<CpuTime>,
     of_disks: Counters,
     cpu: Ledger<1>,
@@ -61,7 +59,7 @@ impl Engine {
             return self.census.last.clone();
         }
         let began = read_clock(ClockId::CLOCK_THREAD_CPUTIME_ID);
-        let (scene, links) = (self.scene(), self.net_report().links);
+        let (own, root, links) = (self.own_workload(), self.root(), self.link_reports());
         let batch = self.inventory.batch().count();
         let census = &mut self.census;
         let span = census.taken.map_or(Duration::ZERO, |(at, _)| now - at);
@@ -74,14 +72,14 @@ impl Engine {
             outlook: self.profiler.outlook(),
             ..std::mem::take(&mut census.last)
         };
-        let members = &scene.members;
+        let members = &self.members;
         census.count_cpu(members, span);
         census.count_disk(members, now);
         census.weigh_memory(members, &self.hierarchies);
-        if scene.root.is_some_and(|root| Pressure::read(&root, Resource::Memory).is_some()) {
+        if root.is_some_and(|root| Pressure::read(&root, Resource::Memory).is_some()) {
             census.count_stalls(members, span);
         }
-        let protected = members.online().filter(|it| Some(&it.path) != scene.own.as_ref());
+        let protected = members.online().filter(|it| Some(&it.path) != own.as_ref());
         census.count_delay(protected, self.report.delays.as_ref());
         census.newest = members.iter().map(|it| it.cgroup.id).chain(census.newest).max();
         let cost = read_clock(ClockId::CLOCK_THREAD_CPUTIME_ID).saturating_sub(began);
@@ -115,10 +113,8 @@ impl Census {
 
     fn count_disk(&mut self, members: &Members, now: Instant) {
         let newest = self.newest();
-        self.disks.take_if(|(at, _)| now >= *at + RESCAN);
-        let (_, disks) = self.disks.get_or_insert_with(|| {
-            (now, disks::find(Path::new(disks::SYS_BLOCK)).iter().map(|it| it.device).collect())
-        });
+        self.devices.take_if(|(at, _)| now >= *at + Devices::RESCAN);
+        let disks = &self.devices.get_or_insert_with(|| (now, Devices::find())).1.disks;
         let bytes = |counters: &Counters| {
             [0, 1].map(|way| disks.iter().map(|it| counters.get(*it)[way].bytes).sum::<u64>())
         };

@@ -163,7 +163,7 @@ fn release(pids: BTreeSet<i32>, saved: &SavedScores) -> Result<usize> {
 
 /// `None` if the process is gone.
 fn score(pid: i32) -> Option<i16> {
-    fs::read_to_string(format!("/proc/{pid}/oom_score_adj")).ok()?.trim().parse().ok()
+    crate::kernel_file::read(format!("/proc/{pid}/oom_score_adj"))?.trim().parse().ok()
 }
 
 /// A writer with `CAP_SYS_RESOURCE` also sets the least score that the process may give itself, which

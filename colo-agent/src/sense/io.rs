@@ -3,7 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::disks::{Device, Disk};
-use crate::cgroup::{Cgroup, Hierarchies};
+use crate::{
+    cgroup::{Cgroup, Hierarchies},
+    kernel_file,
+};
 
 const SECTOR: u64 = 512;
 
@@ -62,7 +65,7 @@ pub(crate) struct Counters(pub BTreeMap<Device, Flows>);
 impl Counters {
     /// What every device has completed.
     pub(crate) fn of_disks() -> Option<Self> {
-        std::fs::read_to_string("/proc/diskstats").ok().map(|text| Self::parse_diskstats(&text))
+        kernel_file::read("/proc/diskstats").map(|text| Self::parse_diskstats(&text))
     }
 
     /// What a cgroup and those below it have sent. `None` if it lacks the controller.

@@ -2,13 +2,13 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fs,
     time::Duration,
 };
 
 use super::pressure::{Pressure, Resource};
 use crate::{
-    cgroup::{self, Cgroup, counter},
+    cgroup::{self, Cgroup},
+    kernel_file::{self, counter},
     workload::Members,
 };
 
@@ -35,7 +35,7 @@ pub(crate) struct Node {
 
 impl Node {
     pub(crate) fn read() -> Option<Self> {
-        Self::parse(&cgroup::read("/proc/meminfo")?)
+        Self::parse(&kernel_file::read("/proc/meminfo")?)
     }
 
     /// As pods meet it: the kubelet limits `kubepods` to the node less its reserves, and what is
@@ -78,7 +78,7 @@ impl Node {
 
 /// One line of a file such as `/proc/meminfo`, in bytes.
 fn kilobytes(text: &str, key: &str) -> Option<u64> {
-    let value = cgroup::lines_after(text, key).next()?;
+    let value = kernel_file::lines_after(text, key).next()?;
     value.trim().strip_suffix(" kB")?.parse::<u64>().ok()?.checked_mul(1024)
 }
 
@@ -146,7 +146,7 @@ pub(crate) fn resident(cgroup: &Cgroup) -> u64 {
 
 /// One process's part in [`resident`].
 pub(super) fn of_process(pid: i32) -> Option<u64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let status = kernel_file::read(format!("/proc/{pid}/status"))?;
     Some(kilobytes(&status, "RssAnon:")? + kilobytes(&status, "RssShmem:")?)
 }
 

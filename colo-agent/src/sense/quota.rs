@@ -2,10 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use crate::{
-    cgroup::{self, Cgroup},
-    cpuset::CpuSet,
-};
+use crate::{cgroup::Cgroup, cpuset::CpuSet, kernel_file::counter};
 
 /// Counters of a cgroup's own quota. A limit further up counts there.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -21,9 +18,9 @@ impl Throttling {
     pub(crate) fn read(cgroup: &Cgroup) -> Option<Self> {
         let text = cgroup.read("cpu.stat")?;
         Some(Self {
-            periods: cgroup::counter(&text, "nr_throttled")?,
-            micros: cgroup::counter(&text, "throttled_usec")?,
-            bursts: cgroup::counter(&text, "nr_bursts").unwrap_or(0),
+            periods: counter(&text, "nr_throttled")?,
+            micros: counter(&text, "throttled_usec")?,
+            bursts: counter(&text, "nr_bursts").unwrap_or(0),
         })
     }
 }

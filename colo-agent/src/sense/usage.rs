@@ -12,7 +12,8 @@ use super::{
     traffic::{Subject, Totals},
 };
 use crate::{
-    cgroup::{Cgroup, Hierarchies, counter},
+    cgroup::{Cgroup, Hierarchies},
+    kernel_file::counter,
     profile::usage::{Figure, Usage},
 };
 

@@ -164,10 +164,7 @@ impl Boosts {
     fn regroup(&mut self, members: &Members) {
         self.members.clone_from(members);
         self.limits.retain(|place, _| place.is_online(members));
-        let is_batch = |path: &str| members.get(path).is_some_and(|it| it.level.is_some());
-        let outermost =
-            members.batch().filter(|(it, _)| !cgroup::ancestors(&it.path).any(is_batch));
-        self.batch = outermost.map(|(member, _)| member.cgroup.clone()).collect();
+        self.batch = members.outermost_batch().map(|member| member.cgroup.clone()).collect();
     }
 
     fn search(&mut self, tick: &Tick) {

@@ -25,7 +25,6 @@ const NODE_PERIOD: Duration = Duration::from_millis(2500);
 /// All batch is read with the node, so each workload of it makes that period longer.
 const PER_BATCH: Duration = Duration::from_millis(40);
 const MAX_NODE_PERIOD: Duration = Duration::from_secs(15);
-const RESCAN: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct Subject {
@@ -177,7 +176,7 @@ impl Sampler {
         if now < self.node_due {
             return None;
         }
-        if now >= self.devices.0 + RESCAN {
+        if now >= self.devices.0 + Devices::RESCAN {
             self.devices = (now, Devices::find());
         }
         let longer = PER_BATCH.saturating_mul(self.batch.len().try_into().unwrap_or(u32::MAX));

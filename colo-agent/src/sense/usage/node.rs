@@ -22,11 +22,14 @@ pub(super) const LOOPBACK: &str = "lo";
 /// The devices at the bottom of each stack, so that no byte counts twice.
 #[derive(Debug, Default)]
 pub(crate) struct Devices {
-    pub(super) disks: Vec<Device>,
+    pub disks: Vec<Device>,
     nics: BTreeSet<String>,
 }
 
 impl Devices {
+    /// How long a list of them serves.
+    pub(crate) const RESCAN: Duration = Duration::from_secs(60);
+
     pub(crate) fn find() -> Self {
         let disks = disks::find(Path::new(disks::SYS_BLOCK));
         let links = fs::read_dir("/sys/class/net").into_iter().flatten().flatten();

@@ -1,7 +1,7 @@
 //! Routine samples of each workload's stalls, spread so that no tick reads many.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     time::Duration,
 };
 
@@ -29,49 +29,58 @@ pub(super) fn total(cgroup: &Cgroup, signal: Signal) -> Option<Duration> {
 }
 
 struct Followed {
+    path: String,
     cgroup: Cgroup,
-    is_urgent: bool,
     read_at: Option<Duration>,
     totals: [Option<Duration>; 3],
 }
 
-#[derive(Default)]
-pub(super) struct Stalls(BTreeMap<String, Followed>);
-
-impl Stalls {
-    pub(super) fn follow(&mut self, workloads: &BTreeMap<String, Cgroup>, urgent: &BTreeSet<&str>) {
-        self.0.retain(|path, followed| workloads.get(path) == Some(&followed.cgroup));
-        for (path, cgroup) in workloads {
-            let is_urgent = urgent.contains(path.as_str());
-            if let Some(followed) = self.0.get_mut(path) {
-                followed.is_urgent = is_urgent;
-            } else {
-                let (cgroup, totals) = (cgroup.clone(), [None; 3]);
-                self.0.insert(path.clone(), Followed { cgroup, is_urgent, read_at: None, totals });
+impl Followed {
+    fn read(&mut self, now: Duration, has_probe: bool, samples: &mut Vec<(Source, Sample)>) {
+        let span = now - self.read_at.replace(now).unwrap_or_default();
+        for (signal, last) in SIGNALS.into_iter().zip(&mut self.totals) {
+            let is_wanted = !(has_probe && signal == Signal::CpuStall);
+            let total = is_wanted.then(|| total(&self.cgroup, signal)).flatten();
+            let earlier = std::mem::replace(last, total);
+            if let Some(stalled) = total.zip(earlier).and_then(|(a, b)| a.checked_sub(b)) {
+                let sample = Sample { value: stalled.div_duration_f64(span), span };
+                samples.push((Source { workload: self.path.clone(), signal }, sample));
             }
         }
     }
+}
 
-    /// Reads those that have waited longest.
+/// In each queue, the one that has waited longest is first.
+#[derive(Default)]
+pub(super) struct Stalls {
+    urgent: VecDeque<Followed>,
+    routine: VecDeque<Followed>,
+}
+
+impl Stalls {
+    pub(super) fn follow(&mut self, workloads: &BTreeMap<String, Cgroup>, urgent: &BTreeSet<&str>) {
+        let mut all: Vec<_> = self.urgent.drain(..).chain(self.routine.drain(..)).collect();
+        let mut new: BTreeMap<_, _> = workloads.iter().collect();
+        all.retain(|it| new.get(&it.path).is_some_and(|now| now.id == it.cgroup.id));
+        all.iter().for_each(|it| _ = new.remove(&it.path));
+        all.extend(new.into_iter().map(|(path, cgroup)| Followed {
+            path: path.clone(),
+            cgroup: cgroup.clone(),
+            read_at: None,
+            totals: [None; 3],
+        }));
+        all.sort_by_key(|it| it.read_at);
+        (self.urgent, self.routine) = all.into_iter().partition(|it| urgent.contains(&*it.path));
+    }
+
     pub(super) fn samples(&mut self, now: Duration, has_probe: bool) -> Vec<(Source, Sample)> {
         let mut samples = Vec::new();
-        let due =
-            self.0.iter_mut().filter(|(_, it)| it.read_at.is_none_or(|at| at + PERIOD <= now));
-        let (mut urgent, mut routine): (Vec<_>, Vec<_>) = due.partition(|(_, it)| it.is_urgent);
-        for due in [&mut urgent, &mut routine].into_iter().filter(|due| due.len() > PER_TICK) {
-            due.select_nth_unstable_by_key(PER_TICK, |(_, it)| it.read_at);
-            due.truncate(PER_TICK);
-        }
-        for (path, followed) in urgent.into_iter().chain(routine) {
-            let span = now - followed.read_at.replace(now).unwrap_or_default();
-            for (signal, last) in SIGNALS.into_iter().zip(&mut followed.totals) {
-                let is_wanted = !(has_probe && signal == Signal::CpuStall);
-                let total = is_wanted.then(|| total(&followed.cgroup, signal)).flatten();
-                let earlier = std::mem::replace(last, total);
-                if let Some(stalled) = total.zip(earlier).and_then(|(a, b)| a.checked_sub(b)) {
-                    let sample = Sample { value: stalled.div_duration_f64(span), span };
-                    samples.push((Source { workload: path.clone(), signal }, sample));
-                }
+        let is_due = |it: &&mut Followed| it.read_at.is_none_or(|at| at + PERIOD <= now);
+        for queue in [&mut self.urgent, &mut self.routine] {
+            for _ in 0..PER_TICK {
+                let Some(first) = queue.front_mut().filter(is_due) else { break };
+                first.read(now, has_probe, &mut samples);
+                queue.rotate_left(1);
             }
         }
         samples
