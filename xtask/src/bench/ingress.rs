@@ -13,7 +13,7 @@ use colo_lab::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Bench, Table};
+use super::{Bench, Table, millis};
 
 const MIN_BORROWED: f64 = 85.0;
 const MAX_TAKE_BACK: Duration = ms(100);
@@ -74,10 +74,6 @@ fn name(site: Site) -> &'static str {
         Site::Pod => "a routed pod",
         Site::NatPod => "a pod behind NAT",
     }
-}
-
-fn millis(time: Option<Duration>) -> String {
-    time.map_or("never".into(), |time| format!("{:.1} ms", time.as_secs_f64() * 1e3))
 }
 
 fn download_table(kernel: Kernel, setting: &Setting, cases: &[Downloads; 2]) -> Table {

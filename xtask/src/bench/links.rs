@@ -13,7 +13,7 @@ use colo_lab::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::Value;
 
-use super::{Bench, Table};
+use super::{Bench, Table, millis};
 
 const CROWD: Crowd = Crowd { cpus: 4, max_mbit: 20, seconds: 5 };
 const MAX_CEILING_ERROR: f64 = 0.03;
@@ -72,10 +72,6 @@ pub fn run(bench: &mut Bench) -> Result<()> {
 
 fn parse<T: DeserializeOwned>(result: &Value) -> Result<T> {
     Ok(T::deserialize(result)?)
-}
-
-fn millis(time: Option<Duration>) -> String {
-    time.map_or("never".into(), |time| format!("{:.2} ms", time.as_secs_f64() * 1e3))
 }
 
 fn crowd_table(kernel: Kernel, rates: [f64; 2]) -> Table {

@@ -27,7 +27,7 @@ mod simulation;
 mod switch;
 mod table;
 
-use std::{fs, sync::OnceLock};
+use std::{fs, sync::OnceLock, time::Duration};
 
 use anyhow::Result;
 use colo_lab::harness::{Job, Kernel, Spec};
@@ -165,6 +165,10 @@ fn keep(name: &str, contents: &[u8]) -> Result<()> {
     fs::write(&file, contents)?;
     eprintln!("Saved {}", file.display());
     Ok(())
+}
+
+fn millis(time: Option<Duration>) -> String {
+    time.map_or("never".into(), |time| format!("{:.2} ms", time.as_secs_f64() * 1e3))
 }
 
 fn median(mut values: Vec<f64>) -> f64 {

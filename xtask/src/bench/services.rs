@@ -24,8 +24,9 @@ const PACKAGES: [&str; 7] = [
 ];
 const RUNS: u64 = 5;
 const LENGTH: Duration = Duration::from_secs(3);
-const CASES: [Case; 4] = [Case::Alone, Case::Nothing, Case::ByHand, Case::Colo];
-const COLUMNS: [&str; 4] = ["alone", "nothing", "cpu.idle and HTB", "Colo"];
+const CASES: [Case; 5] =
+    [Case::Alone, Case::Nothing, Case::ByHand, Case::Colo, Case::ColoWithoutUpload];
+const COLUMNS: [&str; 5] = ["alone", "nothing", "cpu.idle and HTB", "Colo", "Colo, no upload"];
 const NOTHING: usize = 1;
 const COLO: usize = 3;
 
@@ -46,7 +47,7 @@ struct Measured {
     kernel: Kernel,
     layout: Layout,
     /// In the order of [`CASES`]. Runs at one index saw the same requests.
-    runs: [Vec<Run>; 4],
+    runs: [Vec<Run>; 5],
 }
 
 pub fn run(bench: &mut Bench) -> Result<()> {
@@ -102,12 +103,12 @@ impl Measured {
         format!("{:?}", self.layout).to_lowercase()
     }
 
-    fn medians(&self, figure: impl Fn(&Run) -> f64) -> [f64; 4] {
+    fn medians(&self, figure: impl Fn(&Run) -> f64) -> [f64; 5] {
         self.runs.each_ref().map(|runs| median(runs.iter().map(&figure).collect()))
     }
 
     /// Each run's figure as a percentage of that in case `base` with the same seed.
-    fn against(&self, base: usize, figure: impl Fn(&Run) -> f64) -> [Vec<f64>; 4] {
+    fn against(&self, base: usize, figure: impl Fn(&Run) -> f64) -> [Vec<f64>; 5] {
         self.runs.each_ref().map(|runs| {
             let pairs = runs.iter().zip(&self.runs[base]);
             pairs.map(|(run, base)| figure(run) / figure(base) * 100.0).collect()
@@ -152,7 +153,7 @@ impl Measured {
         let target = format!("{LEAST_USE}% or more");
         table.row("CPU used", used.map(percent), &target, used[COLO] >= LEAST_USE);
         table.note("and by the agent", self.medians(|run| run.agent_use * 100.0).map(percent));
-        let mut least = [f64::INFINITY; 4];
+        let mut least = [f64::INFINITY; 5];
         for (name, rate) in RESOURCES {
             let rates = self.medians(|run| rate(&run.batch));
             table.note(&format!("batch: {name}"), rates.map(|it| format!("{it:.1}")));
@@ -168,7 +169,7 @@ impl Measured {
         let title = format!("{}, {} layout (emulated)", SERVICES[service], self.name());
         let x = "percentile, in nines: 1 is p90, 2 is p99, 3 is p99.9";
         let mut plot = Plot::new(title, x, "latency, ms").logarithmic();
-        for (name, runs) in COLUMNS.iter().zip(&self.runs) {
+        for (name, runs) in COLUMNS.iter().zip(&self.runs[..=COLO]) {
             let all = latencies(runs, service);
             let point = |step: u8| {
                 let nines = f64::from(step) / 20.0;

@@ -49,8 +49,7 @@ pub(super) struct Batch {
     hogs: Vec<Actor<u32>>,
     tables: Actor<u32>,
     disk: [Actor<()>; 2],
-    upload: Actor<u64>,
-    receiver: JoinHandle<Result<usize>>,
+    upload: Option<Upload>,
     counted: Window,
 }
 
@@ -62,25 +61,40 @@ pub(super) fn fill_memory(site: &Site, disk: &Disk) -> Result<Actor<()>> {
     Ok(scan)
 }
 
-impl Batch {
-    /// The upload, which is dear to emulate and has nothing to fill, starts with `whole`.
-    pub fn start(
-        scan: Actor<()>,
-        site: &Site,
-        network: &Network,
-        whole: Window,
-        counted: Window,
-    ) -> Result<Self> {
-        let [cpu, memory, disk, sender] = site.jobs.each_ref().map(|job| job.place());
+pub(super) struct Upload {
+    sender: Actor<u64>,
+    receiver: JoinHandle<Result<usize>>,
+}
+
+impl Upload {
+    /// It is dear to emulate and has nothing to fill, so it starts only with `whole`.
+    pub fn start(site: &Site, network: &Network, whole: Window, counted: Window) -> Result<Self> {
         let to = (network.receiver.ip(Family::V4), UPLOAD_PORT).into();
         let listener = network.receiver.enter(|| Ok(TcpListener::bind(to)?))?;
         setsockopt(&listener, sockopt::RcvBufForce, &MIB)?;
         let orders = Orders { load: Load::Tcp { flows: FLOWS }, to, window: whole };
-        let mut upload = Actor::spawn(send, &orders, sender)?;
-        upload.wait_ready()?;
+        let mut sender = Actor::spawn(send, &orders, site.jobs[3].place())?;
+        sender.wait_ready()?;
+        Ok(Self { sender, receiver: thread::spawn(move || receive(&listener, counted)) })
+    }
+
+    /// Returns the bytes that arrived.
+    fn finish(self) -> Result<usize> {
+        self.sender.join()?;
+        self.receiver.join().map_err(|_| anyhow!("the receiver panicked"))?
+    }
+}
+
+impl Batch {
+    pub fn start(
+        scan: Actor<()>,
+        upload: Option<Upload>,
+        site: &Site,
+        counted: Window,
+    ) -> Result<Self> {
+        let [cpu, memory, disk, _] = site.jobs.each_ref().map(|job| job.place());
         Ok(Self {
             upload,
-            receiver: thread::spawn(move || receive(&listener, counted)),
             disk: [scan, Actor::spawn(write, &(), disk)?],
             tables: Actor::spawn(build_tables, &counted, memory)?,
             hogs: (0..HOGS).map(|_| Actor::spawn(compute, &counted, cpu)).collect::<Result<_>>()?,
@@ -93,8 +107,7 @@ impl Batch {
         let seconds = self.counted.length().as_secs_f64();
         let computed = self.hogs.into_iter().map(Actor::join).sum::<Result<u32>>()?;
         self.disk.into_iter().try_for_each(Actor::stop)?;
-        self.upload.join()?;
-        let received = self.receiver.join().map_err(|_| anyhow!("the receiver panicked"))??;
+        let received = self.upload.map_or(Ok(0), Upload::finish)?;
         Ok(Throughput {
             million_instructions: f64::from(computed) / seconds,
             memory_mib: f64::from(self.tables.join()?) / seconds,

@@ -14,8 +14,12 @@ use std::{io, path::PathBuf, time::Duration};
 use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use self::{batch::Batch, clients::Plan, layout::Site};
 pub use self::{batch::Throughput, clients::Served, layout::Layout};
+use self::{
+    batch::{Batch, Upload},
+    clients::Plan,
+    layout::Site,
+};
 use crate::{
     cpu::{cpu_time, wait_until_measured},
     fixture::{Actor, Agent, Place, sh},
@@ -39,6 +43,8 @@ pub enum Case {
     /// `cpu.idle` and HTB.
     ByHand,
     Colo,
+    /// Shows what the upload's packets cost, since their far end is on the same CPU.
+    ColoWithoutUpload,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -78,7 +84,8 @@ pub fn measure(Params { layout, case, seed, length, packages }: Params) -> Resul
         "[network]\ninterfaces = [\"{UPLINK}\"]\ncapacity = \"{LINK_MBIT}Mbit\"\n{}",
         layout.batch_rule()
     );
-    let agent = (case == Case::Colo).then(|| Agent::start_with(&config, &[], &site.agent));
+    let agent = matches!(case, Case::Colo | Case::ColoWithoutUpload)
+        .then(|| Agent::start_with(&config, &[], &site.agent));
     let agent = agent.transpose()?;
     if agent.is_some() {
         wait_until_measured(&site.redis.workload)?;
@@ -93,7 +100,9 @@ pub fn measure(Params { layout, case, seed, length, packages }: Params) -> Resul
     let plan = Plan { seed, servers: [redis, nginx], files, whole, counted };
     let mut clients = Actor::spawn(clients::run, &plan, far)?;
     clients.wait_ready()?;
-    let batch = scan.map(|scan| Batch::start(scan, &site, &network, whole, counted)).transpose()?;
+    let has_upload = !matches!(case, Case::Alone | Case::ColoWithoutUpload);
+    let upload = has_upload.then(|| Upload::start(&site, &network, whole, counted)).transpose()?;
+    let batch = scan.map(|scan| Batch::start(scan, upload, &site, counted)).transpose()?;
     ensure!(Time::now() < whole.start, "setting up took longer than batch's head start");
 
     run_first()?;

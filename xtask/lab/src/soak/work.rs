@@ -9,15 +9,14 @@ use std::{
 };
 
 use anyhow::Result;
-use nix::{
-    sched::{CpuSet, sched_setaffinity},
-    unistd::Pid,
-};
 use serde::{Deserialize, Serialize};
 
-use crate::{cpu::burn, fixture::actor, role};
+use crate::{
+    cpu::{burn, work::pin},
+    fixture::actor,
+    io, role,
+};
 
-const DISK: &str = "/dev/nullb0";
 /// All work starts on one CPU, so that online waits behind batch and the agent has the other.
 const SHARED_CPU: usize = 1;
 
@@ -33,10 +32,9 @@ pub(super) struct Duty {
 struct Aligned([u8; 64 << 10]);
 
 pub(super) fn toil(Duty { busy_ms, rest_ms, writes }: Duty) -> Result<()> {
-    let mut cpus = CpuSet::new();
-    cpus.set(SHARED_CPU)?;
-    sched_setaffinity(Pid::from_raw(0), &cpus)?;
-    let disk = File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(DISK)?;
+    pin(Some(SHARED_CPU))?;
+    let disk =
+        File::options().read(true).write(true).custom_flags(libc::O_DIRECT).open(io::PATH)?;
     let mut block = Box::new(Aligned([0; _]));
     actor::ready();
     while !actor::stopping() {
