@@ -3,6 +3,7 @@
 mod changes;
 mod classify;
 pub(crate) mod cluster;
+mod command;
 mod containers;
 mod jobs;
 mod members;
@@ -17,8 +18,9 @@ use colo_common::units::{Class, Level};
 
 pub(crate) use self::{
     classify::{Kubelet, Rules, classify},
+    command::program_of,
     containers::Containers,
-    jobs::{job_name, job_program, program_of},
+    jobs::{job_name, job_program},
     members::{Member, Members},
     pod::{Pod, Pods},
     tree::{Tree, Watcher},
