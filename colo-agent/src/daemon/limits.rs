@@ -1,6 +1,6 @@
 //! Workloads' own limits: who has one, and `colo net limit`.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use colo_common::kernel::Direction;
 
@@ -62,7 +62,14 @@ impl Engine {
     }
 
     pub(super) fn reset_caps(&mut self, workload: &str, caller: Caller) -> Outcome {
-        let path = self.resolve(workload)?;
+        // A limit outlasts its cgroup.
+        let path = self.resolve(workload).or_else(|error| {
+            let limited = self.overrides.caps.keys().filter(|it| cgroup::name(it) == workload);
+            match limited.collect::<Vec<_>>()[..] {
+                [only] => Ok(only.clone()),
+                _ => Err(format!("{error}. `colo status` lists the paths that have limits")),
+            }
+        })?;
         let mut overrides = self.overrides.clone();
         if overrides.caps.remove(&path).is_none() {
             return Ok(vec![format!("{path} had no limit set at run time")]);
@@ -83,19 +90,17 @@ impl Engine {
         let named = self.inventory.workloads.iter().filter(|workload| {
             cgroup::name(&workload.path) == path || workload.name.as_ref() == Some(&path)
         });
-        // A limit outlasts its cgroup.
-        let limited = self.overrides.caps.keys().filter(|it| cgroup::name(it) == path);
-        let named: BTreeSet<_> = named.map(|it| &it.path).chain(limited).collect();
-        match Vec::from_iter(named)[..] {
-            [only] => Ok(only.clone()),
+        match named.collect::<Vec<_>>()[..] {
+            [only] => Ok(only.path.clone()),
             [] => Err(format!(
                 "there is no cgroup or workload {path}: give its path from the cgroup root, as \
                  `colo status --json` lists them, or use a rule in the config for one that is yet \
                  to come"
             )),
-            [first, second, ..] => {
-                Err(format!("{path} could be {first} or {second}: give the whole path"))
-            }
+            [first, second, ..] => Err(format!(
+                "{path} could be {} or {}: give the whole path",
+                first.path, second.path
+            )),
         }
     }
 }

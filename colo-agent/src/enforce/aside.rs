@@ -69,5 +69,6 @@ fn long_turns_are_inherited_and_leave_the_nice_value() {
     let after = std::thread::spawn(own_attributes).join().unwrap().unwrap();
     assert_eq!((after.sched_policy, after.sched_nice), (before.sched_policy, before.sched_nice));
     // A kernel that has no slices reports 0.
-    assert_eq!(after.sched_runtime, if before.sched_runtime == 0 { 0 } else { SLICE_NS });
+    let is_left = before.sched_runtime == 0 || before.sched_policy != 0;
+    assert_eq!(after.sched_runtime, if is_left { before.sched_runtime } else { SLICE_NS });
 }

@@ -170,6 +170,14 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
             (Some(_), Some(outer)) if outer.level.is_none() && outer.source < source => {
                 return None;
             }
+            // One warning is enough for a rule that covers the slice and its jobs.
+            (None, _)
+                if path != BATCH_SLICE
+                    && cgroup::is_within(path, BATCH_SLICE)
+                    && self.asked_for(BATCH_SLICE, None) == Some((level, source)) =>
+            {
+                return in_slice;
+            }
             (None, _) if path == BATCH_SLICE => format!(
                 "{by} makes {path} online, but it is always batch: move the work out of it, or \
                  use `colo off`"

@@ -82,10 +82,14 @@ fn everything_in_the_batch_slice_is_batch_at_the_level_in_its_name() {
 
 #[test]
 fn no_rule_makes_the_batch_slice_online() {
-    for pattern in ["colo.slice", "*.slice"] {
-        let found = inventory(&["colo.slice/job"], &[(pattern, 0)], &[]);
+    for pattern in ["colo.slice", "*.slice", "**"] {
+        let found = inventory(&["colo.slice/job/inner"], &[(pattern, 0)], &[]);
         assert_eq!(levels(&found), [("colo.slice", 3), ("colo.slice/job", 3)]);
-        assert!(found.refused[0].1.contains("always batch"), "{:?}", found.refused);
+        assert!(
+            matches!(&found.refused[..], [(_, why)] if why.contains("always batch")),
+            "{:?}",
+            found.refused
+        );
     }
 }
 
