@@ -98,7 +98,7 @@ impl Run {
         victim.wait_ready()?;
         let meminfo = fs::read_to_string("/proc/meminfo")?;
         let figure = |key| holdings::kib(&meminfo, key);
-        let excess = figure("MemAvailable:")?.saturating_sub(figure("MemTotal:")? * 2 / 5);
+        let excess = figure("MemAvailable")?.saturating_sub(figure("MemTotal")? * 2 / 5);
         let mut service = Actor::spawn(hold, &(excess as u64 >> 10), &self.site.web)?;
         service.wait_ready()?;
         self.config.squeezed = true;

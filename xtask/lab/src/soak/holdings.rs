@@ -78,7 +78,7 @@ impl Holdings {
             (Holding::Links, links.saturating_sub(nudging)),
             (Holding::Pins, children(Path::new("/sys/fs/bpf/colo/v1"))?.len()),
             (Holding::JournalEntries, journal_entries()?),
-            (Holding::MemoryKib, kib(&read(&process, "status"), "RssAnon:")?),
+            (Holding::MemoryKib, kib(&read(&process, "status"), "RssAnon")?),
         ])))
     }
 
@@ -99,8 +99,9 @@ impl Holdings {
 
 /// A figure of a file such as `/proc/meminfo`.
 pub(super) fn kib(text: &str, key: &str) -> Result<usize> {
-    let figure = text.split_once(key).and_then(|(_, rest)| rest.split_whitespace().next());
-    Ok(figure.with_context(|| format!("there is no {key}"))?.parse()?)
+    Ok(crate::fixture::field(text, key)
+        .with_context(|| format!("there is no {key}"))?
+        .try_into()?)
 }
 
 /// How many maps, programs and links the kernel has.
