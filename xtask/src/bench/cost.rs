@@ -47,9 +47,10 @@ pub fn run(bench: &mut Bench) -> Result<()> {
 type Figure = fn(&Cost) -> f64;
 
 /// Each with its target, and its unit.
-const JUDGED: [(&str, Figure, f64, &str); 2] = [
+const JUDGED: [(&str, Figure, f64, &str); 3] = [
     ("CPU", |it| it.time.total * 100.0, MAX_PERCENT, "%"),
     ("peak memory, with the guard", |it| (it.peak + it.guard) as f64 / MIB, MAX_MIB, " MiB"),
+    ("peak memory while it starts", |it| it.peak_at_start as f64 / MIB, MAX_MIB, " MiB"),
 ];
 
 fn table(kernel: Kernel, sizes: &[u16], costs: &[Cost]) -> Table {
@@ -67,7 +68,6 @@ fn table(kernel: Kernel, sizes: &[u16], costs: &[Cost]) -> Table {
         let met = first <= most && costs.iter().zip(sizes).all(is_linear);
         table.row(name, cells(&figure, unit), &format!("{most}{unit}, then linear"), met);
     }
-    table.note("peak memory while it starts", cells(&|it| it.peak_at_start as f64 / MIB, " MiB"));
     table.note("the kernel's memory for its maps", cells(&|it| it.maps as f64 / MIB, " MiB"));
     let threads: BTreeSet<_> = costs.iter().flat_map(|it| it.time.threads.keys()).collect();
     for thread in threads {
@@ -80,8 +80,8 @@ fn table(kernel: Kernel, sizes: &[u16], costs: &[Cost]) -> Table {
 fn plot(sizes: &[u16], costs: &[Cost]) -> Plot {
     let mut plot = Plot::new("The agent's cost (emulated)", "workloads", "times the target");
     let sizes = || sizes.iter().copied().map(f64::from);
-    for (name, figure, most, _) in JUDGED {
-        plot.line(name, sizes().zip(costs.iter().map(|cost| figure(cost) / most)));
+    for (name, figure, most, _) in &JUDGED[..2] {
+        plot.line(*name, sizes().zip(costs.iter().map(|cost| figure(cost) / most)));
     }
     let first = sizes().next().unwrap_or(1.0);
     plot.line("the target, growing linearly", sizes().map(|size| (size, size / first)));
