@@ -76,6 +76,18 @@ impl Node {
     }
 }
 
+/// Free pages that wait on each CPU's own lists, in bytes. `/proc/meminfo` leaves them out, and since
+/// Linux 6.7 a reclaim can put an eighth of memory there. This is slow on a large machine.
+pub(crate) fn uncounted() -> u64 {
+    let zones = kernel_file::read("/proc/zoneinfo").unwrap_or_default();
+    pages_on_cpus(&zones).saturating_mul(procfs::page_size())
+}
+
+fn pages_on_cpus(zones: &str) -> u64 {
+    let counts = zones.lines().filter_map(|line| line.trim_start().strip_prefix("count:"));
+    counts.filter_map(|count| count.trim().parse().ok()).fold(0, u64::saturating_add)
+}
+
 /// One line of a file such as `/proc/meminfo`, in bytes.
 fn kilobytes(text: &str, key: &str) -> Option<u64> {
     let value = kernel_file::lines_after(text, key).next()?;
@@ -200,6 +212,12 @@ mod tests {
         for (old, new) in [("MemAvailable", "Other"), ("9", "0"), ("1 kB", "1 MB"), ("2", "-2")] {
             assert_eq!(Node::parse(&whole.replace(old, new)), None, "{new}");
         }
+    }
+
+    #[test]
+    fn every_cpus_list_counts_in_every_zone() {
+        let zone = "  pages free 99\n  pagesets\n    cpu: 0\n      count: 5\n      high:  70\n    cpu: 1\n      count:    20\n";
+        assert_eq!(pages_on_cpus(&zone.repeat(2)), 50);
     }
 
     proptest! {

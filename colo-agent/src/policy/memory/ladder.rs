@@ -55,6 +55,8 @@ pub(crate) struct View<'a> {
     /// These read the kernel, and are called only when they are needed.
     pub usage: &'a dyn Fn(&Member) -> Option<Usage>,
     pub resident: &'a dyn Fn(&Member) -> u64,
+    /// What is free, and missing from `node`.
+    pub uncounted: &'a dyn Fn() -> u64,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -39,6 +39,8 @@ struct Model {
     online: u64,
     online_cache: u64,
     swap: u64,
+    /// Free, on the CPUs' own lists.
+    uncounted: u64,
     stalled_for: Option<Duration>,
     jobs: BTreeMap<String, Job>,
     /// The measures in force.
@@ -55,7 +57,8 @@ impl Model {
 
     fn available(&self) -> u64 {
         let batch: u64 = self.jobs.values().map(|job| job.anon + job.swapped / 3).sum();
-        (TOTAL - SYSTEM).checked_sub(self.online + batch).expect("the node is out of memory")
+        let used = self.online + batch + self.uncounted;
+        (TOTAL - SYSTEM).checked_sub(used).expect("the node is out of memory")
     }
 
     fn tick(&mut self) {
@@ -104,6 +107,7 @@ impl Model {
             stalled_for: self.stalled_for,
             usage: &usage,
             resident: &|_| 0,
+            uncounted: &|| self.uncounted * MIB,
         };
         let mut measures = Measures::default();
         for reclaim in self.ladder.tick(&view, &mut measures) {
@@ -146,6 +150,19 @@ fn anon(level: u8, anon: u64) -> Job {
 
 fn cache(level: u8, cache: u64) -> Job {
     Job { level, cache, ..Job::default() }
+}
+
+#[test]
+fn pages_on_the_cpus_lists_spare_batch_until_next_to_nothing_else_is_left() {
+    // The line is at 117 MiB, and the kernel's reserve at 44.
+    for (available, uncounted, evictions) in
+        [(100, 0, 1), (100, 10, 1), (100, 140, 0), (40, 140, 1)]
+    {
+        let mut node = Model::of([Job { level: 1, anon: 300, ..Job::default() }]);
+        (node.online, node.uncounted) = (TOTAL - SYSTEM - 300 - available - uncounted, uncounted);
+        node.run(5);
+        assert_eq!(node.evicted.len(), evictions, "{available} and {uncounted} MiB");
+    }
 }
 
 #[test]

@@ -30,8 +30,10 @@ pub(super) fn of(
     // Batch's own growth is for caps and freezes to stop.
     let growth: f64 = tracks.values().map(|track| track.growth).sum();
     let fall = (standing.fall - growth).max(0.0);
-    let wanted = standing.line.max(bottom + whole(fall * KILL_LEAD));
-    if left >= wanted {
+    let least = bottom + whole(fall * KILL_LEAD);
+    let wanted = standing.line.max(least);
+    // Other CPUs get at uncounted pages only by a stall, so those do not count towards the least.
+    if left >= wanted || (left >= least && left + (view.uncounted)() >= wanted) {
         return None;
     }
     let candidates = candidates(view, tracks);
