@@ -149,8 +149,11 @@ impl Engine {
 
     pub(super) fn link_reports(&self) -> Vec<LinkReport> {
         let totals = self.enforcer.as_ref().map(Enforcer::link_traffic).unwrap_or_default();
-        let totals = self.network.meter.rates(Instant::now(), totals);
-        let of = |subject| traffic_of(&totals, subject);
+        self.links_with(&self.network.meter.rates(Instant::now(), totals))
+    }
+
+    fn links_with(&self, totals: &Totals) -> Vec<LinkReport> {
+        let of = |subject| traffic_of(totals, subject);
         let links = self.network.links.iter().map(|(index, report)| {
             let online = |direction| of(index.map(|index| Subject::LinkOnline(index, direction)));
             let batch = |direction| of(index.map(|index| Subject::LinkBatch(index, direction)));
@@ -190,7 +193,7 @@ impl Engine {
         NetReport {
             health: self.in_this_mode(self.network.health()),
             ingress: Some(self.in_this_mode(self.network.ingress_health())),
-            links: self.link_reports(),
+            links: self.links_with(&totals),
             workloads: workloads.collect(),
         }
     }
