@@ -22,7 +22,7 @@ pub(crate) struct Aside {
 
 impl Aside {
     /// Since Linux 6.12 a task that wakes preempts one with a longer time slice. So with a long one
-    /// the agent keeps its share of a CPU, but no request waits for the end of its turn. Threads
+    /// the agent keeps its share of a CPU, and a service that wakes can go first. Threads
     /// that start later inherit it, and earlier kernels ignore it.
     pub(crate) fn take_long_turns() {
         let Some(own) = own_attributes().filter(|it| it.sched_policy == 0) else { return };
