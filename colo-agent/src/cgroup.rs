@@ -48,6 +48,11 @@ impl Hierarchies {
         })
     }
 
+    /// The root of cgroup v2.
+    pub(crate) fn root(&self) -> Option<Cgroup> {
+        Cgroup::at(self.unified.clone()?)
+    }
+
     /// The hierarchy that has the cpu controller, if any could.
     pub(crate) fn cpu(&self) -> Option<&Path> {
         self.cpu_v1.as_deref().or(self.unified.as_deref())

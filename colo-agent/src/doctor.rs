@@ -24,7 +24,7 @@ pub(crate) fn examine() -> Diagnosis {
     let mut check = |name: &str, health| checks.push(Feature { name: name.into(), health });
     check("cpu", cpu(&hierarchies));
     check("burst", policy::boost::support(Controller::find(&hierarchies)));
-    let root = hierarchies.unified.clone().and_then(Cgroup::at);
+    let root = hierarchies.root();
     let has_memory = root.as_ref().is_some_and(crate::sense::memory::has_controller);
     check("memory", policy::memory::support(has_memory, hierarchies.cpu_v1.is_some()));
     check("eviction", enforce::probe_eviction(root.as_ref()));

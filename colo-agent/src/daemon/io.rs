@@ -64,7 +64,7 @@ impl Engine {
                 watched.disks = disks;
                 io::support(controller)
             });
-        let root = self.root();
+        let root = self.hierarchies.root();
         if let Some(root) = root.filter(|_| health.state <= State::Degraded) {
             let owners = |cgroup: &Cgroup, knob: Knob| match &self.enforcer {
                 Some(enforcer) => enforcer.owners(cgroup, knob),
@@ -163,7 +163,7 @@ pub(crate) fn survey_disks(
     hierarchies: &Hierarchies,
 ) -> (Health, Vec<(String, Health)>) {
     let support = io::support(Controller::find(hierarchies));
-    let root = hierarchies.unified.clone().and_then(Cgroup::at);
+    let root = hierarchies.root();
     let Some(root) = root.filter(|_| support.state <= State::Degraded) else {
         return (support, Vec::new());
     };

@@ -89,7 +89,7 @@ impl Engine {
         }
         self.memory.reviewed = Some((Instant::now(), wanted.cloned()));
 
-        let root = self.root().filter(memory::has_controller);
+        let root = self.hierarchies.root().filter(memory::has_controller);
         let support = policy::support(root.is_some(), self.hierarchies.cpu_v1.is_some());
         let (mut delegate, mut plan) = (BTreeSet::new(), Knobs::new());
         if let Some((root, members)) = root.as_ref().zip(wanted) {

@@ -2,8 +2,7 @@
 
 use super::{control::Scene, engine::Engine};
 use crate::{
-    cgroup::{self, Cgroup},
-    kernel_file,
+    cgroup, kernel_file,
     report::api::{FeatureName, Health},
 };
 
@@ -30,14 +29,9 @@ impl Engine {
             kubepods: self.kubernetes.as_ref().zip(root).and_then(|(it, root)| it.kubepods(root)),
             off: off.collect(),
             boost_off: self.why_switched_off(FeatureName::Cpu, self.config.cpu.enabled),
-            root: self.root(),
+            root: self.hierarchies.root(),
             hybrid: self.hierarchies.cpu_v1.is_some(),
         }
-    }
-
-    /// The root of cgroup v2.
-    pub(super) fn root(&self) -> Option<Cgroup> {
-        Cgroup::at(self.hierarchies.unified.clone()?)
     }
 
     /// The path of the workload that holds the agent.

@@ -59,7 +59,8 @@ impl Engine {
             return self.census.last.clone();
         }
         let began = read_clock(ClockId::CLOCK_THREAD_CPUTIME_ID);
-        let (own, root, links) = (self.own_workload(), self.root(), self.link_reports());
+        let (own, root, links) =
+            (self.own_workload(), self.hierarchies.root(), self.link_reports());
         let batch = self.inventory.batch().count();
         let census = &mut self.census;
         let span = census.taken.map_or(Duration::ZERO, |(at, _)| now - at);

@@ -16,7 +16,7 @@ pub(crate) enum Controller {
 
 impl Controller {
     pub(crate) fn find(hierarchies: &Hierarchies) -> Self {
-        let root = hierarchies.unified.clone().and_then(Cgroup::at);
+        let root = hierarchies.root();
         if hierarchies.cpu_v1.is_some() {
             Self::V1
         } else if root.is_some_and(|root| root.lists("cgroup.controllers", "cpu")) {

@@ -23,7 +23,7 @@ pub(crate) enum Controller {
 
 impl Controller {
     pub(crate) fn find(hierarchies: &Hierarchies) -> Self {
-        let root = hierarchies.unified.clone().and_then(Cgroup::at);
+        let root = hierarchies.root();
         let has = |root: &Cgroup, controller| root.lists("cgroup.controllers", controller);
         match root.filter(|root| has(root, "io")) {
             Some(root) => Self::V2 { has_memory: has(&root, "memory") },
@@ -133,7 +133,7 @@ pub(crate) struct Queue {
 
 impl Queue {
     pub(crate) fn of(device: Device) -> Option<Self> {
-        Self::parse(&std::fs::read_to_string(format!("/sys/dev/block/{device}/stat")).ok()?)
+        Self::parse(&kernel_file::read(format!("/sys/dev/block/{device}/stat"))?)
     }
 
     pub(crate) fn parse(text: &str) -> Option<Self> {

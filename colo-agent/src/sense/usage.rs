@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     cgroup::{Cgroup, Hierarchies},
-    kernel_file::counter,
+    kernel_file::{self, counter},
     profile::usage::{Figure, Usage},
 };
 
@@ -175,7 +175,7 @@ impl Place {
         }
         self.add_up(|pid| {
             // A process inherits the counts of those that it reaps, and PID 1 reaps every service.
-            let io = (pid != 1).then(|| fs::read_to_string(format!("/proc/{pid}/io")))?.ok()?;
+            let io = (pid != 1).then(|| kernel_file::read(format!("/proc/{pid}/io")))??;
             Some(counter(&io, "read_bytes:")? as f64 + counter(&io, "write_bytes:")? as f64)
         })
     }
@@ -185,7 +185,7 @@ impl Place {
         let process = format!("/proc/{}", self.processes().iter().find(|pid| **pid > 0)?);
         let namespace = |process: &str| Some(fs::metadata(format!("{process}/ns/net")).ok()?.ino());
         let own = namespace(&process).filter(|own| Some(*own) != namespace("/proc/self"))?;
-        let text = fs::read_to_string(format!("{process}/net/dev")).ok()?;
+        let text = kernel_file::read(format!("{process}/net/dev"))?;
         let links = node::links(&text).filter(|(name, _)| *name != node::LOOPBACK);
         let bits = links.fold(0.0, |sum, (_, bits)| sum + bits);
         Some(Count::now(Figure::measured(bits), Origin::Namespace(own)))

@@ -9,6 +9,7 @@ use std::{
 
 use super::{Count, Origin, Reading, rate};
 use crate::{
+    kernel_file,
     profile::usage::{Figure, Usage},
     sense::{
         disks::{self, Device},
@@ -52,7 +53,7 @@ impl Devices {
 
     /// With no NIC, as in a container, every other link counts, and some traffic twice.
     fn network(&self) -> Option<Count> {
-        let text = fs::read_to_string("/proc/net/dev").ok()?;
+        let text = kernel_file::read("/proc/net/dev")?;
         let estimated = self.nics.is_empty();
         let counts = |name| if estimated { name != LOOPBACK } else { self.nics.contains(name) };
         let (mut value, mut names) = (0.0, crc32fast::Hasher::new());
@@ -73,7 +74,7 @@ pub(crate) struct CpuTime {
 
 impl CpuTime {
     pub(crate) fn read() -> Option<Self> {
-        let (cpus, ticks) = idle_ticks(&fs::read_to_string("/proc/stat").ok()?)?;
+        let (cpus, ticks) = idle_ticks(&kernel_file::read("/proc/stat")?)?;
         Some(Self { cpus, idle: ticks / procfs::ticks_per_second() as f64 })
     }
 
