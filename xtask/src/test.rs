@@ -6,6 +6,7 @@ mod kernel;
 use std::{
     env, fmt,
     io::{BufRead, BufReader},
+    iter,
     process::Stdio,
 };
 
@@ -27,6 +28,19 @@ pub struct Args {
     /// Also run the tests that are marked long
     #[arg(long)]
     long: bool,
+    /// Run each kernel and cluster test this many times, to catch a rare failure
+    #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    repeat: u16,
+}
+
+impl Args {
+    fn selects(&self, name: &str) -> bool {
+        self.filter.is_empty() || self.filter.iter().any(|filter| name.contains(filter))
+    }
+
+    fn repeats<T: Clone>(&self, test: T) -> impl Iterator<Item = T> {
+        iter::repeat_n(test, self.repeat.into())
+    }
 }
 
 /// Returns whether the run passed.
@@ -43,6 +57,10 @@ pub fn run(args: &Args) -> Result<bool> {
     }
     if !tally.left_out.is_empty() {
         println!("{} left out as long; --long runs them", tally.left_out.len());
+    }
+    // Last, since the end is what a reader sees first, and what a cut log keeps.
+    for failure in &tally.failures {
+        println!("\n{failure}\n");
     }
     let objection = tally.objection(env::var("CI").is_ok_and(|value| value == "true"));
     if let Some(objection) = objection {
@@ -76,15 +94,21 @@ struct Tally {
     failed: u32,
     skipped: u32,
     left_out: Vec<String>,
+    /// The name and the report of each kernel or cluster test that failed.
+    failures: Vec<String>,
 }
 
 impl Tally {
     /// Counts an outcome, and returns its verdict.
-    fn add(&mut self, outcome: Outcome) -> String {
+    fn add(&mut self, name: &str, outcome: Outcome) -> String {
         let (count, verdict) = match outcome {
             Outcome::Passed(_) => (&mut self.passed, "ok".into()),
             Outcome::Skipped(reason) => (&mut self.skipped, format!("skipped: {reason}")),
-            Outcome::Failed(report) => (&mut self.failed, format!("FAILED\n{report}\n")),
+            Outcome::Failed(report) => {
+                self.failures.push(format!("failed: {name}\n{report}"));
+                let cause = report.lines().next().unwrap_or_default();
+                (&mut self.failed, format!("FAILED: {cause}"))
+            }
         };
         *count += 1;
         verdict
@@ -154,6 +178,15 @@ mod tests {
         assert!(!passes(1, 0, 1, true));
         assert!(!passes(1, 1, 0, false));
         assert!(!passes(0, 0, 0, false));
+    }
+
+    #[test]
+    fn a_failure_shows_its_cause_at_once_and_keeps_its_report_for_the_end() {
+        let mut tally = Tally::default();
+        tally.add("quick", Outcome::Passed(().into()));
+        let verdict = tally.add("slow", Outcome::Failed("too slow\n--- output".into()));
+        assert_eq!(verdict, "FAILED: too slow");
+        assert_eq!(tally.failures, ["failed: slow\ntoo slow\n--- output"]);
     }
 
     #[test]

@@ -11,7 +11,7 @@ pub(super) fn run(args: &Args, tally: &mut Tally) -> Result<()> {
     let mut tests = Vec::new();
     for test in colo_lab::cluster::tests() {
         let name = test.job().name;
-        if args.filter.is_empty() || args.filter.iter().any(|filter| name.contains(filter)) {
+        if args.selects(&name) {
             if test.is_long && !args.long { tally.leave_out(name) } else { tests.push(test) }
         }
     }
@@ -23,10 +23,10 @@ pub(super) fn run(args: &Args, tally: &mut Tally) -> Result<()> {
     } else {
         Cluster::prepare(Profile::Dev)?
     };
-    for job in tests.iter().map(|test| test.job()) {
+    for job in tests.iter().flat_map(|test| args.repeats(test.job())) {
         println!("\nrunning {} on a cluster", job.name);
         let started = Instant::now();
-        let verdict = tally.add(cluster.run(&job)?);
+        let verdict = tally.add(&job.name, cluster.run(&job)?);
         println!("test {} ({:.1} s) ... {verdict}", job.name, started.elapsed().as_secs_f64());
     }
     Ok(())

@@ -11,7 +11,7 @@ use std::{
 };
 
 use anyhow::Result;
-use colo_lab::harness::{self, Clock, Event, Job, Outcome, Spec};
+use colo_lab::harness::{self, Clock, Event, Job, Spec};
 
 use super::{Args, Tally};
 use crate::guest::{Lab, Profile};
@@ -31,14 +31,11 @@ pub(super) fn run(args: &Args, tally: &mut Tally) -> Result<()> {
     }
 
     let lab = Lab::prepare(Profile::Dev, &args.kernel)?;
-    let run = Run { lab, tally: Mutex::new(tally), failures: Mutex::default() };
+    let run = Run { lab, tally: Mutex::new(tally) };
     let lanes = thread::available_parallelism()?.get().min(MOST_LANES);
     run.side_by_side(spread(virtual_, lanes), lanes)?;
     run.side_by_side(real, 1)?;
     println!();
-    for name in lock(&run.failures).iter() {
-        println!("failed: {name}");
-    }
     Ok(())
 }
 
@@ -46,12 +43,12 @@ fn select(args: &Args, tally: &mut Tally) -> BTreeMap<Spec, Vec<Job>> {
     let mut boots = BTreeMap::<Spec, Vec<Job>>::new();
     for test in harness::tests() {
         let job = test.job();
-        if args.filter.is_empty() || args.filter.iter().any(|filter| job.name.contains(filter)) {
+        if args.selects(&job.name) {
             for spec in test.specs().filter(|spec| args.kernel.contains(&spec.kernel)) {
                 if test.is_long_on(spec.kernel) && !args.long {
                     tally.leave_out(label(&spec, &job));
                 } else {
-                    boots.entry(spec).or_default().push(job.clone());
+                    boots.entry(spec).or_default().extend(args.repeats(job.clone()));
                 }
             }
         }
@@ -86,7 +83,6 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 struct Run<'a> {
     lab: Lab,
     tally: Mutex<&'a mut Tally>,
-    failures: Mutex<Vec<String>>,
 }
 
 impl Run<'_> {
@@ -104,7 +100,7 @@ impl Run<'_> {
         })
     }
 
-    /// Each line names its test, and a report is printed whole, since lanes share the output.
+    /// Each line names its test, since lanes share the output.
     fn boot(&self, spec: &Spec, jobs: &[Job]) -> Result<()> {
         println!("\nrunning {} in a guest: {spec}", jobs.len());
         let mut started = Instant::now();
@@ -115,11 +111,8 @@ impl Run<'_> {
                 Event::Progress(text) => println!("     {name}: {text}"),
                 Event::Retired => println!("     {finished} left something behind; booting again"),
                 Event::Finished(outcome) => {
-                    if matches!(outcome, Outcome::Failed(_)) {
-                        lock(&self.failures).push(name.clone());
-                    }
                     let seconds = started.elapsed().as_secs_f64();
-                    let verdict = lock(&self.tally).add(outcome);
+                    let verdict = lock(&self.tally).add(&name, outcome);
                     println!("test {name} ({seconds:.1} s) ... {verdict}");
                     (started, finished) = (Instant::now(), name);
                 }
