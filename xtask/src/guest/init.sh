@@ -68,5 +68,13 @@ install_binaries run/bin
 ip link set lo up
 
 export PATH=/run/bin:/usr/sbin:/usr/bin:/sbin:/bin
+# Opening a file of the host's, or following one of its links, waits for the host, and meanwhile the
+# virtual clock leaps. Touching copies up what tests start in their timed windows.
+/busybox chroot . /bin/sh -ec '
+    loaded=$(for program in colo-lab ip tc; do LD_TRACE_LOADED_OBJECTS=1 $program; done)
+    set -- /bin /sbin /lib /lib64 /etc/ld.so.cache $(echo "$loaded" | grep -o "/[^ ]*") \
+        /bin/sh $(command -v ip) $(command -v tc) /etc/iproute2/*
+    touch --no-create --no-dereference "$@"
+    touch --no-create "$@"'
 # The shell stays as PID 1, to reap orphans. xtask ends the guest once it has read the last event.
 exec /busybox switch_root /new /bin/sh -c 'colo-lab jobs && sleep infinity'
