@@ -11,12 +11,10 @@
 //! can choose. Every node has both an IPv4 and an IPv6 address.
 
 use std::cell::Cell;
-use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
-use nix::sched::{CloneFlags, setns};
+use anyhow::{Result, ensure};
 
 use super::time::ms;
 use crate::fixture::{Netns, Undo, sh, wait_until};
@@ -152,17 +150,12 @@ impl Node {
         self.netns.as_ref()
     }
 
-    /// Calls `open` in this node's namespace. A socket stays in the namespace where it was made.
+    /// Calls `open` in this node's namespace.
     pub(crate) fn enter<T: Send>(&self, open: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        let Some(netns) = &self.netns else { return open() };
-        let netns = File::open(netns.path())?;
-        std::thread::scope(|scope| {
-            let inside = scope.spawn(|| {
-                setns(&netns, CloneFlags::CLONE_NEWNET)?;
-                open()
-            });
-            inside.join().map_err(|_| anyhow!("a thread panicked in a network namespace"))?
-        })
+        match &self.netns {
+            Some(netns) => netns.enter(open),
+            None => open(),
+        }
     }
 
     /// Waits for a round trip to `peer` in each family. Links come up in the background, and this
@@ -175,11 +168,12 @@ impl Node {
                 socket.set_read_timeout(Some(ms(50)))?;
                 anyhow::Ok(socket)
             };
-            let (near, far) = (bind(self)?, bind(peer)?);
             let round_trip = || {
+                // An IPv6 address cannot be bound until the kernel has seen its link come up.
+                let (near, far) = (bind(self)?, bind(peer)?);
                 near.send_to(&[0], far.local_addr()?)?;
                 far.send_to(&[0], far.recv_from(&mut [0])?.1)?;
-                near.recv(&mut [0])
+                anyhow::Ok(near.recv(&mut [0])?)
             };
             let what = format!("{} reaches {}", self.ip(family), peer.ip(family));
             wait_until(&what, || Ok(round_trip().is_ok()))?;

@@ -4,14 +4,12 @@
 //! that arrives whole was not paced.
 
 use std::{
-    fs::File,
     net::UdpSocket,
     thread,
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, anyhow};
-use nix::sched::{CloneFlags, setns};
+use anyhow::Result;
 
 use crate::fixture::{Cgroup, Netns, Undo, sh};
 
@@ -82,11 +80,7 @@ impl Wire {
     pub(super) fn connect(&self, cgroup: &Cgroup, link: Uplink) -> Result<Line> {
         let bind = |host| Ok(UdpSocket::bind(format!("10.9.{}.{host}:0", link as u8))?);
         let near = cgroup.within(|| bind(1))?;
-        let netns = File::open(self.far.path())?;
-        let inside =
-            || setns(&netns, CloneFlags::CLONE_NEWNET).map_err(Into::into).and_then(|()| bind(2));
-        let far = thread::scope(|scope| scope.spawn(inside).join());
-        let far = far.map_err(|_| anyhow!("a thread panicked in a network namespace"))??;
+        let far = self.far.enter(|| bind(2))?;
         for (socket, peer) in [(&near, &far), (&far, &near)] {
             socket.connect(peer.local_addr()?)?;
             socket.set_nonblocking(true)?;
