@@ -24,7 +24,9 @@ fn assert_mentions(text: &str, phrases: &[&str]) -> Result<()> {
 fn writeback_through_lvm_and_raid_yields_and_no_limit_outlasts_the_agent() -> Result<()> {
     let disk = Disk::new(Limit::Rate)?;
     let _volume = disk.stack_volume()?;
-    let (batch, online) = (Cgroup::new("jobs/batch")?, Cgroup::new("online")?);
+    // At the usual weight, the reader's tail is its wait for the guest's one CPU behind the kernel's
+    // own threads, and not for the disk. The benchmark counts that wait.
+    let (batch, online) = (Cgroup::new("jobs/batch")?, Cgroup::with_weight("online", 10_000)?);
     let before = Machine::snapshot()?;
     let agent = Agent::start(&config("", &batch))?;
     let _writer = disk.start_bulk(&batch, VOLUME, Bulk::BufferedWrites)?;
