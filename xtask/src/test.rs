@@ -6,7 +6,6 @@ mod kernel;
 use std::{
     env, fmt,
     io::{BufRead, BufReader},
-    iter,
     process::Stdio,
 };
 
@@ -37,10 +36,6 @@ impl Args {
     fn selects(&self, name: &str) -> bool {
         self.filter.is_empty() || self.filter.iter().any(|filter| name.contains(filter))
     }
-
-    fn repeats<T: Clone>(&self, test: T) -> impl Iterator<Item = T> {
-        iter::repeat_n(test, self.repeat.into())
-    }
 }
 
 /// Returns whether the run passed.
@@ -60,7 +55,7 @@ pub fn run(args: &Args) -> Result<bool> {
     }
     // Last, since the end is what a reader sees first, and what a cut log keeps.
     for failure in &tally.failures {
-        println!("\n{failure}\n");
+        println!("failed: {failure}");
     }
     let objection = tally.objection(env::var("CI").is_ok_and(|value| value == "true"));
     if let Some(objection) = objection {
@@ -94,7 +89,7 @@ struct Tally {
     failed: u32,
     skipped: u32,
     left_out: Vec<String>,
-    /// The name and the report of each kernel or cluster test that failed.
+    /// The name and the cause of each kernel or cluster test that failed.
     failures: Vec<String>,
 }
 
@@ -105,9 +100,9 @@ impl Tally {
             Outcome::Passed(_) => (&mut self.passed, "ok".into()),
             Outcome::Skipped(reason) => (&mut self.skipped, format!("skipped: {reason}")),
             Outcome::Failed(report) => {
-                self.failures.push(format!("failed: {name}\n{report}"));
                 let cause = report.lines().next().unwrap_or_default();
-                (&mut self.failed, format!("FAILED: {cause}"))
+                self.failures.push(format!("{name}: {cause}"));
+                (&mut self.failed, format!("FAILED\n{report}\n"))
             }
         };
         *count += 1;
@@ -181,12 +176,12 @@ mod tests {
     }
 
     #[test]
-    fn a_failure_shows_its_cause_at_once_and_keeps_its_report_for_the_end() {
+    fn a_failure_shows_its_report_at_once_and_keeps_its_cause_for_the_end() {
         let mut tally = Tally::default();
         tally.add("quick", Outcome::Passed(().into()));
         let verdict = tally.add("slow", Outcome::Failed("too slow\n--- output".into()));
-        assert_eq!(verdict, "FAILED: too slow");
-        assert_eq!(tally.failures, ["failed: slow\ntoo slow\n--- output"]);
+        assert_eq!(verdict, "FAILED\ntoo slow\n--- output\n");
+        assert_eq!(tally.failures, ["slow: too slow"]);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use anyhow::Result;
+use colo_lab::harness::Outcome;
 
 use super::{Args, Tally};
 use crate::{cluster::Cluster, guest::Profile};
@@ -23,11 +24,19 @@ pub(super) fn run(args: &Args, tally: &mut Tally) -> Result<()> {
     } else {
         Cluster::prepare(Profile::Dev)?
     };
-    for job in tests.iter().flat_map(|test| args.repeats(test.job())) {
-        println!("\nrunning {} on a cluster", job.name);
-        let started = Instant::now();
-        let verdict = tally.add(&job.name, cluster.run(&job)?);
-        println!("test {} ({:.1} s) ... {verdict}", job.name, started.elapsed().as_secs_f64());
+    for job in tests.iter().map(|test| test.job()) {
+        for _ in 0..args.repeat {
+            println!("\nrunning {} on a cluster", job.name);
+            let started = Instant::now();
+            let outcome = cluster.run(&job)?;
+            let has_failed = matches!(outcome, Outcome::Failed(_));
+            let verdict = tally.add(&job.name, outcome);
+            println!("test {} ({:.1} s) ... {verdict}", job.name, started.elapsed().as_secs_f64());
+            // Another run would replace the logs that the report points to.
+            if has_failed {
+                break;
+            }
+        }
     }
     Ok(())
 }

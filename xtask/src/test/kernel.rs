@@ -1,7 +1,7 @@
 //! Runs the kernel tests.
 //!
-//! A guest on the virtual clock has one CPU and does not notice the host's load, so these run side
-//! by side. A guest on the real clock has the machine to itself.
+//! A guest on the virtual clock has one CPU and runs no slower for the host's load, so these run
+//! side by side. A guest on the real clock has the machine to itself.
 
 use std::{
     collections::BTreeMap,
@@ -48,7 +48,7 @@ fn select(args: &Args, tally: &mut Tally) -> BTreeMap<Spec, Vec<Job>> {
                 if test.is_long_on(spec.kernel) && !args.long {
                     tally.leave_out(label(&spec, &job));
                 } else {
-                    boots.entry(spec).or_default().extend(args.repeats(job.clone()));
+                    boots.entry(spec).or_default().extend(vec![job.clone(); args.repeat.into()]);
                 }
             }
         }
@@ -100,7 +100,7 @@ impl Run<'_> {
         })
     }
 
-    /// Each line names its test, since lanes share the output.
+    /// Each line names its test, and a report is printed whole, since lanes share the output.
     fn boot(&self, spec: &Spec, jobs: &[Job]) -> Result<()> {
         println!("\nrunning {} in a guest: {spec}", jobs.len());
         let mut started = Instant::now();
