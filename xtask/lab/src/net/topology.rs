@@ -14,7 +14,7 @@ use std::cell::Cell;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, UdpSocket};
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::time::ms;
 use crate::fixture::{Netns, Undo, sh, wait_until};
@@ -176,7 +176,9 @@ impl Node {
                 anyhow::Ok(near.recv(&mut [0])?)
             };
             let what = format!("{} reaches {}", self.ip(family), peer.ip(family));
-            wait_until(&what, || Ok(round_trip().is_ok()))?;
+            // One more try after giving up says why.
+            wait_until(&what, || Ok(round_trip().is_ok()))
+                .or_else(|gave_up| round_trip().map(drop).context(gave_up))?;
         }
         Ok(())
     }
