@@ -7,6 +7,7 @@ use colo_lab::{
     cpu::{
         probe::{self, Reading},
         rein::{self, GUILTY, Verdicts},
+        stalls,
     },
     harness::{Job, Kernel, Spec},
 };
@@ -14,6 +15,7 @@ use colo_lab::{
 use super::{Bench, Table};
 
 const SECONDS: u64 = 5;
+const RUNS: usize = 5;
 const MAX_ERROR: f64 = 0.05;
 
 pub fn run(bench: &mut Bench) -> Result<()> {
@@ -25,7 +27,13 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         let jobs = [Job::new(rein::trial, &(SECONDS, String::new()))?];
         let verdicts: Vec<Verdicts> = bench.lab.run(&Spec::new(kernel).virtual_clock(), &jobs)?;
         bench.print(&guilt_table(kernel, &verdicts[0]));
-        all.push((kernel, readings, verdicts));
+        let count = |share_a_parent: bool| {
+            let jobs = vec![Job::new(stalls::count, &share_a_parent)?; RUNS];
+            bench.lab.run::<u64>(&Spec::new(kernel).virtual_clock(), &jobs)
+        };
+        let stalls = [count(true)?, count(false)?];
+        bench.print(&stall_table(kernel, &stalls));
+        all.push((kernel, readings, verdicts, stalls));
     }
     bench.save("delay", &all)
 }
@@ -64,5 +72,13 @@ fn guilt_table(kernel: Kernel, verdicts: &Verdicts) -> Table {
     table.note("and after", percent(&waiting[1]));
     table.row("acted on when its own quota slows it", names(blamed), "none", blamed.is_empty());
     table.note("its time spent under that quota", percent(waited));
+    table
+}
+
+fn stall_table(kernel: Kernel, stalls: &[Vec<u64>; 2]) -> Table {
+    let title = format!("A service's 1,000 wake-ups beside two batch cgroups, Linux {kernel}");
+    let mut table = Table::new(title, &["in one parent", "side by side"]);
+    let runs = |counts: &Vec<u64>| format!("{counts:?}");
+    table.note("waits of over 1 ms behind them, in each run", stalls.iter().map(runs));
     table
 }

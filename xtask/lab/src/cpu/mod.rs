@@ -2,6 +2,7 @@
 
 pub mod probe;
 pub mod rein;
+pub mod stalls;
 mod threads;
 pub(crate) mod work;
 

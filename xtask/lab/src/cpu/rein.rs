@@ -33,13 +33,18 @@ pub struct Verdicts {
 pub fn trial((seconds, settings): (u64, String)) -> Result<Verdicts> {
     let has_two = super::cpus()? > 1;
     let tree = Layout::Mixed.build()?;
-    let ranked = Cgroup::with_weight("ranked", 100)?;
+    // Ranked side by side, hogs are not innocent: `stalls` counts the ticks that they take.
+    let jobs = Cgroup::with_weight("jobs", 100)?;
+    let ranked = Cgroup::with_weight("jobs/ranked", 100)?;
     // On a CPU of its own where there is one, and otherwise where its rank holds.
-    let elsewhere =
-        Cgroup::with_weight(if has_two { "shared.slice/elsewhere" } else { "elsewhere" }, 100)?;
+    let elsewhere = Cgroup::with_weight(
+        if has_two { "shared.slice/elsewhere" } else { "jobs/elsewhere" },
+        100,
+    )?;
     let asleep = Cgroup::with_weight("shared.slice/asleep", 100)?;
     // The innocent are at the level that yields first.
-    let innocent = [&ranked, &elsewhere, &asleep].map(|it| batch_rule(it.name()) + "level = 1\n");
+    let innocent =
+        [&jobs, &ranked, &elsewhere, &asleep].map(|it| batch_rule(it.name()) + "level = 1\n");
     let before = Machine::snapshot()?;
     let agent = start_measuring(
         &(settings + &innocent.concat() + &tree.batch.batch_rule()),
