@@ -33,9 +33,9 @@ pub struct Verdicts {
 pub fn trial((seconds, settings): (u64, String)) -> Result<Verdicts> {
     let has_two = super::cpus()? > 1;
     let tree = Layout::Mixed.build()?;
-    // Ranked side by side, hogs are not innocent: `stalls` counts the ticks that they take.
+    // Two hogs on one CPU share a parent. Side by side they do harm, which `stalls` counts.
     let jobs = Cgroup::with_weight("jobs", 100)?;
-    let ranked = Cgroup::with_weight("jobs/ranked", 100)?;
+    let ranked = Cgroup::with_weight(if has_two { "ranked" } else { "jobs/ranked" }, 100)?;
     // On a CPU of its own where there is one, and otherwise where its rank holds.
     let elsewhere = Cgroup::with_weight(
         if has_two { "shared.slice/elsewhere" } else { "jobs/elsewhere" },
@@ -75,7 +75,9 @@ pub fn trial((seconds, settings): (u64, String)) -> Result<Verdicts> {
         Ok(())
     };
 
-    tree.service.write("cpu.max", "5000 100000")?;
+    // The tolerance is a share of what the service runs. Two CPUs mean the real clock, whose noise
+    // needs more of it than one tick.
+    tree.service.write("cpu.max", if has_two { "25000 100000" } else { "5000 100000" })?;
     let (throttled, _) = waiting("quota", &mut rest)?;
     let self_inflicted = (restrained()?, throttled);
     tree.service.write("cpu.max", "max")?;
