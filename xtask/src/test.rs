@@ -27,7 +27,8 @@ pub struct Args {
     /// Also run the tests that are marked long
     #[arg(long)]
     long: bool,
-    /// Run each kernel and cluster test this many times, to catch a rare failure
+    /// Run each kernel and cluster test this many times, to catch a rare failure. A cluster test
+    /// stops at its first
     #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
     repeat: u16,
 }

@@ -75,8 +75,8 @@ pub fn trial((seconds, settings): (u64, String)) -> Result<Verdicts> {
         Ok(())
     };
 
-    // The tolerance is a share of what the service runs. Two CPUs mean the real clock, whose noise
-    // needs more of it than one tick.
+    // The tolerance is a share of what the service runs. On two CPUs the clock is real and noisy,
+    // so the service must run enough for that share to cover a few ticks.
     tree.service.write("cpu.max", if has_two { "25000 100000" } else { "5000 100000" })?;
     let (throttled, _) = waiting("quota", &mut rest)?;
     let self_inflicted = (restrained()?, throttled);
