@@ -1,20 +1,22 @@
 //! What this machine supports. Each check tries the feature, and leaves nothing behind.
 
-use crate::{
-    cgroup::{Cgroup, Hierarchies},
+use colo_core::{
     config::{self, Config},
-    cpuset::CpuSet,
-    daemon, enforce,
-    model::{Feature, Health, State},
-    overrides::Overrides,
-    paths, policy,
-    report::api::Diagnosis,
-    sense::{
-        cpu::Controller,
+    model::{Cgroup, Feature, Health, HostKnob, State},
+    policy,
+};
+
+use crate::{
+    actuator,
+    api::protocol::Diagnosis,
+    config_file,
+    kernel::{
+        cgroup::{Hierarchies, ReadCgroup},
+        cores::cpu_list,
         delay::Probe,
-        host::{self, HostKnob},
-        perf, pressure, resctrl,
+        host, perf, pressure, resctrl,
     },
+    overrides_file, paths, runtime,
 };
 
 /// Judges the links by the default config file and the run-time changes, where they can be read.
@@ -23,11 +25,11 @@ pub(crate) fn examine() -> Diagnosis {
     let mut checks = Vec::new();
     let mut check = |name: &str, health| checks.push(Feature { name: name.into(), health });
     check("cpu", cpu(&hierarchies));
-    check("burst", policy::boost::support(Controller::find(&hierarchies)));
+    check("burst", policy::boost::support(crate::kernel::cpu::find_controller(&hierarchies)));
     let root = hierarchies.root();
-    let has_memory = root.as_ref().is_some_and(crate::sense::memory::has_controller);
+    let has_memory = root.as_ref().is_some_and(crate::kernel::memory::has_controller);
     check("memory", policy::memory::support(has_memory, hierarchies.cpu_v1.is_some()));
-    check("eviction", enforce::probe_eviction(root.as_ref()));
+    check("eviction", actuator::probe_eviction(root.as_ref()));
     if let Some(root) = &root {
         let is_root = nix::unistd::geteuid().is_root();
         check("cpi", if is_root { perf::support(root) } else { untried() });
@@ -35,17 +37,20 @@ pub(crate) fn examine() -> Diagnosis {
     }
 
     let (probe, [programs, ingress, fq]) = if nix::unistd::geteuid().is_root() {
-        (Probe::load().map_or_else(|health| health, |_| Health::ENFORCED), enforce::probe_network())
+        (
+            Probe::load().map_or_else(|health| health, |_| Health::ENFORCED),
+            actuator::probe_network(),
+        )
     } else {
         (untried(), [untried(), untried(), untried()])
     };
-    let has_search = CpuSet::of_machine("online").len() > 1 && nix::unistd::geteuid().is_root();
-    let search = HostKnob::SisUtil.read().err().filter(|_| has_search);
+    let has_search = cpu_list("online").len() > 1 && nix::unistd::geteuid().is_root();
+    let search = host::read(HostKnob::SisUtil).err().filter(|_| has_search);
     let search = search.map(|error| host::without_idle_search(&format!("{error:#}")));
     check("interference", search.into_iter().fold(probe, Health::or_worse));
     let [programs, ingress] = [programs, ingress]
         .map(|it| if hierarchies.unified.is_some() { it } else { policy::network::no_cgroup_v2() });
-    let config = Config::load(config::DEFAULT_PATH.as_ref(), None).unwrap_or_else(|error| {
+    let config = config_file::load(config::DEFAULT_PATH.as_ref(), None).unwrap_or_else(|error| {
         if !error.is_missing() {
             check(
                 "config",
@@ -54,9 +59,9 @@ pub(crate) fn examine() -> Diagnosis {
         }
         Config::default()
     });
-    let overrides = Overrides::load(paths::STATE_DIR.as_ref()).unwrap_or_default();
+    let overrides = overrides_file::load(paths::STATE_DIR.as_ref()).unwrap_or_default();
     let ([of_links, of_arrivals], links) =
-        daemon::survey(&config, &overrides).unwrap_or_else(|error| {
+        runtime::survey(&config, &overrides).unwrap_or_else(|error| {
             let health = Health::unsupported(format!("{error:#}"), "allow netlink sockets");
             ([health.clone(), health], Vec::new())
         });
@@ -73,7 +78,7 @@ pub(crate) fn examine() -> Diagnosis {
     }
     check("ingress", of_arrivals.or_worse(ingress).or_worse(fq));
     check("cache", cache(&config.cache));
-    let (of_disks, disks) = daemon::survey_disks(&config.io, &hierarchies);
+    let (of_disks, disks) = runtime::survey_disks(&config.io, &hierarchies);
     check("io", of_disks);
     for (name, health) in disks {
         check(&format!("io: {name}"), health);
@@ -100,6 +105,6 @@ fn cpu(hierarchies: &Hierarchies) -> Health {
     if ranked.is_some_and(|child| child.read("cpu.idle").is_none()) {
         return Health::unsupported("this kernel has no cpu.idle", "use Linux 6.1 or later");
     }
-    let support = policy::cpu::support(Controller::find(hierarchies));
+    let support = policy::cpu::support(crate::kernel::cpu::find_controller(hierarchies));
     host::foreign_scheduler().into_iter().fold(support, Health::or_worse)
 }

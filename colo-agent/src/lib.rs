@@ -1,37 +1,24 @@
-//! Colo's node agent and CLI.
+//! Colo's node agent and CLI. This library is internal to Colo and has no stable API.
 //!
-//! Data flows one way: `workload` and `sense` read the machine, `policy` makes a plan, `enforce`
-//! carries it out, and `report` tells of it. `daemon` runs that loop.
-//!
-//! This library is internal to Colo and has no stable API.
+//! `discovery` and `kernel` read the machine, `controllers` make a plan with the policies of
+//! `colo-core`, `actuator` carries it out, and `api` tells of it. `runtime` runs those loops.
 
 pub mod cli;
-pub mod daemon;
+pub mod runtime;
 
-mod bpf;
-mod cgroup;
-mod config;
-mod cpuset;
+mod actuator;
+mod api;
+mod config_file;
+mod discovery;
 mod doctor;
-mod enforce;
 #[cfg(test)]
 mod fuzz;
-mod kernel_file;
-mod knob;
+mod kernel;
 mod lock;
-mod model;
-mod netlink;
-mod overrides;
+mod overrides_file;
 mod paths;
-mod policy;
-mod profile;
-mod report;
-mod sense;
+mod replay;
 mod store;
-mod systemd;
-mod text;
-mod trace;
-mod workload;
 
 /// Makes a property test repeatable.
 #[cfg(test)]

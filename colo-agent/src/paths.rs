@@ -9,5 +9,3 @@ pub(crate) const LOCK: &str = "/run/colo/agent.lock";
 /// If this file exists when the agent stops, that one stop is as with `--keep-on-exit`.
 pub(crate) const KEEP_ON_EXIT: &str = "/run/colo/keep-on-exit";
 pub(crate) const BPFFS: &str = "/sys/fs/bpf";
-/// The top-level cgroup whose children are all batch. `colo run` puts its jobs here.
-pub(crate) const BATCH_SLICE: &str = "colo.slice";

@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    colo_agent::daemon::main()
+    colo_agent::runtime::main()
 }

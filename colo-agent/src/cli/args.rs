@@ -1,17 +1,15 @@
 //! The command line's grammar. The doc comments here are the text of `--help`.
 
-use std::ffi::OsString;
-use std::path::PathBuf;
+use std::{ffi::OsString, path::PathBuf};
 
 use clap::{ArgGroup, Parser, Subcommand};
 use colo_common::units::{Bandwidth, Class, Level, Rate};
+use colo_core::{
+    config::{self, cgroup_path, check_interface_name},
+    model::{FeatureName, overrides::Cap},
+};
 
-use super::events::Filter;
-use super::manual::Shell;
-use super::replay;
-use crate::config::{self, cgroup_path, check_interface_name};
-use crate::model::FeatureName;
-use crate::overrides::Cap;
+use super::{events::Filter, manual::Shell, replay};
 use crate::paths;
 
 const AFTER_HELP: &str = "\

@@ -3,12 +3,13 @@
 use std::cmp::Reverse;
 
 use colo_common::{kernel::delay::BUCKETS, units::Class};
+use colo_core::model::Delay;
 
 use super::page::{
     Column::{Left, Right},
     Page, or_dash,
 };
-use crate::{model::Delay, report::api::WorkloadStatus};
+use crate::api::protocol::WorkloadStatus;
 
 const MAX_ROWS: usize = 20;
 

@@ -10,6 +10,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use colo_core::{
+    config::CostModel,
+    model::{Device, Knob},
+};
 use nix::{
     fcntl::{FcntlArg, OFlag, fcntl},
     sys::statvfs::statvfs,
@@ -18,12 +22,9 @@ use serde::Serialize;
 
 use super::{Failure, Output, page::Page, present};
 use crate::{
-    cgroup::Hierarchies,
-    config::CostModel,
-    knob::Knob,
-    model::Device,
-    report::{api::Request, client},
-    sense::{
+    api::{client, protocol::Request},
+    kernel::{
+        cgroup::{Hierarchies, ReadCgroup},
         disks::{self, Disk},
         io::{Counters, Flows},
     },
@@ -95,7 +96,7 @@ fn disk_under(dir: &Path) -> Result<Disk> {
 
 fn has_cost(disk: &Disk) -> bool {
     let root = Hierarchies::find().ok().and_then(|it| it.root());
-    root.and_then(|root| Knob::CostQos(disk.device).read(&root))
+    root.and_then(|root| root.knob(Knob::CostQos(disk.device)))
         .is_some_and(|it| it.starts_with("enable=1"))
 }
 
@@ -150,7 +151,7 @@ impl Scratch {
                 (bytes, took) = (bytes + burst.0, took + burst.1);
             }
             let amount = if pattern.size == LARGE { bytes } else { bytes / SMALL };
-            *figure = crate::policy::whole(amount as f64 / took.as_secs_f64()).max(1);
+            *figure = colo_core::policy::whole(amount as f64 / took.as_secs_f64()).max(1);
         }
         Ok(CostModel::Linear(figures))
     }

@@ -1,17 +1,19 @@
 //! `colo events`: streams the record from disk, so it needs no agent and little memory.
 
-use std::io::{self, Write};
-use std::path::Path;
+use std::{
+    io::{self, Write},
+    path::Path,
+};
 
-use jiff::tz::TimeZone;
-use jiff::{Timestamp, ZonedDateTime};
+use colo_core::{config::cgroup_path, model::cgroup, text::plain};
+use jiff::{Timestamp, ZonedDateTime, tz::TimeZone};
 
-use super::output::{self, Output};
-use super::{Failure, when};
-use crate::cgroup;
-use crate::config::cgroup_path;
-use crate::report::events::{Entry, Reader};
-use crate::text::plain;
+use super::{
+    Failure,
+    output::{self, Output},
+    when,
+};
+use crate::api::events::{Entry, Reader};
 
 #[derive(clap::Args)]
 pub(super) struct Filter {

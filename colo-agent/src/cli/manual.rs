@@ -1,15 +1,16 @@
 //! Shell completions and man pages, generated from the grammar so that they cannot drift from it.
 
-use std::fs;
-use std::io::{self, Write};
-use std::path::Path;
+use std::{
+    fs,
+    io::{self, Write},
+    path::Path,
+};
 
 use clap::{Command, CommandFactory, ValueEnum};
 use clap_mangen::Man;
 
-use super::args::Args;
-use super::{Failure, output};
-use crate::daemon;
+use super::{Failure, args::Args, output};
+use crate::runtime;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -42,7 +43,7 @@ pub(super) fn write_pages(dir: &Path) -> Result<(), Failure> {
     let write = || {
         fs::create_dir_all(dir)?;
         commands().into_iter().try_for_each(|command| write_page(command, "1", dir))?;
-        write_page(daemon::Options::command(), "8", dir)
+        write_page(runtime::Options::command(), "8", dir)
     };
     write().map_err(|error| {
         let dir = dir.display();
@@ -120,7 +121,7 @@ mod tests {
     #[test]
     fn every_flag_of_the_agent_is_in_its_table() {
         let page = include_str!("../../../docs/cli.md");
-        for flag in flags(&daemon::Options::command(), false) {
+        for flag in flags(&runtime::Options::command(), false) {
             assert!(page.contains(&format!("| `{flag}` |")), "add {flag} to docs/cli.md");
         }
     }

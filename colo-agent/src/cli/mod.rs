@@ -18,24 +18,30 @@ mod top;
 mod views;
 mod when;
 
-use std::ffi::OsString;
-use std::io::ErrorKind;
-use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{self, ExitCode};
+use std::{
+    ffi::OsString,
+    io::ErrorKind,
+    os::unix::process::CommandExt,
+    path::Path,
+    process::{self, ExitCode},
+};
 
+use args::{Args, ClassCommand, Command, IoCommand, NetCommand};
 use clap::Parser;
 use colo_common::units::{Class, Level};
-
-use crate::config::{Config, Limits};
-use crate::overrides::Caps;
-use crate::report::client;
-use crate::{
-    model::State,
-    report::api::{Request, Response},
+use colo_core::{
+    config::Limits,
+    model::{State, overrides::Caps},
 };
-use args::{Args, ClassCommand, Command, IoCommand, NetCommand};
 use output::Output;
+
+use crate::{
+    api::{
+        client,
+        protocol::{Request, Response},
+    },
+    config_file,
+};
 
 pub fn main() -> ExitCode {
     match execute(Args::parse()) {
@@ -155,12 +161,12 @@ fn doctor(output: Output) -> Result<(), Failure> {
 }
 
 fn check(file: &Path, output: Output) -> Result<(), Failure> {
-    let config = settings::with_defaults(Config::load(file, None).map_err(Failure::invalid)?);
+    let config = settings::with_defaults(config_file::load(file, None).map_err(Failure::invalid)?);
     output.report(&config, |config| settings::view(file, config))
 }
 
 fn restore(state_dir: &Path, transient: bool, output: Output) -> Result<(), Failure> {
-    let restored = crate::enforce::restore(state_dir, transient)?;
+    let restored = crate::actuator::restore(state_dir, transient)?;
     output.report(&restored, views::restored)?;
     if !restored.problems.is_empty() {
         return Err(Failure::failed("not everything was restored; see the problems listed"));
@@ -172,7 +178,7 @@ fn restore(state_dir: &Path, transient: bool, output: Output) -> Result<(), Fail
 fn run(socket: &Path, level: Level, command: &[OsString]) -> Result<(), Failure> {
     let (program, arguments) =
         command.split_first().ok_or_else(|| Failure::invalid("name a command to run"))?;
-    let request = Request::Run { level, program: Some(crate::workload::program_of(command)) };
+    let request = Request::Run { level, program: Some(crate::discovery::program_of(command)) };
     // Standard output belongs to the command, with or without --json.
     present(client::call(socket, &request)?, Output { json: false })?;
 

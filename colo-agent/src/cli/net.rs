@@ -3,14 +3,16 @@
 use std::cmp::Reverse;
 
 use colo_common::units::{Class, format_bps};
+use colo_core::model::{State, Traffic};
 
-use super::page::Column::{Left, Right};
-use super::page::{Page, or_dash};
-use super::views::explain;
-use crate::{
-    model::{State, Traffic},
-    report::api::{Hook, LinkReport, NetReport, WorkloadTraffic},
+use super::{
+    page::{
+        Column::{Left, Right},
+        Page, or_dash,
+    },
+    views::explain,
 };
+use crate::api::protocol::{Hook, LinkReport, NetReport, WorkloadTraffic};
 
 pub(super) fn view(report: &NetReport) -> Page {
     let mut page = Page::default();

@@ -2,17 +2,17 @@
 
 use std::path::Path;
 
+use colo_core::model::{BATCH_SLICE, FeatureName};
+
 use super::{Failure, Output, present};
 use crate::{
-    enforce,
-    lock::NodeLock,
-    model::FeatureName,
-    overrides::Overrides,
-    paths::BATCH_SLICE,
-    report::{
-        api::Request,
+    actuator,
+    api::{
         client::{self, NoAgent},
+        protocol::Request,
     },
+    lock::NodeLock,
+    overrides_file,
 };
 
 pub(super) fn run(
@@ -30,7 +30,7 @@ pub(super) fn run(
     }
     // The switch is stored first, so that an agent that starts meanwhile finds it.
     let unsaved = store_switch(&NodeLock::take("colo off")?, state_dir, feature).err();
-    let problems = enforce::restore(state_dir, false)?.problems;
+    let problems = actuator::restore(state_dir, false)?.problems;
     if !problems.is_empty() {
         return Err(Failure::failed(format!("not everything was lifted: {}", problems.join("; "))));
     }
@@ -51,7 +51,7 @@ fn store_switch(
     state_dir: &Path,
     feature: Option<FeatureName>,
 ) -> anyhow::Result<()> {
-    let mut overrides = Overrides::load(state_dir)?;
+    let mut overrides = overrides_file::load(state_dir)?;
     overrides.switch(feature, true);
-    overrides.save(state_dir)
+    overrides_file::save(&overrides, state_dir)
 }

@@ -1,14 +1,15 @@
 //! The only place where the CLI writes to its standard streams.
 
-use std::io::{self, BufWriter, ErrorKind, IsTerminal, StdoutLock, Write};
-use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::{
+    io::{self, BufWriter, ErrorKind, IsTerminal, StdoutLock, Write},
+    sync::Mutex,
+    time::{Duration, Instant},
+};
 
+use colo_core::text::{is_invisible, plain};
 use serde::Serialize;
 
-use super::Failure;
-use super::page::Page;
-use crate::text::{is_invisible, plain};
+use super::{Failure, page::Page};
 
 type Stream = BufWriter<StdoutLock<'static>>;
 

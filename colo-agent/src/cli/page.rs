@@ -1,8 +1,7 @@
 //! Text for a terminal. Everything put on a page is escaped, so no view can forget to.
 
+use colo_core::text::plain;
 use unicode_width::UnicodeWidthStr;
-
-use crate::text::plain;
 
 /// One very long name overflows its own row instead of widening every other.
 const MAX_COLUMN_WIDTH: usize = 72;

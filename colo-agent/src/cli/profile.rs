@@ -4,9 +4,17 @@ mod cells;
 #[cfg(test)]
 mod tests;
 
-use self::cells::{amount, figure, label, name, span, sparkline};
 use colo_common::cluster::Kind;
+use colo_core::{
+    policy::lend::Offer,
+    profile::{
+        forecast::{Forecast, Method, STEP},
+        signal::Signal,
+        usage::Resource::{self, Cpu, Disk, Memory, Network},
+    },
+};
 
+use self::cells::{amount, figure, label, name, span, sparkline};
 use super::{
     page::{
         Column::{Left, Right},
@@ -14,15 +22,7 @@ use super::{
     },
     views::explain,
 };
-use crate::{
-    policy::lend::Offer,
-    profile::{
-        forecast::{Forecast, Method, STEP},
-        signal::Signal,
-        usage::Resource::{self, Cpu, Disk, Memory, Network},
-    },
-    report::profile::{POINTS, Profile, Profiles, Use},
-};
+use crate::api::profile::{POINTS, Profile, Profiles, Use};
 
 const MAX_ROWS: usize = 30;
 /// The width of a sparkline in the list of applications.

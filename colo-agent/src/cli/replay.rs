@@ -6,21 +6,25 @@ mod report;
 mod score;
 mod svg;
 
-use std::ffi::{OsStr, OsString};
-use std::io::{self, Write};
-use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::{
+    ffi::{OsStr, OsString},
+    io::{self, Write},
+    os::unix::ffi::OsStrExt,
+    path::PathBuf,
+};
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use colo_common::units::Share;
-
-use super::Failure;
-use super::output::{self, Output, Progress};
-use crate::config::{self, miss_rate};
-use crate::trace::{Column, DateOrder, Input, Trace};
+use colo_core::config::{self, miss_rate};
 use files::Target;
 use nodes::{Node, Plan};
 use report::Report;
+
+use super::{
+    Failure,
+    output::{self, Output, Progress},
+};
+use crate::replay::{Column, DateOrder, Input, Trace};
 
 pub(super) const AFTER_HELP: &str = "\
 A CSV has the columns timestamp, workload, cpu_cores and memory_bytes, and for the share lent also

@@ -2,9 +2,12 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use super::page::Column::{Left, Right};
-use super::page::{Page, or_dash};
-use crate::config::{Config, Limits, WorkloadOptions};
+use colo_core::config::{Config, Limits, WorkloadOptions};
+
+use super::page::{
+    Column::{Left, Right},
+    Page, or_dash,
+};
 
 /// Spells out what each link inherits and every default that does not depend on the machine.
 pub(super) fn with_defaults(mut config: Config) -> Config {

@@ -5,23 +5,24 @@ mod model;
 mod screen;
 mod terminal;
 
-use std::io::{self, IsTerminal};
-use std::path::Path;
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::{
+    env,
+    io::{self, IsTerminal},
+    path::Path,
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, anyhow, bail};
+use colo_core::model::Kind;
 use jiff::Timestamp;
 
 use self::model::{Model, Sample};
-use super::Failure;
-use super::output::Output;
-use super::page::Page;
-use crate::report::api::{Request, Response};
-use crate::report::client;
-use crate::{
-    model::Kind,
-    report::events::{Entry, Reader},
+use super::{Failure, output::Output, page::Page};
+use crate::api::{
+    client,
+    events::{Entry, Reader},
+    protocol::{Request, Response},
 };
 
 const PAUSE: Duration = Duration::from_secs(1);

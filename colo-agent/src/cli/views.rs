@@ -1,13 +1,13 @@
 //! The agent's reports, laid out for people.
 
 use colo_common::units::Class;
+use colo_core::model::{Feature, Health, State};
 
-use super::page::Column::{Left, Right};
-use super::page::{Page, or_dash};
-use crate::{
-    model::{Feature, Health, State},
-    report::api::{Diagnosis, Mode, Restored, Status, WorkloadStatus},
+use super::page::{
+    Column::{Left, Right},
+    Page, or_dash,
 };
+use crate::api::protocol::{Diagnosis, Mode, Restored, Status, WorkloadStatus};
 
 pub(super) fn status(status: &Status) -> Page {
     let mut page = Page::default();

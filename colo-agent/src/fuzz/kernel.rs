@@ -3,20 +3,16 @@
 use std::fs;
 
 use colo_common::kernel::delay::Offsets;
+use colo_core::model::{Cgroup, CpuSet, Device, IoLimit, Knob, Quota};
 use colo_fuzz::{bytes, printed, text};
 
-use crate::{
-    cgroup::Cgroup,
-    cpuset::CpuSet,
-    knob::{IoLimit, Knob},
-    model::{Device, Quota},
-    sense::{
-        io::{Counters, Queue},
-        memory::{self, Node, Usage},
-        pressure::Pressure,
-        quota::Throttling,
-        resctrl::Schemata,
-    },
+use crate::kernel::{
+    cgroup::ReadCgroup,
+    io::{Counters, Queue},
+    memory,
+    pressure::Pressure,
+    quota,
+    resctrl::Schemata,
 };
 
 const UNREAD: &str = "it cannot be read";
@@ -43,7 +39,7 @@ fn proc_files() {
     let meminfo = "MemTotal: 900 kB\nMemFree: 80 kB\nMemAvailable: 70 kB\nActive(file): 6 kB\n\
                    AnonPages: 5 kB\nShmem: 4 kB\nSwapFree: 3 kB\nHugetlb: 2 kB\n";
     text("/proc/meminfo", 1000, &[meminfo], |text| {
-        Node::parse(text).map(|node| assert!(node.total > 0)).ok_or(UNREAD)
+        memory::parse_meminfo(text).map(|node| assert!(node.total > 0)).ok_or(UNREAD)
     });
     let pressure = "some avg10=0.00 avg60=0.10 total=123\nfull avg10=0.00 avg60=0.00 total=45\n";
     text("pressure", 500, &[pressure], |text| Pressure::parse(text).map(drop).ok_or(UNREAD));
@@ -70,12 +66,12 @@ fn cgroup_files() {
     ];
     text("cgroup files", 500, &samples, |text| {
         fs::write(&file, text).unwrap();
-        Throttling::read(&cgroup);
+        quota::throttling(&cgroup);
         memory::limits_met(&cgroup);
         Counters::of_cgroup(&cgroup);
-        Knob::IoMax(Device(8, 0), IoLimit::Wbps).read(&cgroup);
-        Knob::CostQos(Device(8, 0)).read(&cgroup);
-        Usage::read(&cgroup).map(|it| assert!(it.inactive <= it.cache)).ok_or(UNREAD)
+        cgroup.knob(Knob::IoMax(Device(8, 0), IoLimit::Wbps));
+        cgroup.knob(Knob::CostQos(Device(8, 0)));
+        memory::usage(&cgroup).map(|it| assert!(it.inactive <= it.cache)).ok_or(UNREAD)
     });
 }
 

@@ -2,16 +2,18 @@
 
 use std::{fs, time::Duration};
 
-use colo_fuzz::{bytes, stored};
-use serde_json::{Value, json};
-
-use crate::{
-    overrides::Overrides,
+use colo_core::{
+    model::Overrides,
     profile::{
         history::{DAY, History},
         usage::{Resource, sample},
     },
-    report::{api::Request, events::Reader},
+};
+use colo_fuzz::{bytes, stored};
+use serde_json::{Value, json};
+
+use crate::{
+    api::{events::Reader, protocol::Request},
     store,
 };
 

@@ -5,7 +5,7 @@ use std::{fs, io::Write};
 use flate2::{Compression, write::GzEncoder};
 use serde_json::json;
 
-use crate::trace::{Input, Resource, Trace};
+use crate::replay::{Input, Resource, Trace};
 
 fn fuzz(name: &str, samples: &[Vec<u8>]) {
     let file = tempfile::NamedTempFile::new().unwrap();

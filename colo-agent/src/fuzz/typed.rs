@@ -3,12 +3,13 @@
 use std::fs;
 
 use colo_common::units::{Bandwidth, Bytes, Class, Level, Rate, Room, Share, Span};
+use colo_core::{
+    config::{CostModel, Labels, NodeSelector, Pattern, cgroup_path},
+    model::overrides::Cap,
+};
 use colo_fuzz::printed;
 
-use crate::{
-    config::{Config, CostModel, Labels, NodeSelector, Pattern, cgroup_path},
-    overrides::Cap,
-};
+use crate::config_file;
 
 const SHIPPED: &str = include_str!("../../../deploy/colo.toml");
 const MODEL: &str = "rbps=5000 rseqiops=600 rrandiops=500 wbps=4000 wseqiops=400 wrandiops=300";
@@ -28,7 +29,8 @@ fn config() {
     let labels = Labels::from([("pool".into(), "gpu".into())]);
     colo_fuzz::bytes("config", 1000, &samples, |input| {
         fs::write(&file, input).unwrap();
-        Config::load(file.path(), Some(&labels)).map(|it| drop(serde_json::to_vec(&it).unwrap()))
+        config_file::load(file.path(), Some(&labels))
+            .map(|it| drop(serde_json::to_vec(&it).unwrap()))
     });
 }
 

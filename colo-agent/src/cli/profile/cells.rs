@@ -1,9 +1,10 @@
 //! Amounts, names and sparklines, each of a bounded width.
 
+use colo_core::profile::usage::Resource;
+
 use crate::{
+    api::profile::{Profile, Use},
     cli::page::{BARS, or_dash, shorten},
-    profile::usage::Resource,
-    report::profile::{Profile, Use},
 };
 
 const NAME_WIDTH: usize = 27;

@@ -58,7 +58,7 @@ proptest! {
         // The first line is the whole name.
         for line in all(&report).into_text().lines().chain(detail.lines().skip(1)) {
             prop_assert!(line.width() <= 100, "{line}");
-            prop_assert!(!line.contains(crate::text::is_invisible), "{line:?}");
+            prop_assert!(!line.contains(colo_core::text::is_invisible), "{line:?}");
         }
     }
 }

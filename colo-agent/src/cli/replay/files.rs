@@ -1,15 +1,19 @@
 //! Output files: written whole or not at all, and never over the trace.
 
-use std::fs::{self, File, Metadata, Permissions};
-use std::io::{self, BufWriter, ErrorKind, Write};
-use std::os::fd::AsFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{self, Path, PathBuf};
+use std::{
+    fs::{self, File, Metadata, Permissions},
+    io::{self, BufWriter, ErrorKind, Write},
+    os::{
+        fd::AsFd,
+        unix::fs::{MetadataExt, PermissionsExt},
+    },
+    path::{self, Path, PathBuf},
+};
 
 use anyhow::Context;
 use tempfile::NamedTempFile;
 
-use crate::trace::Input;
+use crate::replay::Input;
 
 pub(super) struct Target {
     /// With links resolved, so that a link is written through and not replaced.

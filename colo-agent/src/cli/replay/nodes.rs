@@ -1,13 +1,17 @@
 //! Groups workloads into nodes, and forecasts each node's CPU and memory on every core.
 
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::thread;
+use std::{
+    sync::{
+        OnceLock,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    thread,
+};
 
-use super::score::Score;
-use super::svg::Sketch;
-use crate::profile::forecast::Forecaster;
-use crate::trace::{Resource, Series, Trace, Workload};
+use colo_core::profile::forecast::Forecaster;
+
+use super::{score::Score, svg::Sketch};
+use crate::replay::{Resource, Series, Trace, Workload};
 
 const MAX_NODE_STEPS: usize = 30_000_000;
 const STEPS_A_REPORT: usize = 256;

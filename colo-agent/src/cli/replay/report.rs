@@ -1,17 +1,21 @@
 //! What a replay found, for JSON and as text.
 
 use colo_common::units::format_bytes;
+use colo_core::profile::forecast::HORIZON;
 use jiff::Timestamp;
 use serde::Serialize;
 
-use super::nodes::{Node, Plan};
-use super::score::{self, Score, WARM_UP};
-use crate::cli::page::{
-    Column::{Left, Right},
-    Page, or_dash,
+use super::{
+    nodes::{Node, Plan},
+    score::{self, Score, WARM_UP},
 };
-use crate::profile::forecast::HORIZON;
-use crate::trace::{Resource, Trace};
+use crate::{
+    cli::page::{
+        Column::{Left, Right},
+        Page, or_dash,
+    },
+    replay::{Resource, Trace},
+};
 
 const MAX_ROWS: usize = 20;
 

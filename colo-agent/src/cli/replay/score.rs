@@ -4,11 +4,11 @@
 //! request. It is missed if the next hour's peak passes the bound, and it lends the part of the
 //! request above the bound. A node that never has a request is not clipped, and lends nothing.
 
-use std::iter::Sum;
-use std::ops::Range;
+use std::{iter::Sum, ops::Range};
 
-use crate::profile::forecast::HORIZON;
-use crate::trace::Series;
+use colo_core::profile::forecast::HORIZON;
+
+use crate::replay::Series;
 
 /// Three days.
 pub(super) const WARM_UP: usize = 3 * 288;

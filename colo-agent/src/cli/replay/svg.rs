@@ -2,12 +2,14 @@
 
 use std::io::{self, Write};
 
-use super::nodes::{Node, Outcome};
-use super::report::{amount, moment, percent};
-use super::score::WARM_UP;
-use crate::profile::forecast::STEP;
-use crate::text::plain;
-use crate::trace::{Resource, Series, Trace};
+use colo_core::{profile::forecast::STEP, text::plain};
+
+use super::{
+    nodes::{Node, Outcome},
+    report::{amount, moment, percent},
+    score::WARM_UP,
+};
+use crate::replay::{Resource, Series, Trace};
 
 pub(super) const MAX_NODES: usize = 24;
 

@@ -1,10 +1,11 @@
 //! Tables that share a screen. Text enters them through [`text`], which escapes it.
 
-use ratatui::style::{Style, Stylize};
-use ratatui::text::{Line, Span};
+use colo_core::text::plain;
+use ratatui::{
+    style::{Style, Stylize},
+    text::{Line, Span},
+};
 use unicode_width::UnicodeWidthChar;
-
-use crate::text::plain;
 
 /// From this many rows on, a blank one goes before each table.
 const AIRY_HEIGHT: usize = 22;

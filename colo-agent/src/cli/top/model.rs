@@ -1,21 +1,22 @@
 //! Rates, from the totals in the last few samples of one agent.
 
-use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::time::Instant;
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    time::Instant,
+};
 
 use colo_common::units::Class;
+use colo_core::model::{ByClass, Delay, State, Traffic, Waits};
 use jiff::Timestamp;
 use serde::Serialize;
 
-use crate::cli::delays;
-use crate::report::events::Entry;
 use crate::{
-    model::ByClass,
-    report::usage::{Snapshot, Stalls},
-};
-use crate::{
-    model::{Delay, State, Traffic, Waits},
-    report::api::{LinkReport, Status},
+    api::{
+        events::Entry,
+        protocol::{LinkReport, Status},
+        usage::{Snapshot, Stalls},
+    },
+    cli::delays,
 };
 
 /// Rates span this many samples, which keeps rows from trading places every second.

@@ -1,29 +1,33 @@
 //! What goes where, at any size. Colour only repeats what words and shapes say.
 
-use std::collections::{HashMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::{
+    collections::{HashMap, VecDeque},
+    time::{Duration, Instant},
+};
 
 use colo_common::units::{format_bps, format_bytes};
+use colo_core::{
+    model::{ByClass, Event, Kind, State, cgroup, jobs::job_program},
+    policy::whole,
+    text::plain,
+};
 use jiff::{Timestamp, tz::TimeZone};
-use ratatui::style::Style;
-use ratatui::text::{Line, Span};
+use ratatui::{
+    style::Style,
+    text::{Line, Span},
+};
 use unicode_width::UnicodeWidthStr;
 
-use super::grid::{self, Column, Table, text};
-use super::model::{Model, Resource, Unit, Wait};
-use crate::cgroup;
-use crate::cli::page::{BARS, or_dash, shorten};
-use crate::model::ByClass;
-use crate::policy::whole;
-use crate::text::plain;
-use crate::workload::job_program;
-use crate::{
-    model::State,
-    report::api::{Mode, Status},
+use super::{
+    grid::{self, Column, Table, text},
+    model::{Model, Resource, Unit, Wait},
 };
 use crate::{
-    model::{Event, Kind},
-    report::events::Entry,
+    api::{
+        events::Entry,
+        protocol::{Mode, Status},
+    },
+    cli::page::{BARS, or_dash, shorten},
 };
 
 const PLAIN: Style = Style::new();

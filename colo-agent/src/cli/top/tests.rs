@@ -1,20 +1,19 @@
 use std::fs;
 
+use colo_core::{
+    model::{ByClass, Delay},
+    text::is_invisible,
+};
 use proptest::prelude::*;
-use ratatui::Terminal;
-use ratatui::backend::TestBackend;
-use ratatui::buffer::Buffer;
-use ratatui::style::Color;
+use ratatui::{Terminal, backend::TestBackend, buffer::Buffer, style::Color};
 use serde_json::{Value, json};
 use unicode_width::UnicodeWidthStr;
 
 use super::*;
-use crate::text::is_invisible;
-use crate::{
-    model::ByClass,
-    report::usage::{Snapshot, Stalls},
+use crate::api::{
+    protocol::Status,
+    usage::{Snapshot, Stalls},
 };
-use crate::{model::Delay, report::api::Status};
 
 const JOB: &str = "colo.slice/colo-run-level3-71-9-ffmpeg.scope";
 

@@ -26,7 +26,7 @@ const GIB: u64 = 256;
 /// Each online pod requests a tenth of its node.
 const POD_SIZES: u64 = 10;
 const ONLINE_PODS: u64 = 8;
-const TEST: &str = "daemon::kubernetes::simulation::only_a_surge_evicts";
+const TEST: &str = "runtime::kubernetes::simulation::only_a_surge_evicts";
 const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/colo-system/leases/colo-scheduler";
 
 #[derive(Clone, Serialize, Deserialize)]

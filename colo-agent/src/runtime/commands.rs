@@ -1,0 +1,333 @@
+//! Answers the control socket. A change is checked, then stored, then put in force, then answered.
+
+use colo_common::units::{Class, Level};
+use colo_core::{
+    config::{self, Limits},
+    model::{
+        BATCH_SLICE, Cgroup, Event, FeatureName, Overrides, State, cgroup,
+        overrides::{self, MAX_CLASSES, shell_word},
+    },
+    text::plain,
+};
+
+use super::{
+    control::Report,
+    engine::{Engine, Stale},
+    survey,
+};
+use crate::{
+    api::{
+        protocol::{Mode, Request, Response, Status, WorkloadStatus},
+        server::{Call, Caller},
+    },
+    kernel::cgroup::ReadCgroup,
+    overrides_file,
+};
+
+/// The answer to a change: its notes, or its refusal.
+pub(super) type Outcome = Result<Vec<String>, Refusal>;
+
+pub(super) enum Refusal {
+    Invalid(String),
+    Failed(anyhow::Error),
+}
+
+impl From<String> for Refusal {
+    fn from(message: String) -> Self {
+        Self::Invalid(message)
+    }
+}
+
+impl From<anyhow::Error> for Refusal {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl Engine {
+    pub(super) fn handle(&mut self, call: Call) {
+        if call.is_abandoned() {
+            return;
+        }
+        let Call { request, caller, reply, .. } = call;
+        let outcome = match request {
+            Request::Status => return drop(reply.send(Response::Status(self.status()))),
+            Request::NetShow => return drop(reply.send(Response::Net(self.net_report()))),
+            Request::Usage => return drop(reply.send(Response::Usage(self.usage().into()))),
+            Request::Profile { application } => return self.profiler.query(application, reply),
+            Request::Off { feature } => self.turn_off(feature, false, caller),
+            Request::OffAndEvict { feature } => self.turn_off(feature, true, caller),
+            Request::On { feature } => self.turn_on(feature, caller),
+            Request::Reload => self.reload(Some(caller)),
+            Request::Run { level, program } => self.start_job(level, program.as_deref(), caller),
+            Request::ClassSet { cgroup, class, level } => {
+                self.set_class(&cgroup, class, level, caller)
+            }
+            Request::ClassReset { cgroup } => self.reset_class(&cgroup, caller),
+            Request::NetSet { interface, limits } => {
+                self.set_limits(interface.as_deref(), limits, caller)
+            }
+            Request::NetReset { interface } => self.reset_limits(interface.as_deref(), caller),
+            Request::NetLimit { workload, caps } => self.set_caps(&workload, caps, caller),
+            Request::NetLimitReset { workload } => self.reset_caps(&workload, caller),
+            Request::IoModel { disk, model } => self.set_model(disk, model, caller),
+            Request::IoReset => self.reset_models(caller),
+        };
+        self.log.flush();
+        drop(reply.send(match outcome {
+            Ok(notes) => Response::Done { notes },
+            Err(Refusal::Invalid(message)) => Response::Invalid { message },
+            Err(Refusal::Failed(error)) => Response::Failed { message: format!("{error:#}") },
+        }));
+    }
+
+    fn status(&self) -> Status {
+        let Report { delays, mut measures, mut behind, .. } = self.control.report();
+        let workloads = self.inventory.workloads.iter().map(|workload| WorkloadStatus {
+            cgroup: workload.path.clone(),
+            name: workload.name.clone(),
+            class: workload.class(),
+            level: workload.level,
+            source: workload.source.describe(),
+            cpu: workload.level.map(|_| self.in_this_mode(self.cpu.health_of(&workload.path))),
+            measures: measures.remove(&workload.path).unwrap_or_default(),
+            delay: delays.as_ref().zip(workload.id).and_then(|(delays, id)| delays.of(id)),
+            behind: behind.remove(&workload.path).unwrap_or_default(),
+        });
+        Status {
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            mode: if self.options.dry_run { Mode::DryRun } else { Mode::Enforcing },
+            features: self.features(),
+            workloads: workloads.collect(),
+            overrides: self.overrides.describe(),
+            warnings: self.warnings(),
+        }
+    }
+
+    pub(super) fn reload(&mut self, caller: Option<Caller>) -> Outcome {
+        self.take_config(Some(Event::command("reloaded the config").by(caller)))?;
+        self.reconcile(Stale::ALL);
+        Ok(self.warnings())
+    }
+
+    /// Reads the config anew. With no `command` to record, one that is the same is no news.
+    pub(super) fn take_config(&mut self, command: Option<Event>) -> Result<(), String> {
+        let config = self.read_config().map_err(|error| {
+            let message = format!("the config was not reloaded, and the old one stays: {error}");
+            if command.is_some() {
+                tracing::warn!("{}", plain(&message));
+            }
+            self.bad_config.insert(message).clone()
+        })?;
+        self.bad_config = None;
+        if command.is_none() && config == self.config {
+            return Ok(());
+        }
+        self.config = config;
+        self.network.routes = <_>::default();
+        self.log.record(command.unwrap_or(Event::state("took a new config from the cluster")));
+        if let Some(enforcer) = &mut self.enforcer {
+            enforcer.forget_refusals();
+        }
+        Ok(())
+    }
+
+    /// The one change that goes ahead when it cannot be stored: the disk may be the incident.
+    fn turn_off(&mut self, feature: Option<FeatureName>, evict: bool, caller: Caller) -> Outcome {
+        self.overrides.switch(feature, true);
+        let verb = if evict { "off --evict-batch" } else { "off" };
+        self.log.record(Event::command(switch_command(verb, feature)).by(Some(caller)));
+        self.reconcile(Stale::ALL);
+        let evictions = if evict { self.begin_drain() } else { Vec::new() };
+        let unsaved = overrides_file::save(&self.overrides, &self.options.state_dir).err();
+        let unsaved =
+            unsaved.map(|error| format!("it is off only until the agent restarts: {error:#}"));
+        Ok(unsaved.into_iter().chain(self.not_undone()).chain(evictions).collect())
+    }
+
+    fn turn_on(&mut self, feature: Option<FeatureName>, caller: Caller) -> Outcome {
+        let mut overrides = self.overrides.clone();
+        overrides.switch(feature, false);
+        self.commit(overrides, Event::command(switch_command("on", feature)), caller)?;
+        Ok(Vec::new())
+    }
+
+    fn start_job(&mut self, level: Level, program: Option<&str>, caller: Caller) -> Outcome {
+        let Some(enforcer) = &mut self.enforcer else {
+            return Ok(vec![
+                "the agent is in a dry run, so the command runs as it would without Colo".into(),
+            ]);
+        };
+        let pid = caller.pid.ok_or_else(|| {
+            anyhow::anyhow!(
+                "the agent cannot see this process: run `colo run` in its pid namespace"
+            )
+        })?;
+        let path = enforcer.start_job(&self.hierarchies, pid, level, program)?;
+        self.log.record(
+            Event::command(format!("colo run --level {level}")).about(&path).by(Some(caller)),
+        );
+        self.reconcile(Stale { cgroups: true, network: None });
+        Ok(self.shortfalls(Some(&path)))
+    }
+
+    fn set_class(
+        &mut self,
+        cgroup: &str,
+        class: Class,
+        level: Option<Level>,
+        caller: Caller,
+    ) -> Outcome {
+        let path = config::cgroup_path(cgroup)?;
+        if !self.hierarchies.roots().any(|root| Cgroup::at(root.join(&path)).is_some()) {
+            return Err(format!(
+                "there is no cgroup {path}: give its path from the cgroup root, as `colo status \
+                 --json` lists them, or use a rule in the config for one that is yet to come"
+            )
+            .into());
+        }
+        let level = match (class, level) {
+            (Class::Batch, level) => Some(level.unwrap_or_default()),
+            (Class::Online, None) if path == BATCH_SLICE => {
+                return Err(format!(
+                    "{BATCH_SLICE} is always batch: move the work out of it, or use `colo off`"
+                )
+                .into());
+            }
+            (Class::Online, None) => None,
+            (Class::Online, Some(_)) => {
+                return Err("only batch has a level: drop --level".to_owned().into());
+            }
+        };
+        let mut overrides = self.overrides.clone();
+        overrides.classes.insert(path.clone(), level);
+        if overrides.classes.len() > MAX_CLASSES {
+            return Err(format!(
+                "{MAX_CLASSES} cgroups already have a class set at run time: drop some with \
+                 `colo class reset`, or use a rule with a glob"
+            )
+            .into());
+        }
+        self.rescan_vitals();
+        let experiment = self.classify(Some(&overrides));
+        if let Some((_, why)) = experiment.refused.into_iter().find(|refusal| {
+            refusal.0 == path
+                || (cgroup::is_within(&refusal.0, &path)
+                    && !self.inventory.refused.contains(refusal))
+        }) {
+            return Err(why.into());
+        }
+        let split =
+            experiment.split.into_iter().find_map(|(it, note)| (it == path).then_some(note));
+        if split.is_none()
+            && !experiment
+                .workloads
+                .iter()
+                .any(|workload| workload.path == path && workload.level == level)
+        {
+            let limit = colo_common::kernel::MAX_DEPTH;
+            return Err(
+                format!("{path} is over {limit} levels deep: classify a cgroup above it").into()
+            );
+        }
+        let event = Event::command(overrides::class_command(&path, level)).about(&path);
+        self.commit(overrides, event, caller)?;
+        let shortfalls = level.map(|_| self.shortfalls(Some(&path)));
+        Ok(split.into_iter().chain(shortfalls.unwrap_or_default()).collect())
+    }
+
+    fn reset_class(&mut self, cgroup: &str, caller: Caller) -> Outcome {
+        let path = config::cgroup_path(cgroup)?;
+        let mut overrides = self.overrides.clone();
+        if overrides.classes.remove(&path).is_none() {
+            return Ok(vec![format!("{path} had no class set at run time")]);
+        }
+        let event = Event::command(format!("colo class reset {}", shell_word(&path))).about(&path);
+        self.commit(overrides, event, caller)?;
+        Ok(Vec::new())
+    }
+
+    fn set_limits(&mut self, interface: Option<&str>, limits: Limits, caller: Caller) -> Outcome {
+        let mut overrides = self.overrides.clone();
+        if let Some(name) = interface {
+            let own = overrides.links.entry(name.into()).or_default();
+            *own = limits.or(*own);
+        } else {
+            overrides.all_links = limits.or(overrides.all_links);
+            // The later command wins, so one for all links replaces the same keys set for one.
+            for own in overrides.links.values_mut() {
+                own.capacity = own.capacity.filter(|_| limits.capacity.is_none());
+                own.batch_min = own.batch_min.filter(|_| limits.batch_min.is_none());
+                own.batch_max = own.batch_max.filter(|_| limits.batch_max.is_none());
+            }
+            overrides.links.retain(|_, own| *own != Limits::default());
+        }
+        let (_, links) = survey(&self.config, &overrides)?;
+        let mut uplinks: Vec<&str> = links.iter().map(|link| link.uplink.as_str()).collect();
+        uplinks.dedup();
+        if let Some(name) = interface.filter(|name| !uplinks.contains(name)) {
+            return Err(format!(
+                "{name} is not an uplink (these are: {}): add it to `interfaces` under [network]",
+                uplinks.join(", ")
+            )
+            .into());
+        }
+        limits.validate()?;
+        for uplink in uplinks {
+            let merged = overrides.limits(&self.config.network, uplink);
+            merged.validate().map_err(|error| format!("on {uplink}, {error}"))?;
+        }
+        self.commit(overrides, Event::command(overrides::net_command(interface, &limits)), caller)?;
+        let unused = self.shortfalls(None).into_iter();
+        Ok(unused.map(|why| format!("the setting is saved, but for now {why}")).collect())
+    }
+
+    fn reset_limits(&mut self, interface: Option<&str>, caller: Caller) -> Outcome {
+        let mut overrides = self.overrides.clone();
+        let mut command = "colo net reset".to_owned();
+        if let Some(name) = interface {
+            if overrides.links.remove(name).is_none() {
+                let note = format!(
+                    "nothing was set for {name} alone; `colo net reset` also drops what was set for all links"
+                );
+                return Ok(vec![note]);
+            }
+            command += &format!(" {}", shell_word(name));
+        } else {
+            overrides.all_links = Limits::default();
+            overrides.links.clear();
+            overrides.caps.clear();
+        }
+        self.commit(overrides, Event::command(command), caller)?;
+        Ok(Vec::new())
+    }
+
+    pub(super) fn commit(
+        &mut self,
+        overrides: Overrides,
+        event: Event,
+        caller: Caller,
+    ) -> anyhow::Result<()> {
+        use anyhow::Context;
+        overrides_file::save(&overrides, &self.options.state_dir).context("nothing was changed")?;
+        self.overrides = overrides;
+        self.log.record(event.by(Some(caller)));
+        self.reconcile(Stale::ALL);
+        Ok(())
+    }
+
+    /// What falls short of enforced: of the network, and of one workload's CPU priority.
+    fn shortfalls(&self, workload: Option<&str>) -> Vec<String> {
+        let cpu = workload.map(|path| ("cpu", self.cpu.health_of(path)));
+        let all = [("network", self.network.health())].into_iter().chain(cpu);
+        all.map(|(name, health)| (name, self.in_this_mode(health)))
+            .filter(|(_, health)| health.state != State::Enforced)
+            .map(|(name, health)| format!("{name} is {health}"))
+            .collect()
+    }
+}
+
+fn switch_command(verb: &str, feature: Option<FeatureName>) -> String {
+    feature.map_or(format!("colo {verb}"), |feature| format!("colo {verb} {feature}"))
+}

@@ -1,0 +1,108 @@
+//! Workloads' own limits: who has one, and `colo net limit`.
+
+use std::collections::BTreeMap;
+
+use colo_common::kernel::Direction;
+use colo_core::{
+    config,
+    model::{
+        Cgroup, Event, State, cgroup,
+        overrides::{self, Caps, MAX_CAPS, shell_word},
+    },
+    policy::limits,
+};
+
+use super::{commands::Outcome, engine::Engine};
+use crate::{api::server::Caller, kernel::cgroup::ReadCgroup};
+
+impl Engine {
+    /// Returns whether they have changed.
+    pub(super) fn find_tenants(&mut self) -> bool {
+        let mut listed = BTreeMap::new();
+        let find = |path: &str| {
+            let parent = cgroup::parent(path);
+            let children =
+                listed.entry(parent.to_owned()).or_insert_with(|| self.tree.list(parent));
+            children.get(cgroup::name(path)).copied()
+        };
+        let found = limits::tenants(&self.inventory.workloads, &self.overrides.caps, find);
+        std::mem::replace(&mut self.network.tenants, found) != self.network.tenants
+    }
+
+    /// Whether any limit is asked for, even if its cgroup is yet to come.
+    pub(super) fn has_limits(&self, direction: Direction) -> bool {
+        let options = self.config.workloads.iter().map(|rule| rule.options);
+        options
+            .chain(self.inventory.workloads.iter().map(|it| it.options))
+            .any(|it| it.limit(direction).is_some())
+            || self.overrides.caps.values().any(|caps| caps.rate(direction).is_some())
+    }
+
+    pub(super) fn set_caps(&mut self, workload: &str, caps: Caps, caller: Caller) -> Outcome {
+        let path = self.resolve(workload)?;
+        let mut overrides = self.overrides.clone();
+        let own = overrides.caps.entry(path.clone()).or_default();
+        *own = caps.or(*own);
+        if overrides.caps.len() > MAX_CAPS {
+            return Err(format!(
+                "{MAX_CAPS} cgroups already have limits set at run time: drop some with `colo net \
+                 reset --workload`, or use a rule with a glob"
+            )
+            .into());
+        }
+        let event = Event::command(overrides::limit_command(&path, caps)).about(&path);
+        self.commit(overrides, event, caller)?;
+        let features = [
+            (Direction::Egress, "network", self.network.health()),
+            (Direction::Ingress, "ingress", self.network.ingress_health()),
+        ];
+        let notes = features.into_iter().filter_map(|(direction, name, health)| {
+            let health = caps.rate(direction).map(|_| self.in_this_mode(health))?;
+            (health.state != State::Enforced).then(|| format!("{name} is {health}"))
+        });
+        Ok(notes.collect())
+    }
+
+    pub(super) fn reset_caps(&mut self, workload: &str, caller: Caller) -> Outcome {
+        // A limit outlasts its cgroup.
+        let path = self.resolve(workload).or_else(|error| {
+            let limited = self.overrides.caps.keys().filter(|it| cgroup::name(it) == workload);
+            match limited.collect::<Vec<_>>()[..] {
+                [only] => Ok(only.clone()),
+                _ => Err(format!("{error}. `colo status` lists the paths that have limits")),
+            }
+        })?;
+        let mut overrides = self.overrides.clone();
+        if overrides.caps.remove(&path).is_none() {
+            return Ok(vec![format!("{path} had no limit set at run time")]);
+        }
+        let command = format!("colo net reset --workload {}", shell_word(&path));
+        self.commit(overrides, Event::command(command).about(&path), caller)?;
+        Ok(Vec::new())
+    }
+
+    /// The path of a cgroup, or of the one workload with that last component or container name.
+    fn resolve(&self, workload: &str) -> Result<String, String> {
+        let path = config::cgroup_path(workload)?;
+        if self.overrides.caps.contains_key(&path)
+            || self.hierarchies.roots().any(|root| Cgroup::at(root.join(&path)).is_some())
+        {
+            return Ok(path);
+        }
+        let named = self.inventory.workloads.iter().filter(|workload| {
+            cgroup::name(&workload.path) == path || workload.name.as_ref() == Some(&path)
+        });
+        match named.collect::<Vec<_>>()[..] {
+            [only] => Ok(only.path.clone()),
+            [] => Err(format!(
+                "there is no cgroup or workload {path}: give its path from the cgroup root, as \
+                 `colo status --json` lists them, or use a rule in the config for one that is yet \
+                 to come"
+            )),
+            [first, second, ..] => Err(format!(
+                "{path} could be {} or {}: give the whole path",
+                first.path, second.path
+            )),
+        }
+    }
+}
