@@ -9,10 +9,13 @@ pub mod runtime;
 mod actuator;
 mod api;
 mod config_file;
+mod controllers;
 mod discovery;
 mod doctor;
 #[cfg(test)]
 mod fuzz;
+mod history;
+mod input;
 mod kernel;
 mod lock;
 mod overrides_file;

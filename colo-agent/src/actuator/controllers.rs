@@ -32,6 +32,7 @@ impl Enforcer {
             originals.delegated.extend([(cgroup.clone(), controller.into())]);
         })?;
         self.switch(cgroup, '+', controller)?;
+        self.controllers_enabled += 1;
         let message = format!("enabled the {controller} controller below {}", cgroup.dir.display());
         self.log.record(Event::action(message).because("a workload there needs it"));
         Ok(())

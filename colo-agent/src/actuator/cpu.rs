@@ -16,7 +16,7 @@ const CONTROLLER: &str = "cpu";
 
 impl Enforcer {
     /// Returns, by path, why each workload that lacks its rank does.
-    pub(crate) fn apply_cpu(&mut self, plan: &Plan) -> BTreeMap<String, Health> {
+    pub(super) fn apply_cpu(&mut self, plan: &Plan) -> BTreeMap<String, Health> {
         self.release_ranks(plan);
         let undelegated = plan.delegate.iter().filter_map(|cgroup| {
             self.delegate(cgroup, CONTROLLER).err().map(|error| (cgroup, Health::failed(&error)))

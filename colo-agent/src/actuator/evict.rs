@@ -25,7 +25,7 @@ const POLL: Duration = Duration::from_millis(50);
 
 impl Enforcer {
     /// Asks it to stop. What it starts after that, perhaps to clean up, is left to run.
-    pub(crate) fn terminate(&self, target: &Target) -> BlockingTask {
+    pub(super) fn terminate(&self, target: &Target) -> BlockingTask {
         let own = target.clone();
         BlockingTask::start("evict", &target.cgroup, move |cgroup, wanted| {
             match stop::begin(&own) {
@@ -45,7 +45,7 @@ impl Enforcer {
     }
 
     /// Kills them all. The task is done when they are gone.
-    pub(crate) fn kill(&self, target: &Target) -> BlockingTask {
+    pub(super) fn kill(&self, target: &Target) -> BlockingTask {
         let own = target.clone();
         BlockingTask::start("evict", &target.cgroup, move |cgroup, wanted| {
             if own.is_whole_cgroup() {

@@ -14,7 +14,7 @@ use crate::kernel::host;
 
 impl Enforcer {
     /// Makes these the only host-wide settings that this enforcer holds. Returns what failed.
-    pub(crate) fn apply_host(&mut self, plan: &HostPlan) -> BTreeMap<HostKnob, String> {
+    pub(super) fn apply_host(&mut self, plan: &HostPlan) -> BTreeMap<HostKnob, String> {
         let mut unwanted = self.journal.originals().host.clone();
         unwanted.retain(|knob, _| !plan.contains_key(knob));
         for (knob, saved) in unwanted {

@@ -32,7 +32,7 @@ impl Enforcer {
     /// From Linux 6.10, a device's first write to any `io.max` waits until its queue is empty. That
     /// must not fall to the control loop when the queue is at its longest, so this makes one that
     /// names no limit, and so changes none.
-    pub(crate) fn prepare_io_max(&mut self, batch: &Cgroup, devices: impl Iterator<Item = Device>) {
+    pub(super) fn prepare_io_max(&mut self, batch: &Cgroup, devices: impl Iterator<Item = Device>) {
         let devices: BTreeSet<_> = devices.collect();
         let (state, start) = (&mut self.io_max, Instant::now());
         state.ready.retain(|device| devices.contains(device));

@@ -24,7 +24,7 @@ use crate::{
 
 impl Enforcer {
     /// Moves a process into a new cgroup in the batch slice, and returns that cgroup's path.
-    pub(crate) fn start_job(
+    pub(super) fn start_job(
         &mut self,
         hierarchies: &Hierarchies,
         pid: i32,
@@ -62,7 +62,7 @@ impl Enforcer {
     }
 
     /// Removes the cgroups of jobs that have ended. One that still runs is left in the journal.
-    pub(crate) fn reap_jobs(&mut self, keep_slice: bool) {
+    pub(super) fn reap_jobs(&mut self, keep_slice: bool) {
         let made = self.journal.originals().made.iter().rev();
         let made = made.filter(|dir| !(keep_slice && dir.ends_with(BATCH_SLICE)));
         for dir in made.cloned().collect::<Vec<_>>() {

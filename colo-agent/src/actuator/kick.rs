@@ -16,6 +16,7 @@ use std::{
 
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, MapType, RingBuf};
+use colo_core::model::Health;
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
     sched::{CpuSet, sched_setaffinity},
@@ -127,6 +128,13 @@ fn serve(cpu: u32, kick_rings: &Mutex<KickRings>, alive: &PipeReader) -> Result<
             Err(error) => return Err(error.into()),
         }
     }
+}
+
+pub(crate) fn without_kicks(error: &anyhow::Error) -> Health {
+    Health::degraded(
+        format!("online work can wait a whole tick behind batch, since {error:#}"),
+        "let the agent run real-time threads on every CPU, and restart it",
+    )
 }
 
 #[cfg(test)]

@@ -53,13 +53,8 @@ impl Change<'_> {
 }
 
 impl Enforcer {
-    /// The value that a knob would have without Colo.
-    pub(crate) fn original_value(&self, cgroup: &Cgroup, knob: Knob) -> Option<String> {
-        Some(self.original_given(cgroup, knob, cgroup.knob(knob)?))
-    }
-
-    /// The same, for one that has just been read.
-    pub(crate) fn original_given(&self, cgroup: &Cgroup, knob: Knob, current: String) -> String {
+    /// The value that a knob would have without Colo, given what it has now.
+    pub(super) fn original_given(&self, cgroup: &Cgroup, knob: Knob, current: String) -> String {
         let saved = self.journal.originals().knobs.get(&SavedKnob::key(cgroup, knob));
         let is_ours = |it: &&SavedKnob| {
             current == it.applied
@@ -73,13 +68,13 @@ impl Enforcer {
     }
 
     /// Makes these the only knobs that this enforcer holds. Returns, by workload, what failed.
-    pub(crate) fn apply_knobs(&mut self, plan: &Knobs) -> BTreeMap<String, Health> {
+    pub(super) fn apply_knobs(&mut self, plan: &Knobs) -> BTreeMap<String, Health> {
         self.apply_knobs_keeping(plan, BTreeSet::new())
     }
 
     /// The same, but leaves the cpuset controller enabled for the next confinement. Switching it
     /// migrates every task below, and holds up `fork` meanwhile.
-    pub(crate) fn apply_knobs_keeping_cpusets(&mut self, plan: &Knobs) -> BTreeMap<String, Health> {
+    pub(super) fn apply_knobs_keeping_cpusets(&mut self, plan: &Knobs) -> BTreeMap<String, Health> {
         let enabled = self.journal.originals().delegated.iter().filter(|(_, name)| name == CPUSET);
         let enabled = enabled.map(|(cgroup, _)| cgroup).filter(|it| it.lists(SUBTREE, CPUSET));
         self.apply_knobs_keeping(plan, enabled.cloned().collect())
@@ -105,7 +100,7 @@ impl Enforcer {
 
     /// Enables a controller in the `delegate` cgroups and nowhere else of Colo's doing, and makes
     /// `plan` the only files of it that this enforcer holds. Returns, by workload, what failed.
-    pub(crate) fn apply_controller(
+    pub(super) fn apply_controller(
         &mut self,
         controller: &str,
         delegate: &BTreeSet<Cgroup>,
@@ -122,11 +117,6 @@ impl Enforcer {
         self.set_knobs(plan, &|knob| knob.controller() == controller, &mut failed);
         self.release_controller(controller, delegate);
         failed
-    }
-
-    /// Gives a plan the files that it is made from. [`Self::apply_controller`] reports what fails.
-    pub(crate) fn enable_controller(&mut self, controller: &str, delegate: &BTreeSet<Cgroup>) {
-        delegate.iter().for_each(|above| _ = self.delegate(above, controller));
     }
 
     /// Gives back the knobs in `scope` that are held but not in `plan`.

@@ -5,18 +5,18 @@
 
 use std::collections::BTreeMap;
 
-use colo_core::model::{Event, Health, Knobs};
+use colo_core::model::{Event, Health};
 
 use crate::{
-    actuator::cgroup::WriteCgroup,
+    actuator::{PodLimits, cgroup::WriteCgroup},
     api::events::Log,
     kernel::{cgroup::ReadCgroup, knob_reader::Reader},
 };
 
 /// Lowers each file that is above its limit. Returns, by workload, what failed.
-pub(crate) fn apply_limits(plan: &Knobs, log: &Log) -> BTreeMap<String, Health> {
+pub(super) fn apply_limits(limits: &PodLimits, log: &Log) -> BTreeMap<String, Health> {
     let mut failed = BTreeMap::new();
-    for ((cgroup, knob), setting) in plan {
+    for ((cgroup, knob), setting) in limits.knobs.iter().filter(|_| limits.are_binding) {
         let lower = || {
             let current = Reader::default().try_read(cgroup, *knob)?;
             if !current.is_some_and(|current| knob.is_met(&current, &setting.value)) {

@@ -1,4 +1,5 @@
-//! Makes the machine match a plan. No other code changes the machine.
+//! Makes the machine match a plan. No other code can change the machine: every write takes an
+//! [`Enforcer`], which only this module can make.
 //!
 //! Each pass compares the plan with the kernel, never with a memory of the last write, so it also
 //! repairs what others have overwritten and adopts what an earlier agent left. Undoing everything
@@ -8,10 +9,14 @@ mod agent_affinity;
 mod api;
 mod blocking_task;
 mod cgroup;
+mod cgroup_v1;
 mod controllers;
 mod cpu;
 mod datapath;
+mod dry_run;
 mod evict;
+mod evictor;
+mod fast;
 #[cfg(test)]
 mod fuzz;
 mod heap;
@@ -26,11 +31,14 @@ mod knobs;
 mod limits;
 mod network;
 mod oom;
+mod plan;
 mod qdisc;
 mod reclaim;
+mod reclaims;
 mod resctrl;
 mod resident;
 mod rt_boost;
+mod slow;
 mod stop;
 #[cfg(test)]
 mod tests;
@@ -44,32 +52,64 @@ use std::{
 };
 
 use anyhow::Result;
-use colo_core::model::Event;
+use colo_core::model::{Cgroup, Event, Knob};
 
 pub(crate) use self::{
     agent_affinity::AgentAffinity,
     api::{ApiServer, Refusal, in_time},
-    blocking_task::BlockingTask,
     evict::probe_eviction,
+    fast::{Context, FastActuator, FastOutcome},
     heap::Heap,
     idle_task::IdleTask,
-    kick::KickThreads,
-    limits::apply_limits,
+    kick::without_kicks,
     network::{needs_clsact, probe_network},
-    reclaim::Reclaimed,
-    resctrl::TaskAssignments,
+    plan::{CacheGroups, Files, Kind, Lasting, LastingPlan, Pacing, PodLimits, TransientPlan},
     resident::stay_resident,
-    rt_boost::{Grant, RtBoost},
-    transient::{GUARD_FLAG, Transient, guard},
+    rt_boost::Grant,
+    slow::{SlowActuator, SlowOutcome},
+    transient::{GUARD_FLAG, guard},
 };
-use self::{datapath::Datapath, journal::Journal};
+use self::{
+    blocking_task::BlockingTask, datapath::Datapath, journal::Journal, transient::Transient,
+};
 use crate::{
     api::{events::Log, protocol::Restored, server::Caller},
-    kernel::resctrl::Mount,
+    kernel::{NodeView, cgroup::ReadCgroup, resctrl::Mount},
     lock::NodeLock,
     store::LoadError,
 };
 
+#[cfg(test)]
+pub(crate) use self::dry_run::of_cache;
+/// What controllers may know of an actuator.
+pub(crate) trait Originals {
+    /// `None` in a dry run.
+    fn enforcer(&self) -> Option<&Enforcer>;
+
+    fn is_dry_run(&self) -> bool {
+        self.enforcer().is_none()
+    }
+
+    /// The value that a knob would have without Colo.
+    fn original_value(&self, node: &NodeView, cgroup: &Cgroup, knob: Knob) -> Option<String> {
+        original_value(self.enforcer(), node, cgroup, knob)
+    }
+}
+
+fn original_value(
+    enforcer: Option<&Enforcer>,
+    node: &NodeView,
+    cgroup: &Cgroup,
+    knob: Knob,
+) -> Option<String> {
+    let current = node.cgroup(cgroup).knob(knob)?;
+    Some(match enforcer {
+        Some(enforcer) => enforcer.original_given(cgroup, knob, current),
+        None => current,
+    })
+}
+
+/// Holds a journal, and so the right to write. Its methods are private to the actuator.
 pub(crate) struct Enforcer {
     journal: Journal,
     log: Log,
@@ -80,6 +120,9 @@ pub(crate) struct Enforcer {
     pins: BTreeMap<colo_core::model::Cgroup, controllers::Pins>,
     /// By workload path: the threads that had `SCHED_IDLE` in the last pass.
     idled: BTreeMap<String, BTreeSet<i32>>,
+    /// How often a cgroup controller has been enabled somewhere.
+    controllers_enabled: u64,
+    assignments: resctrl::TaskAssignments,
     io_max: io::Readiness,
     high_writes: reclaim::HighWrites,
     /// By workload path: the processes that were the OOM killer's first choice in the last pass.
@@ -90,7 +133,7 @@ pub(crate) struct Enforcer {
 
 impl Enforcer {
     /// Changes nothing, and fails if the machine holds state that this version cannot undo.
-    pub(crate) fn open(_: &NodeLock, state_dir: &Path, log: Log) -> Result<Self> {
+    fn open(_: &NodeLock, state_dir: &Path, log: Log) -> Result<Self> {
         hook::check_pin_version()?;
         let journal = Journal::open(state_dir).map_err(|error| match error.downcast_ref() {
             Some(LoadError::Damaged { .. }) => {
@@ -114,6 +157,8 @@ impl Enforcer {
             idled: BTreeMap::new(),
             offered: BTreeMap::new(),
             pins: BTreeMap::new(),
+            controllers_enabled: 0,
+            assignments: <_>::default(),
             io_max: <_>::default(),
             high_writes: <_>::default(),
             problems: Vec::new(),
@@ -128,7 +173,7 @@ impl Enforcer {
     }
 
     /// Lifts only what must not outlast an agent, and returns what could not be lifted.
-    pub(crate) fn undo_transient(&mut self) -> Vec<String> {
+    fn undo_transient(&mut self) -> Vec<String> {
         let returned = qdisc::return_default(&mut self.journal);
         self.note(returned);
         if let Ok(mount) = Mount::find() {
@@ -139,17 +184,13 @@ impl Enforcer {
     }
 
     /// Puts the whole machine back, and returns what could not be.
-    pub(crate) fn undo_all(&mut self) -> Vec<String> {
-        let links = crate::kernel::links::read();
-        if let Some(links) = self.note(links) {
-            self.apply_network(&<_>::default(), &links, &[]);
-        }
-        self.release_cache(Mount::find().ok().as_ref().map(|mount| mount as _));
-        self.reap_jobs(false);
-        self.apply_cpu(&<_>::default());
-        self.offer_to_oom_killer(&BTreeMap::new(), false);
-        for controller in ["io", "memory"] {
-            self.apply_controller(controller, &BTreeSet::new(), &<_>::default());
+    fn undo_all(&mut self) -> Vec<String> {
+        for kind in Kind::ALL {
+            // A job's cgroup that is gone has nothing to put back.
+            if kind == Kind::Ranks {
+                self.reap_jobs(false);
+            }
+            self.undo(kind);
         }
         self.finish_pass()
     }

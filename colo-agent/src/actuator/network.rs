@@ -43,7 +43,7 @@ pub(crate) struct PortOutcome {
 
 impl Enforcer {
     /// Returns the outcome of each port that the plan paces.
-    pub(crate) fn apply_network(
+    pub(super) fn apply_network(
         &mut self,
         plan: &Plan,
         links: &Links,
@@ -243,31 +243,26 @@ impl Enforcer {
     }
 
     /// Tells the packet path of new workloads without looking at the devices.
-    pub(crate) fn set_tenants(&mut self, tenants: &[Tenant]) -> Result<()> {
+    pub(super) fn set_tenants(&mut self, tenants: &[Tenant]) -> Result<()> {
         self.datapath.as_mut().map_or(Ok(()), |datapath| datapath.set_tenants(tenants, &self.log))
     }
 
-    pub(crate) fn replaced_qdisc(&self, ifindex: u32) -> Option<String> {
+    pub(super) fn replaced_qdisc(&self, ifindex: u32) -> Option<String> {
         qdisc::replaced(&self.journal, ifindex).map(Into::into)
     }
 
-    /// Lets the next pass try again what the kernel has refused.
-    pub(crate) fn forget_refusals(&mut self) {
-        self.fq_refused.clear();
-    }
-
-    pub(crate) fn traffic(&mut self) -> Totals {
+    pub(super) fn traffic(&mut self) -> Totals {
         self.datapath.as_mut().map_or_else(Totals::new, |datapath| {
             datapath.flush_log();
             datapath.totals()
         })
     }
 
-    pub(crate) fn congestion(&self) -> Congestion {
+    pub(super) fn congestion(&self) -> Congestion {
         self.datapath.as_ref().map(Datapath::congestion).unwrap_or_default()
     }
 
-    pub(crate) fn link_traffic(&self) -> Totals {
+    pub(super) fn link_traffic(&self) -> Totals {
         self.datapath.as_ref().map(Datapath::link_totals).unwrap_or_default()
     }
 }

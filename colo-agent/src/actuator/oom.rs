@@ -38,7 +38,7 @@ struct Offer {
 impl Enforcer {
     /// `plan` has cgroups by workload path. Only new processes are looked at, unless `recheck`.
     /// Returns, by path, what failed.
-    pub(crate) fn offer_to_oom_killer(
+    pub(super) fn offer_to_oom_killer(
         &mut self,
         plan: &BTreeMap<String, Cgroup>,
         recheck: bool,

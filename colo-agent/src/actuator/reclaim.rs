@@ -26,7 +26,7 @@ pub(crate) struct Reclaimed {
 
 impl Enforcer {
     /// Drops a cgroup's cache and swaps its memory out, the coldest first.
-    pub(crate) fn reclaim(&self, cgroup: &Cgroup, bytes: u64) -> BlockingTask<Reclaimed> {
+    pub(super) fn reclaim(&self, cgroup: &Cgroup, bytes: u64) -> BlockingTask<Reclaimed> {
         BlockingTask::start("reclaim", cgroup, move |cgroup, wanted| {
             let mut done = 0;
             while done < bytes && wanted.strong_count() > 0 && cgroup.exists() {

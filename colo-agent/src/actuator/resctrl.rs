@@ -12,24 +12,24 @@ use std::{
 
 use anyhow::{Error, Result, anyhow};
 use colo_common::units::Level;
-use colo_core::{
-    model::{Event, Health},
-    policy::cache::Plan,
-};
+use colo_core::model::{Event, Health};
 
-pub(crate) use self::threads::TaskAssignments;
+pub(super) use self::threads::TaskAssignments;
 use super::Enforcer;
-use crate::kernel::resctrl::{self, Filesystem, Job, Schemata, group_name};
+use crate::{
+    actuator::CacheGroups,
+    kernel::resctrl::{self, Filesystem, Schemata, group_name},
+};
 
 impl Enforcer {
     /// Returns the health of each job, by path.
     pub(crate) fn apply_cache(
         &mut self,
         fs: &dyn Filesystem,
-        plan: &Plan,
-        jobs: &[Job],
-        assignments: &mut TaskAssignments,
+        CacheGroups { plan, jobs, audit }: CacheGroups,
     ) -> BTreeMap<String, Health> {
+        let mut assignments = std::mem::take(&mut self.assignments);
+        audit.into_iter().for_each(|listed| assignments.audit(listed));
         // First, since a new group may need the id of an old one.
         let mut present = self.remove_groups(fs, |group| !plan.groups.contains_key(&group));
         let bases = plan.groups.iter().map(|(group, it)| (*group, it.base.clone()));
@@ -58,13 +58,18 @@ impl Enforcer {
             failed.extend(failure.map(|failure| (group, failure)));
         }
         let group_for = |level| plan.group_for(level).filter(|group| present.contains(group));
-        let mut health = self.follow_threads(fs, jobs, group_for, assignments);
+        let mut health = self.follow_threads(fs, &jobs, group_for, &mut assignments);
+        self.assignments = assignments;
         for job in jobs {
             if let Some(failure) = plan.group_for(job.level).and_then(|group| failed.get(&group)) {
-                health.insert(job.path.into(), failure.clone());
+                health.insert(job.path, failure.clone());
             }
         }
         health
+    }
+
+    pub(crate) fn wants_cache_audit(&self) -> bool {
+        self.assignments.wants_audit
     }
 
     /// Returns tightened groups to their base shares.
@@ -80,6 +85,7 @@ impl Enforcer {
 
     /// With no filesystem there are no groups: unmounting it removes them.
     pub(crate) fn release_cache(&mut self, fs: Option<&dyn Filesystem>) {
+        self.assignments = <_>::default();
         match fs {
             Some(fs) => drop(self.remove_groups(fs, |_| true)),
             None => self.forget_groups(|_| true),

@@ -35,7 +35,7 @@ pub(super) enum Signal {
 
 impl Enforcer {
     /// Writes to the journal of the victim's unit, if it has one.
-    pub(crate) fn tell_unit(&self, target: &Target, why: &str) {
+    pub(super) fn tell_unit(&self, target: &Target, why: &str) {
         let Some(unit) = unit_of(&target.cgroup) else { return };
         let message = format!("Colo is evicting batch work from {unit}: {why}").replace('\n', " ");
         let entry = format!(

@@ -93,7 +93,8 @@ fn a_pods_limit_only_lowers_a_file_and_is_never_undone() {
     ] {
         for (found, expected) in [(none, ours), (lower, lower)] {
             let fake = Fake::with(&[(knob.file(), found)]);
-            assert!(apply_limits(&fake.plan(&[(knob, ours)]), &fake.enforcer.log).is_empty());
+            let limits = PodLimits { knobs: fake.plan(&[(knob, ours)]), are_binding: true };
+            assert!(limits::apply_limits(&limits, &fake.enforcer.log).is_empty());
             assert_eq!(fake.cgroup.knob(knob).unwrap(), expected);
             assert_eq!(*fake.enforcer.journal.originals(), <_>::default());
         }

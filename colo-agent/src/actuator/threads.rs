@@ -80,7 +80,7 @@ impl Policy {
 
 impl Enforcer {
     /// Whether a workload has a real-time thread, or would have without Colo. No weight holds those.
-    pub(crate) fn has_real_time(&self, path: &str, cgroup: &Cgroup) -> bool {
+    pub(super) fn has_real_time(&self, path: &str, cgroup: &Cgroup) -> bool {
         let _policies = rt_boost::suspend();
         let saved = self.journal.originals().threads.get(path).filter(|it| it.cgroup == *cgroup);
         saved.is_some_and(|it| it.unusual.values().any(|policy| policy.is_real_time()))
@@ -165,7 +165,7 @@ impl Enforcer {
     }
 
     /// Takes from a process what it inherited from the workload at `origin`, which it has left.
-    pub(crate) fn release_escaped(&self, pid: i32, origin: &str) -> Result<()> {
+    pub(super) fn release_escaped(&self, pid: i32, origin: &str) -> Result<()> {
         let _policies = rt_boost::suspend();
         let around = || [origin].into_iter().chain(cgroup::ancestors(origin));
         if let Some(saved) = around().find_map(|it| self.journal.originals().threads.get(it))

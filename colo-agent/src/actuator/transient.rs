@@ -42,7 +42,7 @@ pub(crate) struct Transient {
 
 impl Transient {
     /// Holds whatever an earlier agent left, until the first plan.
-    pub(crate) fn open(log: Log) -> Result<Self> {
+    pub(super) fn open(log: Log) -> Result<Self> {
         let path = Path::new(paths::RUN_DIR).join("transient.lock");
         let lock = File::options().create(true).append(true).mode(0o600).open(&path);
         let lock = lock.and_then(|file| file.lock().map(|()| file));
@@ -52,7 +52,7 @@ impl Transient {
     }
 
     /// Makes sure that the guard runs. No measure may be taken unless this succeeds.
-    pub(crate) fn post_guard(&mut self) -> Result<()> {
+    pub(super) fn post_guard(&mut self) -> Result<()> {
         if self.guard.as_mut().is_some_and(|guard| matches!(guard.try_wait(), Ok(None))) {
             return Ok(());
         }
@@ -66,14 +66,14 @@ impl Transient {
     }
 
     /// Tells the guard that the measures are still being looked after.
-    pub(crate) fn heartbeat(&mut self) {
+    pub(super) fn heartbeat(&mut self) {
         if let Some(pipe) = self.guard.as_mut().and_then(|guard| guard.stdin.as_mut()) {
             let _ = pipe.write(&[0]);
         }
     }
 
     /// Lifts everything, and returns what could not be lifted.
-    pub(crate) fn lift(mut self) -> Vec<String> {
+    pub(super) fn lift(mut self) -> Vec<String> {
         let problems = lift(&mut self.enforcer);
         // `wait` closes its input first.
         let _ = self.guard.as_mut().map(Child::wait);

@@ -65,12 +65,12 @@ impl Tally {
     pub(super) const CAUSES: [&str; 4] = ["interference", "memory", "load", "command"];
 
     /// With no cause, it is the operator's command.
-    pub(crate) fn evict(&mut self, cause: Option<Cause>) {
+    pub(crate) fn evict(&mut self, cause: Cause) {
         self.evictions[match cause {
-            Some(Cause::Interference) => 0,
-            Some(Cause::Memory) => 1,
-            Some(Cause::Load) => 2,
-            None => 3,
+            Cause::Interference => 0,
+            Cause::Memory => 1,
+            Cause::Load => 2,
+            Cause::Operator => 3,
         }] += 1;
     }
 

@@ -13,7 +13,7 @@ use colo_core::model::{Cgroup, Knob, Rank};
 use crate::kernel::file::{self, counter};
 
 /// The mounted hierarchies that Colo uses.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Hierarchies {
     /// cgroup v2, by which packets are classified.
     pub unified: Option<PathBuf>,

@@ -20,10 +20,6 @@ impl Reader {
         }
         Ok(self.text.clone().map(|text| knob.value_in(text)))
     }
-
-    pub(crate) fn read(&mut self, cgroup: &Cgroup, knob: Knob) -> Option<String> {
-        self.try_read(cgroup, knob).ok()?
-    }
 }
 
 #[cfg(test)]
@@ -38,11 +34,11 @@ mod tests {
         let [one, other] = dirs.each_ref().map(|dir| Cgroup::at(dir.path().into()).unwrap());
         let (mut reader, max) = (Reader::default(), |limit| Knob::IoMax(Device(8, 0), limit));
         std::fs::write(one.dir.join("io.max"), "8:0 rbps=5 wbps=6\n").unwrap();
-        assert_eq!(reader.read(&one, max(IoLimit::Rbps)).unwrap(), "5");
+        assert_eq!(reader.try_read(&one, max(IoLimit::Rbps)).unwrap().unwrap(), "5");
         std::fs::write(one.dir.join("io.max"), "").unwrap();
-        assert_eq!(reader.read(&one, max(IoLimit::Wbps)).unwrap(), "6");
-        assert_eq!(reader.read(&other, max(IoLimit::Wbps)), None);
-        assert_eq!(reader.read(&one, max(IoLimit::Wbps)).unwrap(), "max");
-        assert_eq!(reader.read(&one, Knob::Freeze), None);
+        assert_eq!(reader.try_read(&one, max(IoLimit::Wbps)).unwrap().unwrap(), "6");
+        assert_eq!(reader.try_read(&other, max(IoLimit::Wbps)).unwrap(), None);
+        assert_eq!(reader.try_read(&one, max(IoLimit::Wbps)).unwrap().unwrap(), "max");
+        assert_eq!(reader.try_read(&one, Knob::Freeze).unwrap(), None);
     }
 }

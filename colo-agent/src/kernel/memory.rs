@@ -74,16 +74,16 @@ fn kilobytes(text: &str, key: &str) -> Option<u64> {
     value.trim().strip_suffix(" kB")?.parse::<u64>().ok()?.checked_mul(1024)
 }
 
-pub(crate) fn charged(cgroup: &Cgroup) -> Option<u64> {
+pub(crate) fn charged(cgroup: &impl ReadCgroup) -> Option<u64> {
     cgroup.read("memory.current")?.parse().ok()
 }
 
-pub(crate) fn stalled(cgroup: &Cgroup) -> Option<Duration> {
+pub(crate) fn stalled(cgroup: &impl ReadCgroup) -> Option<Duration> {
     Some(Pressure::read(cgroup, Resource::Memory)?.some)
 }
 
 /// How often a cgroup, or one below it, has run into a limit of its own.
-pub(crate) fn limits_met(cgroup: &Cgroup) -> u64 {
+pub(crate) fn limits_met(cgroup: &impl ReadCgroup) -> u64 {
     let events = cgroup.read("memory.events").unwrap_or_default();
     ["high", "max"].into_iter().filter_map(|key| counter(&events, key)).fold(0, u64::saturating_add)
 }
@@ -143,17 +143,6 @@ fn with_arc(node: Node, stats: &str) -> Node {
     Node { available: node.available.saturating_add(spare).min(node.total), ..node }
 }
 
-/// As pods meet it: the kubelet limits `kubepods` to the node less its reserves, and what is
-/// beyond that limit cannot be had.
-pub(crate) fn node_within(kubepods: Option<&Cgroup>) -> Option<Node> {
-    let node = node()?;
-    let pool = kubepods.and_then(|it| {
-        let limit = it.read("memory.max")?.parse().ok().filter(|it| *it < node.total)?;
-        Some((limit, usage(it)?))
-    });
-    Some(pool.map_or(node, |(limit, usage)| node.within(limit, &usage)))
-}
-
 pub(crate) fn parse_meminfo(text: &str) -> Option<Node> {
     let huge = kilobytes(text, "Hugetlb:").unwrap_or(0);
     Some(Node {
@@ -171,7 +160,7 @@ pub(crate) fn parse_meminfo(text: &str) -> Option<Node> {
 }
 
 /// `None` if the cgroup is gone, or lacks the controller.
-pub(crate) fn usage(cgroup: &Cgroup) -> Option<Usage> {
+pub(crate) fn usage(cgroup: &impl ReadCgroup) -> Option<Usage> {
     let (charged, stat) = (charged(cgroup)?, cgroup.read("memory.stat")?);
     let of = |key| counter(&stat, key).unwrap_or(0);
     let may_swap = cgroup.read("memory.swap.max").is_none_or(|most| most != "0");

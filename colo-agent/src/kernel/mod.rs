@@ -29,3 +29,6 @@ pub(crate) mod threads;
 pub(crate) mod traffic;
 pub(crate) mod usage;
 pub(crate) mod victim;
+mod view;
+
+pub(crate) use self::view::NodeView;

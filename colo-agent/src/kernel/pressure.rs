@@ -44,7 +44,7 @@ pub(crate) struct Pressure {
 
 impl Pressure {
     /// `None` if the cgroup is gone, or PSI is off.
-    pub(crate) fn read(cgroup: &Cgroup, resource: Resource) -> Option<Self> {
+    pub(crate) fn read(cgroup: &impl ReadCgroup, resource: Resource) -> Option<Self> {
         Self::parse(&cgroup.read(resource.file())?)
     }
 

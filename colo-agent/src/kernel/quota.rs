@@ -18,8 +18,13 @@ pub(crate) struct Usage {
 
 impl Usage {
     /// None of `batch` may be inside another.
-    pub(crate) fn read(at: Duration, root: &Cgroup, batch: &[Cgroup]) -> Option<Self> {
-        let used = |cgroup: &Cgroup| cgroup.stat("cpu.stat", "usage_usec");
+    pub(crate) fn read(
+        node: &super::NodeView,
+        at: Duration,
+        root: &Cgroup,
+        batch: &[Cgroup],
+    ) -> Option<Self> {
+        let used = |cgroup: &Cgroup| node.cpu_usage(cgroup);
         let batch = batch.iter().filter_map(|cgroup| Some((cgroup.id, used(cgroup)?))).collect();
         Some(Self { at, all: used(root)?, batch, cpus: cpu_list("online").len() })
     }
@@ -37,7 +42,7 @@ impl Usage {
     }
 }
 
-pub(crate) fn throttling(cgroup: &Cgroup) -> Option<Throttling> {
+pub(crate) fn throttling(cgroup: &impl ReadCgroup) -> Option<Throttling> {
     let text = cgroup.read("cpu.stat")?;
     Some(Throttling {
         periods: counter(&text, "nr_throttled")?,

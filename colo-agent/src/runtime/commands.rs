@@ -10,16 +10,13 @@ use colo_core::{
     text::plain,
 };
 
-use super::{
-    control::Report,
-    engine::{Engine, Stale},
-    survey,
-};
+use super::engine::{Engine, Stale};
 use crate::{
     api::{
         protocol::{Mode, Request, Response, Status, WorkloadStatus},
         server::{Call, Caller},
     },
+    controllers::FastReport,
     kernel::cgroup::ReadCgroup,
     overrides_file,
 };
@@ -82,14 +79,14 @@ impl Engine {
     }
 
     fn status(&self) -> Status {
-        let Report { delays, mut measures, mut behind, .. } = self.control.report();
+        let FastReport { delays, mut measures, mut behind, .. } = self.fast_loop.report();
         let workloads = self.inventory.workloads.iter().map(|workload| WorkloadStatus {
             cgroup: workload.path.clone(),
             name: workload.name.clone(),
             class: workload.class(),
             level: workload.level,
             source: workload.source.describe(),
-            cpu: workload.level.map(|_| self.in_this_mode(self.cpu.health_of(&workload.path))),
+            cpu: workload.level.map(|_| self.rank_health(&workload.path)),
             measures: measures.remove(&workload.path).unwrap_or_default(),
             delay: delays.as_ref().zip(workload.id).and_then(|(delays, id)| delays.of(id)),
             behind: behind.remove(&workload.path).unwrap_or_default(),
@@ -125,11 +122,9 @@ impl Engine {
             return Ok(());
         }
         self.config = config;
-        self.network.routes = <_>::default();
+        self.reloads += 1;
         self.log.record(command.unwrap_or(Event::state("took a new config from the cluster")));
-        if let Some(enforcer) = &mut self.enforcer {
-            enforcer.forget_refusals();
-        }
+        self.actuator.forget_refusals();
         Ok(())
     }
 
@@ -139,11 +134,29 @@ impl Engine {
         let verb = if evict { "off --evict-batch" } else { "off" };
         self.log.record(Event::command(switch_command(verb, feature)).by(Some(caller)));
         self.reconcile(Stale::ALL);
-        let evictions = if evict { self.begin_drain() } else { Vec::new() };
+        let evictions = if evict { self.drain() } else { Vec::new() };
         let unsaved = overrides_file::save(&self.overrides, &self.options.state_dir).err();
         let unsaved =
             unsaved.map(|error| format!("it is off only until the agent restarts: {error:#}"));
         Ok(unsaved.into_iter().chain(self.not_undone()).chain(evictions).collect())
+    }
+
+    /// `colo off --evict-batch`. Gives notes for the caller.
+    fn drain(&mut self) -> Vec<String> {
+        if self.options.dry_run {
+            return vec!["the agent is in a dry run, so nothing is evicted".into()];
+        }
+        let jobs = self.members.batch().map(|(job, _)| job.clone());
+        let (spared, victims): (Vec<_>, Vec<_>) = jobs
+            .filter(|job| {
+                !job.holds_others && crate::kernel::victim::Target::all(&job.cgroup).is_populated()
+            })
+            .partition(|job| job.options.evict() == config::Evict::Never);
+        let spared =
+            spared.iter().map(|job| format!("{} stays: it has evict = \"never\"", job.path));
+        let begun = format!("evicting {} workloads; `colo events` shows each end", victims.len());
+        self.fast_loop.drain(victims);
+        spared.chain([begun]).collect()
     }
 
     fn turn_on(&mut self, feature: Option<FeatureName>, caller: Caller) -> Outcome {
@@ -154,17 +167,13 @@ impl Engine {
     }
 
     fn start_job(&mut self, level: Level, program: Option<&str>, caller: Caller) -> Outcome {
-        let Some(enforcer) = &mut self.enforcer else {
+        let Some(path) = self.actuator.start_job(&self.hierarchies, caller.pid, level, program)
+        else {
             return Ok(vec![
                 "the agent is in a dry run, so the command runs as it would without Colo".into(),
             ]);
         };
-        let pid = caller.pid.ok_or_else(|| {
-            anyhow::anyhow!(
-                "the agent cannot see this process: run `colo run` in its pid namespace"
-            )
-        })?;
-        let path = enforcer.start_job(&self.hierarchies, pid, level, program)?;
+        let path = path?;
         self.log.record(
             Event::command(format!("colo run --level {level}")).about(&path).by(Some(caller)),
         );
@@ -263,7 +272,7 @@ impl Engine {
             }
             overrides.links.retain(|_, own| *own != Limits::default());
         }
-        let (_, links) = survey(&self.config, &overrides)?;
+        let (_, links) = crate::controllers::survey_links(&self.config, &overrides)?;
         let mut uplinks: Vec<&str> = links.iter().map(|link| link.uplink.as_str()).collect();
         uplinks.dedup();
         if let Some(name) = interface.filter(|name| !uplinks.contains(name)) {
@@ -303,6 +312,28 @@ impl Engine {
         Ok(Vec::new())
     }
 
+    fn set_model(&mut self, disk: String, model: config::CostModel, caller: Caller) -> Outcome {
+        if !crate::kernel::disks::find(crate::kernel::disks::SYS_BLOCK.as_ref())
+            .iter()
+            .any(|it| it.name == disk)
+        {
+            return Err(format!("the agent sees no disk {disk}: `colo doctor` lists them").into());
+        }
+        let (mut overrides, command) =
+            (self.overrides.clone(), overrides::model_command(&disk, model));
+        overrides.models.insert(disk.clone(), (model, crate::kernel::disks::identity(&disk)));
+        self.commit(overrides, Event::command(command), caller)?;
+        let health = self.health_of("io");
+        Ok(Vec::from_iter((health.state != State::Enforced).then(|| format!("io is {health}"))))
+    }
+
+    fn reset_models(&mut self, caller: Caller) -> Outcome {
+        let mut overrides = self.overrides.clone();
+        overrides.models.clear();
+        self.commit(overrides, Event::command("colo io reset"), caller)?;
+        Ok(Vec::new())
+    }
+
     pub(super) fn commit(
         &mut self,
         overrides: Overrides,
@@ -319,9 +350,10 @@ impl Engine {
 
     /// What falls short of enforced: of the network, and of one workload's CPU priority.
     fn shortfalls(&self, workload: Option<&str>) -> Vec<String> {
-        let cpu = workload.map(|path| ("cpu", self.cpu.health_of(path)));
-        let all = [("network", self.network.health())].into_iter().chain(cpu);
-        all.map(|(name, health)| (name, self.in_this_mode(health)))
+        let cpu = workload.map(|path| ("cpu", self.rank_health(path)));
+        [("network", self.health_of("network"))]
+            .into_iter()
+            .chain(cpu)
             .filter(|(_, health)| health.state != State::Enforced)
             .map(|(name, health)| format!("{name} is {health}"))
             .collect()

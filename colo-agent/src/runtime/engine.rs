@@ -1,7 +1,7 @@
-//! The reconcile loop: find the workloads, then sense, plan and enforce each feature.
+//! The engine: finds the workloads, tells both loops of them, and runs the slow one.
 
 use std::{
-    collections::{BTreeMap, BTreeSet},
+    collections::BTreeSet,
     sync::{
         Arc, Mutex,
         mpsc::{Receiver, RecvTimeoutError},
@@ -10,28 +10,27 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use colo_common::kernel::Direction;
+use colo_common::kernel::Congestion;
 use colo_core::{
     config::Config,
-    model::{BATCH_SLICE, Event, Inventory, Members, Overrides, Source},
+    model::{BATCH_SLICE, Event, Health, Inventory, Members, Overrides, Source},
+    policy::limits::Tenant,
     profile::baseline::Exchange,
 };
 use sd_notify::NotifyState;
 
-use super::{
-    Options,
-    control::{Control, Report},
-    kubernetes::Kubernetes,
-    metrics::Exporter,
-    network::Network,
-    profiler::Profiler,
-    wake::Wake,
-};
+use super::{Options, fast_loop::FastLoop, kubernetes::Kubernetes, metrics::Exporter, wake::Wake};
 use crate::{
-    actuator::{Enforcer, Heap},
+    actuator::{self, Heap, SlowActuator},
     api::events::Log,
+    controllers::{FastReport, Registered, Slow, SlowReport},
     discovery::{self, Containers, Rules, Tree, Vitals, Watcher},
-    kernel::{cgroup::Hierarchies, links::Change},
+    history::Profiler,
+    kernel::{
+        cgroup::Hierarchies,
+        links::Change,
+        traffic::{Meter, Totals},
+    },
     lock::NodeLock,
     overrides_file, paths,
 };
@@ -58,18 +57,17 @@ impl Stale {
 }
 
 pub(super) struct Engine {
-    pub lock: Arc<NodeLock>,
     pub options: Options,
     pub config: Config,
+    /// How many configs have been loaded since the start.
+    pub reloads: u64,
+    pub started: Instant,
     pub overrides: Overrides,
     /// The paths with an override that were transient units at the last look.
     pub transient_units: BTreeSet<String>,
     pub log: Log,
-    /// `None` in a dry run.
-    pub enforcer: Option<Enforcer>,
-    /// The enforcer from before a dry run, until it has put everything back.
-    pub retiring: Option<Enforcer>,
-    pub mode_problems: Vec<String>,
+    pub actuator: SlowActuator,
+    pub mode_problem: Option<String>,
     pub kubernetes: Option<Kubernetes>,
 
     pub hierarchies: Hierarchies,
@@ -91,21 +89,22 @@ pub(super) struct Engine {
     /// Whether there is anything to protect online work from.
     pub armed: bool,
 
-    pub cpu: super::cpu::Cpu,
-    pub network: Network,
-    pub cache: super::cache::Cache,
-    pub io: super::io::Io,
-    pub memory: super::memory::Memory,
+    /// The workloads, and any other cgroup that has a network limit.
+    pub tenants: Vec<Tenant>,
+    pub are_tenants_new: bool,
+    pub meter: Meter,
+
+    pub controllers: Vec<Box<dyn Registered<Slow>>>,
+    pub slow: SlowReport,
+    pub fast_loop: FastLoop,
     pub profiler: Profiler,
-    pub control: Control,
-    pub drain: super::drain::Drain,
+    /// Whether the agent's own memory is locked.
+    pub residence: Health,
     pub census: super::usage::Census,
     pub exporter: Exporter,
     pub baselines: Arc<Mutex<Exchange>>,
-    /// The control loop's, as of the last pass.
-    pub report: Report,
-    /// What could not be put back, by the kind of pass that found it.
-    pub problems: BTreeMap<bool, Vec<String>>,
+    /// The fast loop's, as of the last pass.
+    pub report: FastReport,
     /// Why the config file is not the one in force.
     pub bad_config: Option<String>,
     /// What has been said already, and is still true.
@@ -124,31 +123,34 @@ impl Engine {
     ) -> Result<Self> {
         let overrides = overrides_file::load(&options.state_dir)?;
         let log = Log::open(&options.state_dir);
-        let enforcer =
-            (!options.dry_run).then(|| Enforcer::open(&lock, &options.state_dir, log.clone()));
+        let actuator = SlowActuator::open(lock, &options.state_dir, options.dry_run, &log)?;
         let hierarchies = Hierarchies::find()?;
         let baselines = Arc::default();
         Ok(Self {
-            enforcer: enforcer.transpose()?,
-            control: Control::start(
+            actuator,
+            fast_loop: FastLoop::start(
                 options.dry_run,
                 &log,
                 Arc::clone(&baselines),
                 kubernetes.as_ref().map(Kubernetes::api),
             )?,
-            profiler: Profiler::start(&options, &hierarchies, Arc::clone(&baselines), &log)?,
+            profiler: Profiler::start(
+                &options.state_dir,
+                &hierarchies,
+                Arc::clone(&baselines),
+                &log,
+            )?,
             baselines,
-            lock,
-            retiring: None,
-            mode_problems: Vec::new(),
+            mode_problem: None,
+            reloads: 0,
+            started: Instant::now(),
             kubernetes,
-            report: Report::default(),
-            drain: <_>::default(),
+            report: FastReport::default(),
             census: <_>::default(),
             exporter,
-            cache: <_>::default(),
-            io: <_>::default(),
-            memory: super::memory::Memory::new(),
+            residence: actuator::stay_resident(),
+            controllers: crate::controllers::all().slow,
+            slow: SlowReport::default(),
             options,
             config,
             overrides,
@@ -167,9 +169,9 @@ impl Engine {
             sampled: Instant::now(),
             changed: Instant::now(),
             armed: false,
-            cpu: <_>::default(),
-            network: <_>::default(),
-            problems: BTreeMap::new(),
+            tenants: Vec::new(),
+            are_tenants_new: false,
+            meter: Meter::default(),
             bad_config: None,
             announced: BTreeSet::new(),
         })
@@ -211,13 +213,13 @@ impl Engine {
                 next_full = now + self.members.stretch(FULL_PASS);
                 heap.trim();
             }
-            self.reconcile(std::mem::take(&mut stale));
+            let mut traffic = None;
+            if now >= next_tick && self.is_due(self.sampled) {
+                (self.sampled, traffic) = (now, self.sample_traffic());
+            }
+            self.pass(std::mem::take(&mut stale), traffic.as_ref());
             if now >= next_tick {
-                if self.is_due(self.sampled) {
-                    self.sampled = now;
-                    self.sample_traffic();
-                }
-                ensure!(!self.control.has_died(), "the control loop has crashed");
+                ensure!(!self.fast_loop.has_died(), "the fast loop has crashed");
                 if self.report.at.is_some_and(|at| at.elapsed() < FULL_PASS) {
                     notify(&[NotifyState::Watchdog]);
                 }
@@ -239,19 +241,18 @@ impl Engine {
             kubernetes.withdraw(&self.log);
         }
         let keep = keep && removal.is_none();
-        let undo = if keep { Enforcer::undo_transient } else { Enforcer::undo_all };
         self.release_escaped(&self.members.clone());
-        let mut problems = self.control.stop();
-        problems.extend(self.enforcer.as_mut().map(undo).unwrap_or_default());
+        let mut problems = self.fast_loop.stop();
+        problems.extend(self.actuator.stop(keep));
         if !self.profiler.stop() {
             self.log
                 .record(Event::warning("the latest profiles are not saved: the disk is too slow"));
         }
         let how = if keep { ", leaving protection in force" } else { "" };
         self.log.record(Event::state(format!("colo-agent stopped{how}")));
-        problems.append(&mut self.mode_problems);
+        problems.extend(self.mode_problem);
         if let Some(it) = self.kubernetes.filter(|_| problems.is_empty()) {
-            drop((self.log, self.enforcer, self.retiring));
+            drop(self.log);
             it.forget_all_if_restored(&self.options.state_dir);
         }
         ensure!(
@@ -262,50 +263,37 @@ impl Engine {
         Ok(())
     }
 
-    pub(super) fn reconcile(&mut self, mut stale: Stale) {
+    pub(super) fn reconcile(&mut self, stale: Stale) {
+        self.pass(stale, None);
+    }
+
+    fn pass(&mut self, mut stale: Stale, traffic: Option<&(Totals, Congestion)>) {
         // A pod, a label or a config is news that comes as stale cgroups.
         if (stale.cgroups && self.hear_cluster()) | self.follow_mode() {
             stale = Stale::ALL;
         }
         self.decide_lending();
-        let (batch, limited) =
-            (self.network_batch(), Direction::BOTH.map(|it| self.has_limits(it)));
-        let changed = stale.cgroups && (self.discover() | self.find_tenants());
-        let untold = changed
-            && self
-                .enforcer
-                .as_mut()
-                .is_some_and(|enforcer| enforcer.set_tenants(&self.network.tenants).is_err());
-        if batch != self.network_batch()
-            || untold
-            || limited != Direction::BOTH.map(|it| self.has_limits(it))
-        {
-            stale.network = Some(Change::DefaultRoute);
-        } else if self.network.awaits_veths() {
-            stale.network = stale.network.max(Some(Change::Device));
-        }
-        if let Some(enforcer) = &mut self.enforcer {
-            enforcer.reap_jobs(self.armed);
-        }
         if stale.cgroups {
-            self.reconcile_profiles();
+            self.discover();
+            self.find_tenants();
+            let input = self.profiler_input();
+            self.profiler.set(input);
         }
+        self.actuator.reap_jobs(self.armed);
         // Transient measures rest on controllers that the pass below may disable, so they go first.
-        let input = self.control_input();
-        self.control.set_outlook(self.profiler.outlook());
-        self.control.set(&input);
-        let last = std::mem::replace(&mut self.report, self.control.report());
+        let input = self.input();
+        self.fast_loop.set_outlook(self.profiler.outlook());
+        self.fast_loop.set(&input);
+        let last = std::mem::replace(&mut self.report, self.fast_loop.report());
         let is_news = self.changed.elapsed() < FULL_PASS
             || last.culprits != self.report.culprits
             || last.expects_peak != self.report.expects_peak;
-        self.advance_drain(&input.members);
-        if stale.cgroups || is_news || self.is_due(self.compared) {
-            self.reconcile_files(&input.members);
+        let is_due = stale.cgroups || is_news || self.is_due(self.compared);
+        if is_due {
+            self.compared = Instant::now();
+            self.release_escaped(&input.members);
         }
-        if let Some(change) = stale.network {
-            self.reconcile_network(change);
-            self.finish_pass(true);
-        }
+        self.run_controllers(&input, stale, is_due, traffic);
         self.reconcile_metrics();
         self.tell_cluster();
         self.announce();
@@ -317,25 +305,15 @@ impl Engine {
         pause == TICK || last.elapsed() >= pause
     }
 
-    fn reconcile_files(&mut self, members: &Members) {
-        self.compared = Instant::now();
-        self.release_escaped(members);
-        self.reconcile_limits(members);
-        self.reconcile_cpu();
-        self.kubernetes.iter().for_each(|it| it.release_pods(members));
-        self.reconcile_memory(members);
-        self.reconcile_cache(&self.report.culprits.clone());
-        self.reconcile_io(members);
-        self.finish_pass(false);
+    /// Runs before a workload that has ended is forgotten, as its originals are needed.
+    fn release_escaped(&mut self, members: &Members) {
+        let earlier = std::mem::replace(&mut self.ranked, members.clone());
+        if let Some(escaped) = &self.report.escaped {
+            self.actuator.release_escaped(escaped, [&earlier, members]);
+        }
     }
 
-    fn finish_pass(&mut self, of_network: bool) {
-        let problems = self.enforcer.as_mut().map(Enforcer::finish_pass);
-        self.problems.insert(of_network, problems.unwrap_or_default());
-    }
-
-    /// Returns whether the workloads have changed.
-    fn discover(&mut self) -> bool {
+    fn discover(&mut self) {
         self.tree.forget_removed();
         self.drop_overrides_of_ended_units();
         let mut found = self.classify(None);
@@ -369,7 +347,7 @@ impl Engine {
         if let Some(root) = self.hierarchies.unified.as_ref().filter(|_| changed) {
             (self.members, self.changed) = (Members::of(&self.inventory, root), Instant::now());
         }
-        changed
+        self.are_tenants_new |= changed;
     }
 
     pub(super) fn rescan_vitals(&mut self) {

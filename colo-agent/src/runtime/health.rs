@@ -2,46 +2,48 @@
 
 use std::collections::BTreeSet;
 
-use colo_core::model::{Event, Feature, FeatureName, Health, State};
+use colo_core::model::{Event, Feature, Health, State};
 use sd_notify::NotifyState;
 
 use super::{
     engine::{Engine, notify},
     kubernetes::Kubernetes,
 };
+use crate::controllers::Summary;
 
 impl Engine {
-    /// Why a feature is to change nothing, if it is.
-    pub(super) fn why_off(&self, feature: FeatureName, enabled: bool) -> Option<Health> {
-        let fix = match self.kubernetes {
-            Some(_) => "make the node lend: see `kubernetes`",
-            None => "add a [[workload]] rule to the config, or use `colo run` or `colo class set`",
-        };
-        let idle =
-            || (!self.armed).then(|| Health::off("nothing is batch, so nothing is changed", fix));
-        self.why_switched_off(feature, enabled).or_else(idle)
+    /// Of all the controllers, and of the runtime's own parts.
+    fn summary(&self) -> Summary {
+        let (mut summary, fast) = (Summary::of(&self.controllers), &self.report.summary);
+        summary.add("memory", self.residence.clone());
+        summary.add("forecast", self.profiler.health());
+        fast.features.iter().for_each(|Feature { name, health }| summary.add(name, health.clone()));
+        let limits = summary.features.extract_if(.., |feature| feature.name == "kubernetes").next();
+        if let Some(kubernetes) = &self.kubernetes {
+            summary.add("kubernetes", kubernetes.health(limits.map(|feature| feature.health)));
+        }
+        summary.warnings.extend_from_slice(&fast.warnings);
+        summary.not_undone.extend_from_slice(&fast.not_undone);
+        summary
+    }
+
+    pub(super) fn health_of(&self, name: &str) -> Health {
+        let feature = self.features().into_iter().find(|feature| feature.name == name);
+        feature.map_or(Health::ENFORCED, |feature| feature.health)
+    }
+
+    /// How well one batch workload yields the CPU.
+    pub(super) fn rank_health(&self, workload: &str) -> Health {
+        let own = self.slow.ranks.get(workload).map(|health| self.in_this_mode(health.clone()));
+        own.unwrap_or_else(|| self.health_of("cpu"))
     }
 
     pub(super) fn features(&self) -> Vec<Feature> {
-        let own = [
-            ("network", self.network.health()),
-            ("ingress", self.network.ingress_health()),
-            ("cpu", self.cpu.health.clone()),
-            ("cache", self.cache.health()),
-            ("io", self.report.io.iter().cloned().fold(self.io.health(), Health::or_worse)),
-            ("memory", self.memory.health(self.report.memory.as_ref())),
-            ("forecast", self.profiler.health()),
-        ];
-        let own =
-            own.into_iter().chain(self.kubernetes.as_ref().map(|it| ("kubernetes", it.health())));
-        let all = own
-            .map(|(name, health)| Feature { name: name.into(), health })
-            .chain(self.report.features.clone());
         let finish = |Feature { name, health }| {
             let health = self.unmanaged(&name).into_iter().fold(health, Health::or_worse);
             Feature { name, health: self.in_this_mode(health) }
         };
-        all.map(finish).chain(self.exporter.feature()).collect()
+        self.summary().features.into_iter().map(finish).chain(self.exporter.feature()).collect()
     }
 
     /// Why a feature does not cover all the work on the node.
@@ -82,28 +84,20 @@ impl Engine {
             .iter()
             .chain(&self.config.warnings)
             .chain(refused)
-            .chain(&self.inventory.warnings)
-            .chain(&self.io.plan.warnings)
-            .chain(&self.network.warnings);
+            .chain(&self.inventory.warnings);
         all.cloned()
+            .chain(self.summary().warnings)
             .chain(self.profiler.warnings())
-            .chain(self.slice_warning())
             .chain(self.exporter.warning())
             .chain(self.not_undone())
             .collect()
     }
 
     pub(super) fn not_undone(&self) -> impl Iterator<Item = String> {
-        self.problems
-            .values()
-            .flatten()
-            .chain(&self.report.problems)
-            .chain(&self.mode_problems)
-            .cloned()
-            .chain(self.cpu.not_lifted())
+        self.actuator.problems().chain(&self.mode_problem).cloned().chain(self.summary().not_undone)
     }
 
-    /// Logs each state, warning and, in a dry run, intention once, when it becomes true.
+    /// Logs each state and warning once, when it becomes true.
     pub(super) fn announce(&mut self) {
         let mut current = BTreeSet::new();
         let mut is_news =
@@ -122,21 +116,6 @@ impl Engine {
         }
         for warning in self.warnings().into_iter().filter(&mut is_news) {
             self.log.record(Event::warning(warning));
-        }
-        if self.options.dry_run {
-            for intention in self
-                .cpu
-                .intentions()
-                .chain(self.network.intentions())
-                .chain(self.cache.intentions())
-                .chain(self.io.intentions())
-                .chain(self.memory.intentions())
-                .chain(self.kubernetes.iter().flat_map(Kubernetes::intentions))
-            {
-                if is_news(&intention.summary()) {
-                    self.log.record(intention);
-                }
-            }
         }
         self.announced = current;
     }

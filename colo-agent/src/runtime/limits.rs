@@ -16,8 +16,7 @@ use super::{commands::Outcome, engine::Engine};
 use crate::{api::server::Caller, kernel::cgroup::ReadCgroup};
 
 impl Engine {
-    /// Returns whether they have changed.
-    pub(super) fn find_tenants(&mut self) -> bool {
+    pub(super) fn find_tenants(&mut self) {
         let mut listed = BTreeMap::new();
         let find = |path: &str| {
             let parent = cgroup::parent(path);
@@ -26,16 +25,7 @@ impl Engine {
             children.get(cgroup::name(path)).copied()
         };
         let found = limits::tenants(&self.inventory.workloads, &self.overrides.caps, find);
-        std::mem::replace(&mut self.network.tenants, found) != self.network.tenants
-    }
-
-    /// Whether any limit is asked for, even if its cgroup is yet to come.
-    pub(super) fn has_limits(&self, direction: Direction) -> bool {
-        let options = self.config.workloads.iter().map(|rule| rule.options);
-        options
-            .chain(self.inventory.workloads.iter().map(|it| it.options))
-            .any(|it| it.limit(direction).is_some())
-            || self.overrides.caps.values().any(|caps| caps.rate(direction).is_some())
+        self.are_tenants_new |= std::mem::replace(&mut self.tenants, found) != self.tenants;
     }
 
     pub(super) fn set_caps(&mut self, workload: &str, caps: Caps, caller: Caller) -> Outcome {
@@ -52,12 +42,9 @@ impl Engine {
         }
         let event = Event::command(overrides::limit_command(&path, caps)).about(&path);
         self.commit(overrides, event, caller)?;
-        let features = [
-            (Direction::Egress, "network", self.network.health()),
-            (Direction::Ingress, "ingress", self.network.ingress_health()),
-        ];
-        let notes = features.into_iter().filter_map(|(direction, name, health)| {
-            let health = caps.rate(direction).map(|_| self.in_this_mode(health))?;
+        let features = [(Direction::Egress, "network"), (Direction::Ingress, "ingress")];
+        let notes = features.into_iter().filter_map(|(direction, name)| {
+            let health = caps.rate(direction).map(|_| self.health_of(name))?;
             (health.state != State::Enforced).then(|| format!("{name} is {health}"))
         });
         Ok(notes.collect())

@@ -1,22 +1,15 @@
 //! `colo-agent`: wires the sources of wake-ups to the engine.
 
-mod cache;
 mod commands;
-mod control;
-mod control_input;
-mod cpu;
-mod drain;
 mod engine;
-mod escaped;
+mod fast_loop;
 mod health;
-mod io;
+mod input;
 mod kubernetes;
 mod limits;
-mod memory;
 mod metrics;
-mod mode;
-mod network;
-mod profiler;
+mod slow_loop;
+mod traffic;
 mod transient_units;
 mod usage;
 mod wake;
@@ -39,7 +32,6 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, prelude::*};
 
 use self::{engine::Engine, kubernetes::Kubernetes, metrics::Exporter};
-pub(crate) use self::{io::survey_disks, network::survey};
 use crate::{
     actuator::{self, GUARD_FLAG, TornJournal},
     api::server,

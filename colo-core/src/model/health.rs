@@ -1,6 +1,6 @@
 //! How well a feature works, with the reason and the fix.
 
-use std::io;
+use std::{collections::BTreeMap, io};
 
 use serde::{Deserialize, Serialize};
 
@@ -87,6 +87,11 @@ impl Health {
             )),
             fix: worst.fix.clone(),
         })
+    }
+
+    /// As [`Self::of_parts`], for parts that are kept by path.
+    pub fn of_paths(parts: &BTreeMap<String, Self>) -> Option<Self> {
+        Self::of_parts(parts.iter().map(|(path, health)| (path.as_str(), health)))
     }
 
     /// The same reason and fix, for a part whose failure only weakens the whole.

@@ -69,6 +69,15 @@ impl Members {
         self.0.all.get(path)
     }
 
+    /// The batch workload at `path`, if that is one.
+    pub fn get_batch(&self, path: &str) -> Option<&Member> {
+        self.get(path).filter(|member| member.level.is_some())
+    }
+
+    pub fn is_batch(&self, path: &str) -> bool {
+        self.get_batch(path).is_some()
+    }
+
     /// The pause between routine looks at them all, given that on a node of a few. Nothing that an
     /// event or a shortage sets off may wait for this.
     pub fn stretch(&self, pause: Duration) -> Duration {

@@ -58,20 +58,32 @@ pub enum Cause {
     Memory,
     /// A Kubernetes node is over an eviction mark.
     Load,
+    /// `colo off --evict-batch`.
+    Operator,
 }
 
 impl Cause {
     fn is_allowed_by(self, evict: Evict) -> bool {
         match self {
             Self::Interference | Self::Load => evict == Evict::Always,
-            Self::Memory => evict != Evict::Never,
+            Self::Memory | Self::Operator => evict != Evict::Never,
         }
+    }
+
+    /// Whether such an eviction counts towards the hourly limit.
+    fn is_rate_limited(self) -> bool {
+        matches!(self, Self::Interference | Self::Memory)
     }
 }
 
 impl fmt::Display for Cause {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
+        f.write_str(match self {
+            Self::Interference => "interference",
+            Self::Memory => "memory",
+            Self::Load => "load",
+            Self::Operator => "the operator",
+        })
     }
 }
 
@@ -185,6 +197,8 @@ pub struct Evictor {
     stuck: Vec<Member>,
     /// By path: until when a pod is passed over.
     refused: BTreeMap<String, Duration>,
+    /// Whether the operator's own evictions may go on. `colo on` calls them off.
+    pub is_draining: bool,
 }
 
 impl Evictor {
@@ -247,8 +261,24 @@ impl Evictor {
         !self.round.values().all(Current::is_terminating) || latest.is_some_and(is_cooling)
     }
 
+    /// The victim for a workload that the operator has asked to evict. There is no order, cool-down
+    /// or hourly limit for that, but `evict = "never"` and disruption budgets still hold.
+    pub fn drained(&self, view: &View, path: &str, evidence: &str) -> Option<Victim> {
+        let (member, _) = choice::permitted(view, path, Cause::Operator).ok()?;
+        let own =
+            member.pod.as_ref().map(|pod| pod.grace_period().min(view.config.max_pod_grace.get()));
+        (!self.round.contains_key(path)).then(|| Victim {
+            member: member.clone(),
+            cause: Cause::Operator,
+            grace: own.unwrap_or(view.config.grace.get()),
+            is_asked_for: own.is_some(),
+            is_unhurried: own.is_some(),
+            evidence: evidence.into(),
+        })
+    }
+
     pub fn begin(&mut self, now: Duration, victim: Victim) {
-        self.begun.extend((victim.cause != Cause::Load).then_some(now));
+        self.begun.extend(victim.cause.is_rate_limited().then_some(now));
         let kill_at =
             now + victim.grace + if victim.is_asked_for { KUBELET } else { Duration::ZERO };
         let path = victim.member.path.clone();
@@ -259,11 +289,12 @@ impl Evictor {
     /// Takes one victim's eviction a step further, if one is due.
     pub fn advance(&mut self, view: &View, path: &str, fate: Fate) -> Option<Step> {
         let (now, current) = (view.now, self.round.get_mut(path)?);
-        let step = if fate == Fate::Gone {
+        let is_drained = current.victim.cause == Cause::Operator;
+        let step = if fate == Fate::Gone && !is_drained {
             let past = self.past.entry(current.victim.member.path.clone()).or_default();
             (past.gone_at, past.watched) = (now, true);
             Step::Gone { killed: current.killed }
-        } else if fate == Fate::PartGone {
+        } else if fate == Fate::Gone || fate == Fate::PartGone {
             Step::Gone { killed: current.killed }
         } else if current.killed {
             let is_pressing = |need: &Need| need.amount > 0 && need.patience().is_zero();
@@ -274,10 +305,12 @@ impl Evictor {
             self.stuck.push(current.victim.member.clone());
             Step::Stuck
         } else if fate == Fate::Refused {
-            self.refused.insert(current.victim.member.path.clone(), now + REFUSED);
-            self.begun.pop_back_if(|_| current.victim.cause != Cause::Load);
+            self.refused.extend((!is_drained).then(|| (path.into(), now + REFUSED)));
+            self.begun.pop_back_if(|_| current.victim.cause.is_rate_limited());
             self.round.remove(path);
             return Some(Step::Refused);
+        } else if is_drained && !self.is_draining {
+            Step::Spared("`colo on` was run".into())
         } else if let Some(why) = choice::reprieve(view, &current.victim) {
             Step::Spared(why)
         } else {

@@ -1,7 +1,7 @@
 //! What the fast policies want done to batch, merged.
 //!
 //! In every tick each policy states all that it wants, and whatever nobody asks for any more is
-//! lifted. Of two wishes for one workload, the tighter holds.
+//! lifted. Of two requests for one workload, the tighter holds.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,7 +23,7 @@ pub type HostPlan = BTreeMap<HostKnob, (String, String)>;
 /// By workload path: millicores, and the evidence.
 pub type Quotas = BTreeMap<String, (u64, String)>;
 
-/// Each wish is kept by workload path, with its evidence.
+/// Each request is kept by workload path, with its evidence.
 #[derive(Debug, Default)]
 pub struct ControlPlan {
     pub cpus: BTreeMap<String, (CpuSet, String)>,
@@ -128,14 +128,14 @@ impl ControlPlan {
         self.released.insert(path.into());
     }
 
-    /// `owners` gives the value that a knob would have without Colo. A wish for a workload that is
+    /// `original` gives the value that a knob would have without Colo. A measure against a workload that is
     /// not batch comes to nothing, whichever policy made it.
     pub fn knobs(
         &self,
         members: &Members,
-        owners: impl Fn(&Cgroup, Knob) -> Option<String>,
+        original: impl Fn(&Cgroup, Knob) -> Option<String>,
     ) -> Knobs {
-        let batch = |path: &str| members.get(path).filter(|member| member.level.is_some());
+        let batch = |path: &str| members.get_batch(path);
         let mut knobs = Knobs::new();
         let mut set = |path: &str, knob, value: String, action: String, evidence: &str| {
             if let Some(member) = batch(path) {
@@ -154,19 +154,19 @@ impl ControlPlan {
             );
         }
         for (path, (millicores, evidence)) in &self.quotas {
-            let own = batch(path).and_then(|member| owners(&member.cgroup, Knob::Quota));
+            let own = batch(path).and_then(|member| original(&member.cgroup, Knob::Quota));
             let own = own.and_then(|text| text.parse().ok());
             let quota = own.unwrap_or(Quota::NONE).at_most(*millicores);
             let action = format!("throttled it to {:.2} CPUs", *millicores as f64 / 1e3);
             set(path, Knob::Quota, quota.to_string(), action, evidence);
             // The kernel refuses a quota below the burst.
-            let burst = batch(path).and_then(|member| owners(&member.cgroup, Knob::Burst));
+            let burst = batch(path).and_then(|member| original(&member.cgroup, Knob::Burst));
             if burst.and_then(|text| text.parse().ok()) > quota.micros {
                 set(path, Knob::Burst, "0".into(), "took away its burst".into(), evidence);
             }
         }
         for (path, (bytes, evidence)) in &self.caps {
-            let own = batch(path).and_then(|member| owners(&member.cgroup, Knob::High));
+            let own = batch(path).and_then(|member| original(&member.cgroup, Knob::High));
             if own.is_some_and(|own| *bytes < own.parse().unwrap_or(u64::MAX)) {
                 let action = format!("capped its memory at {}", format_bytes(*bytes));
                 set(path, Knob::High, bytes.to_string(), action, evidence);
@@ -180,6 +180,10 @@ impl ControlPlan {
         for path in &self.thaws {
             set(path, Knob::Freeze, "0".into(), "thawed it".into(), "it is being evicted");
         }
+        let allowed = self.settings.iter().filter(|((_, knob), setting)| {
+            !matches!(knob, Knob::IoMax(..)) || members.is_batch(&setting.workload)
+        });
+        knobs.extend(allowed.map(|(key, setting)| (key.clone(), setting.clone())));
         knobs
     }
 }
@@ -195,10 +199,10 @@ mod tests {
         let mut measures = ControlPlan::default();
         measures.throttle("job", 100, "harm");
         let values = |burst: &str| {
-            let owners = |_: &Cgroup, knob| {
+            let original = |_: &Cgroup, knob| {
                 Some(if knob == Knob::Burst { burst } else { "50000 100000" }.into())
             };
-            measures.knobs(&members, owners).into_values().map(|it| it.value).collect::<Vec<_>>()
+            measures.knobs(&members, original).into_values().map(|it| it.value).collect::<Vec<_>>()
         };
         assert_eq!(values("10000"), ["10000 100000"]);
         assert_eq!(values("10001"), ["10000 100000", "0"]);
@@ -222,7 +226,7 @@ mod tests {
     }
 
     #[test]
-    fn the_tighter_wish_holds_and_only_willing_batch_is_touched() {
+    fn the_tighter_request_holds_and_only_willing_batch_is_touched() {
         let service = Member { may_pause: false, ..Member::sample("service", 2) };
         let members =
             Members::from_iter([Member::sample("web", 0), Member::sample("job", 1), service]);

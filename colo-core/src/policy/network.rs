@@ -85,7 +85,7 @@ impl std::fmt::Display for Rates {
 }
 
 /// What there is to hold back.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Needs {
     pub batch: bool,
     /// Whether any batch workload exists yet, and not only a rule for one.

@@ -18,14 +18,14 @@ use crate::kernel::resctrl::{self, Filesystem, Job, Place, Tid, group_name};
 /// Where batch's threads were last found.
 #[derive(Default)]
 pub(crate) struct TaskAssignments {
-    threads: HashMap<Tid, Seat>,
+    threads: HashMap<Tid, Assignment>,
     /// The group of each workload, so that a move is told once and not for each new thread.
     told: HashMap<String, Level>,
     /// Threads were let go, and may have had children meanwhile.
     pub wants_audit: bool,
 }
 
-struct Seat {
+struct Assignment {
     /// Where it belongs.
     group: Level,
     /// Somebody else's group that it is in instead.
@@ -35,12 +35,12 @@ struct Seat {
 impl TaskAssignments {
     pub(crate) fn audit(&mut self, listed: HashMap<Tid, Level>) {
         let assignments =
-            listed.into_iter().map(|(tid, group)| (tid, Seat { group, foreign: None }));
+            listed.into_iter().map(|(tid, group)| (tid, Assignment { group, foreign: None }));
         (self.threads, self.wants_audit) = (assignments.collect(), false);
     }
 
     pub(super) fn vacate(&mut self, group: Level) {
-        self.threads.retain(|_, seat| seat.group != group);
+        self.threads.retain(|_, assignment| assignment.group != group);
     }
 }
 
@@ -64,30 +64,30 @@ impl Enforcer {
                 if assignments.threads.contains_key(&thread) {
                     continue;
                 }
-                let seat = match former.remove(&thread) {
-                    Some(seat) if seat.group == group => Ok(seat),
+                let assignment = match former.remove(&thread) {
+                    Some(assignment) if assignment.group == group => Ok(assignment),
                     _ => take(fs, thread, group, &mut moved),
                 };
-                match seat {
-                    Ok(seat) => drop(assignments.threads.insert(thread, seat)),
+                match assignment {
+                    Ok(assignment) => drop(assignments.threads.insert(thread, assignment)),
                     Err(error) if is_gone(&error) || failure.is_some() => {}
                     Err(error) => {
                         failure = Some(refusal(fs, &format!("move a thread to {name}"), &error));
                     }
                 }
             }
-            let was_told = told.get(job.path) == Some(&group);
+            let was_told = told.get(&job.path) == Some(&group);
             if moved && !was_told {
                 let event = Event::action(format!("moved its threads to the resctrl group {name}"));
-                self.log.record(event.about(job.path));
+                self.log.record(event.about(&job.path));
             }
             if moved || was_told {
-                assignments.told.insert(job.path.into(), group);
+                assignments.told.insert(job.path.clone(), group);
             }
             let failure = failure.map(|error| Health::failed(&error));
-            health.insert(job.path.into(), failure.unwrap_or_else(|| coverage(job, assignments)));
+            health.insert(job.path.clone(), failure.unwrap_or_else(|| coverage(job, assignments)));
         }
-        let strays = former.into_iter().filter(|(_, seat)| seat.foreign.is_none());
+        let strays = former.into_iter().filter(|(_, assignment)| assignment.foreign.is_none());
         assignments.wants_audit |= self.let_go(fs, strays.map(|(thread, _)| thread));
         health
     }
@@ -117,16 +117,21 @@ impl Enforcer {
 }
 
 /// Moves a thread to `group`, unless it is there or somebody else has placed it.
-fn take(fs: &dyn Filesystem, thread: Tid, group: Level, moved: &mut bool) -> io::Result<Seat> {
+fn take(
+    fs: &dyn Filesystem,
+    thread: Tid,
+    group: Level,
+    moved: &mut bool,
+) -> io::Result<Assignment> {
     match resctrl::place(fs, thread)? {
-        Place::Foreign(name) => return Ok(Seat { group, foreign: Some(name) }),
+        Place::Foreign(name) => return Ok(Assignment { group, foreign: Some(name) }),
         Place::Own(current) if current == group => {}
         Place::Own(_) | Place::Default => {
             enter(fs, &format!("{}/tasks", group_name(group)), thread)?;
             *moved = true;
         }
     }
-    Ok(Seat { group, foreign: None })
+    Ok(Assignment { group, foreign: None })
 }
 
 /// One a write: older kernels take no more, and newer ones stop at the first that has ended.

@@ -7,7 +7,7 @@ use std::{
     io,
 };
 
-use super::{Filesystem, Tid, mount::WorkloadOptions};
+use super::{Filesystem, Tid, mount::MountOptions};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Hardware {
@@ -23,7 +23,7 @@ pub(crate) struct Hardware {
     pub throttle_mode: &'static str,
     /// Those of the last resource. The others have 16.
     pub closids: usize,
-    pub options: WorkloadOptions,
+    pub options: MountOptions,
 }
 
 impl Hardware {
@@ -38,7 +38,7 @@ impl Hardware {
             step: 10,
             throttle_mode: "per-thread",
             closids: 8,
-            options: WorkloadOptions { mba_mbps: false, smt: true },
+            options: MountOptions { mba_mbps: false, smt: true },
         }
     }
 
@@ -226,7 +226,7 @@ impl Model {
 }
 
 impl Filesystem for Model {
-    fn options(&self) -> WorkloadOptions {
+    fn options(&self) -> MountOptions {
         self.hardware.options
     }
 

@@ -15,7 +15,7 @@ pub(super) const ROOT: &str = "/sys/fs/resctrl";
 
 /// Paths are from the top of resctrl. The last three methods are for `enforce/` alone.
 pub(crate) trait Filesystem {
-    fn options(&self) -> WorkloadOptions;
+    fn options(&self) -> MountOptions;
     fn read(&self, path: &str) -> io::Result<String>;
     fn folders(&self, path: &str) -> io::Result<Vec<String>>;
     /// The thread's `cpu_resctrl_groups` in `/proc`.
@@ -28,12 +28,13 @@ pub(crate) trait Filesystem {
 
 /// What bears on resctrl, and is in none of its files.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct WorkloadOptions {
+pub(crate) struct MountOptions {
     pub mba_mbps: bool,
     pub smt: bool,
 }
 
-pub(crate) struct Mount(WorkloadOptions);
+#[derive(Clone)]
+pub(crate) struct Mount(MountOptions);
 
 impl Mount {
     /// Where there is none, this is one system call.
@@ -59,7 +60,7 @@ impl Mount {
             ));
         }
         let read = |path| String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned();
-        Ok(Self(WorkloadOptions {
+        Ok(Self(MountOptions {
             mba_mbps: has_mba_mbps(&read("/proc/self/mounts")),
             smt: read("/sys/devices/system/cpu/smt/active").trim() != "0",
         }))
@@ -81,7 +82,7 @@ fn has_mba_mbps(mounts: &str) -> bool {
 }
 
 impl Filesystem for Mount {
-    fn options(&self) -> WorkloadOptions {
+    fn options(&self) -> MountOptions {
         self.0
     }
 

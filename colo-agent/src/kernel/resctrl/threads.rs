@@ -18,8 +18,8 @@ use crate::kernel::cgroup::{Hierarchies, ReadCgroup};
 pub(crate) type Tid = NonZeroU32;
 
 /// A batch workload that has threads.
-pub(crate) struct Job<'a> {
-    pub path: &'a str,
+pub(crate) struct Job {
+    pub path: String,
     pub level: Level,
     pub threads: Vec<Tid>,
     /// Whether it has others too, outside the agent's PID namespace.
@@ -34,16 +34,21 @@ pub(crate) enum Place {
 }
 
 /// A workload's threads are those in its cgroup and below, but for other workloads inside it.
-pub(crate) fn jobs<'a>(hierarchies: &Hierarchies, inventory: &'a Inventory) -> Vec<Job<'a>> {
+pub(crate) fn jobs(hierarchies: &Hierarchies, inventory: &Inventory) -> Vec<Job> {
     let batch = inventory.batch();
     let mut jobs: Vec<_> = batch
-        .map(|(it, level)| Job { path: &it.path, level, threads: Vec::new(), has_hidden: false })
+        .map(|(it, level)| Job {
+            path: it.path.clone(),
+            level,
+            threads: Vec::new(),
+            has_hidden: false,
+        })
         .collect();
     for (root, file) in [(&hierarchies.unified, "cgroup.threads"), (&hierarchies.cpu_v1, "tasks")] {
         let Some(root) = root else { continue };
         let tops: HashSet<_> = inventory.workloads.iter().map(|it| root.join(&it.path)).collect();
         for job in &mut jobs {
-            let mut pending = Vec::from_iter(Cgroup::at(root.join(job.path)));
+            let mut pending = Vec::from_iter(Cgroup::at(root.join(&job.path)));
             while let Some(cgroup) = pending.pop() {
                 for line in cgroup.read(file).unwrap_or_default().lines() {
                     job.threads.extend(line.parse::<Tid>());

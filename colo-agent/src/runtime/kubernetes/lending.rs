@@ -119,7 +119,7 @@ impl Engine {
         // A pod that the agent cannot see would run with neither class nor limits.
         let state = if it.objection.is_none() && it.saved.has_lent && is_current {
             Lending::Lending
-        } else if it.known.is_restoring() && !it.known.has_lent && self.is_undone() {
+        } else if it.known.is_restoring() && !it.known.has_lent && self.actuator.is_undone() {
             Lending::Restored
         } else if it.known.has_lent && !it.wants_dry_run() && !it.is_off() {
             Lending::Draining
@@ -166,7 +166,8 @@ impl Engine {
 }
 
 impl Kubernetes {
-    pub(in crate::runtime) fn health(&self) -> Health {
+    /// `unlimited` says which pods' limits could not be set.
+    pub(in crate::runtime) fn health(&self, unlimited: Option<Health>) -> Health {
         let reach = "check the API server, and the agent's RBAC; isolation goes on meanwhile";
         let fault = self.link.cluster.seen().fault().map(str::to_owned);
         let faults = fault.or(self.link.writes.get()).map(|why| Health::degraded(why, reach));
@@ -174,7 +175,7 @@ impl Kubernetes {
             .unsaved
             .iter()
             .map(|why| Health::degraded(why, "make the state directory writable"));
-        let mut troubles = faults.into_iter().chain(unsaved).chain(self.unlimited.clone());
+        let mut troubles = faults.into_iter().chain(unsaved).chain(unlimited);
         troubles.next().unwrap_or_else(|| match (&self.objection, self.link.nri.get()) {
             (Some((why, _)), _) if self.known.has_lent && !self.is_off() => {
                 Health::enforced(format!("draining, since {why}"))

@@ -2,7 +2,6 @@
 
 mod known;
 mod lending;
-mod limits;
 mod link;
 mod removal;
 mod report;
@@ -23,15 +22,15 @@ use anyhow::Result;
 use colo_common::cluster::Mode;
 use colo_core::{
     config::{self, Config, Labels},
-    model::{Cgroup, Health, Knobs, Members, Pod, pod::is_kubepods},
+    model::{Cgroup, Members, Pod, pod::is_kubepods},
     policy::publish::Overbooking,
 };
 
 use self::{known::Known, link::Link};
-use super::{Options, engine::Engine, profiler, wake::Wake};
+use super::{Options, engine::Engine, wake::Wake};
 use crate::{
-    actuator::ApiServer, api::events, discovery::Kubelet, kernel::cgroup::ReadCgroup,
-    overrides_file, store,
+    actuator::ApiServer, api::events, discovery::Kubelet, input::KubernetesInput,
+    kernel::cgroup::ReadCgroup, overrides_file, store,
 };
 
 /// How long an agent that knows nothing waits for the API server, before it lifts what it finds.
@@ -53,10 +52,6 @@ pub(super) struct Kubernetes {
     is_mute: bool,
     /// Why the node does not lend, and the fix.
     objection: Option<(String, &'static str)>,
-    /// The pods' limits that a dry run would have set.
-    limits: Knobs,
-    /// Errors from pod limits that could not be set.
-    unlimited: Option<Health>,
     started: Instant,
     overbooking: Overbooking,
 }
@@ -91,8 +86,6 @@ impl Kubernetes {
             announced: None,
             is_mute: options.dry_run,
             objection: None,
-            limits: Knobs::new(),
-            unlimited: None,
             started: Instant::now(),
             overbooking: Overbooking::default(),
         }))
@@ -108,17 +101,23 @@ impl Kubernetes {
     }
 
     /// `mount` is that of cgroup v2.
-    pub(super) fn kubepods(&self, mount: &Path) -> Option<Cgroup> {
-        Cgroup::at(mount.join(self.root.as_ref()?))
+    pub(super) fn input(
+        &self,
+        config: &config::Kubernetes,
+        mount: Option<&Path>,
+    ) -> KubernetesInput {
+        KubernetesInput {
+            kubepods: mount
+                .zip(self.root.as_ref())
+                .and_then(|(mount, root)| Cgroup::at(mount.join(root))),
+            pod_memory: self.link.cluster.seen().node.as_ref().map(|node| node.pod_memory),
+            has_batch_pods: self.known.has_lent || self.has_batch(config),
+            has_lent: self.known.has_lent,
+        }
     }
 
     pub(super) fn api(&self) -> ApiServer {
         self.link.api.clone()
-    }
-
-    /// The memory that pods may use before the kubelet evicts one.
-    pub(super) fn pod_memory(&self) -> Option<u64> {
-        self.link.cluster.seen().node.as_ref().map(|node| node.pod_memory)
     }
 
     /// Lets the containers of these pods start. Their cgroups have been seen to.
@@ -165,7 +164,7 @@ impl Kubernetes {
     pub(super) fn forget_all_if_restored(&self, state_dir: &Path) {
         if self.known.is_restoring() && !self.is_mute {
             let _ = fs::remove_dir_all(events::dir(state_dir));
-            for file in [profiler::path, overrides_file::path, known::path] {
+            for file in [crate::history::path, overrides_file::path, known::path] {
                 let _ = store::remove(&file(state_dir));
             }
         }

@@ -193,10 +193,10 @@ fn how_many(ranked: &[&Candidate], need: &Need) -> usize {
 /// Why a victim in its grace period is not to be killed after all.
 pub(super) fn reprieve(view: &View, Victim { member, cause, .. }: &Victim) -> Option<String> {
     let why = permitted(view, &member.path, *cause).err().map(|why| format!("it {why}"));
-    why.or(view.off.then(|| OFF.into()))
+    why.or((view.off && *cause != Cause::Operator).then(|| OFF.into()))
 }
 
-fn permitted<'a>(
+pub(super) fn permitted<'a>(
     view: &View<'a>,
     path: &str,
     cause: Cause,

@@ -185,7 +185,7 @@ fn cron_outlives_the_eviction_of_its_jobs() -> Result<()> {
 
     let agent = Agent::start(&format!("[eviction]\ngrace = '1s'\n{}", cron.batch_rule()))?;
     agent.cli("off --evict-batch")?;
-    wait_for_log(&agent, "evicted: it has ended")?;
+    wait_for_log(&agent, "evicted: it ended")?;
     wait_until("only the daemon is left", || Ok(processes()? == daemon.pid().to_string()))
 }
 test!(cron_outlives_the_eviction_of_its_jobs, kernels(NEWEST));

@@ -1,0 +1,109 @@
+//! One tick of the answer to run-queue delay: who waited behind whom, and what that costs them.
+
+use std::collections::BTreeMap;
+
+use colo_core::{
+    model::{BATCH_SLICE, Health},
+    policy::{
+        harm::{Lately, Waits, Window},
+        measures::ControlPlan,
+        suppression::{CpuSuppression, Node},
+    },
+};
+
+use super::{
+    affinity::{Affinity, can_confine},
+    host::Host,
+    probe::Watch,
+};
+use crate::{actuator::TransientPlan, controllers::Tick, kernel::cgroup::ReadCgroup};
+
+#[derive(Default)]
+pub(super) struct Delays {
+    pub watch: Watch,
+    pub lately: Lately,
+    /// By path, for those that have lately waited behind batch.
+    victims: BTreeMap<String, Window>,
+    suppressions: CpuSuppression,
+    affinity: Affinity,
+    host: Host,
+    health: Option<Health>,
+}
+
+impl Delays {
+    /// The `boosted` workloads ran ahead of online work by Colo's own doing, and are not blamed.
+    pub(super) fn tick(&mut self, tick: &Tick, boosted: &[String], plan: &mut TransientPlan) {
+        let input = tick.input;
+        let (mut waits, occupancy) = self.watch.tick(tick, plan);
+        self.lately.add(waits.clone());
+        waits.values_mut().for_each(|waits| waits.retain(|path, _| !boosted.contains(path)));
+        self.observe(tick, waits);
+        self.affinity.observe(tick, occupancy.as_ref().map(|it| &it.online[..]));
+        self.host.tick(tick, occupancy.as_ref(), &self.affinity, plan);
+        self.health = self.affinity.confine(tick, plan);
+
+        let tolerance = input.config.interference.tolerance;
+        let harms = self.victims.iter().filter_map(|(path, window)| window.harm(path, tolerance));
+        let harms: Vec<_> = harms.collect();
+        let node = Node {
+            members: &input.members,
+            cores: &self.affinity.cores,
+            allowed: &|path| self.affinity.allowed(tick, path),
+            can_confine: &|path| can_confine(tick, path),
+            floor: input.config.interference.floor.of(1000),
+        };
+        // One step a tick, however many victims call for it.
+        for harm in &harms {
+            let Some(need) = self.suppressions.answer(harm, &node, tick.now) else {
+                self.victims.values_mut().for_each(Window::restart);
+                break;
+            };
+            plan.needs.push(need);
+        }
+        self.suppressions.hold(&node, tick.now, plan);
+        plan.agent_avoids =
+            [&self.affinity.kept_free(), &self.suppressions.cleared()].into_iter().collect();
+    }
+
+    /// Runs once every policy has asked for its throttles. Returns those that got more quota than
+    /// was asked for.
+    pub(super) fn confine_throttled(&mut self, tick: &Tick, plan: &mut ControlPlan) -> Vec<String> {
+        if plan.quotas.is_empty() {
+            return Vec::new();
+        }
+        self.affinity.refresh_if_due(tick);
+        let allowed = |path: &str| self.affinity.allowed(tick, path);
+        plan.confine_throttled(&tick.input.members, allowed, |path| can_confine(tick, path))
+    }
+
+    fn observe(&mut self, tick: &Tick, mut waits: BTreeMap<String, Waits>) {
+        let used = |path: &str| {
+            let member = tick.input.members.get(path).filter(|member| member.level.is_none())?;
+            Some(tick.node.cpu_usage(&member.cgroup)? * 1000)
+        };
+        // The probe takes a job for the batch slice itself until it has been told of that job.
+        let slice = tick.input.members.get(BATCH_SLICE);
+        if !waits.is_empty() && slice.is_some_and(|slice| !slice.cgroup.has_processes()) {
+            waits.values_mut().for_each(|waits| _ = waits.remove(BATCH_SLICE));
+        }
+        self.victims.retain(|path, window| {
+            let Some(used) = used(path) else { return false };
+            window.add(used, waits.remove(path).unwrap_or_default());
+            !window.is_calm()
+        });
+        for (path, waits) in waits {
+            self.victims.extend(used(&path).map(|used| (path, Window::new(used, waits))));
+        }
+    }
+
+    /// How many are online, and not isolated.
+    pub(super) fn cpus(&self) -> usize {
+        self.affinity.cores.iter().map(|core| core.cpus.len()).sum()
+    }
+
+    pub(super) fn health(&self) -> Health {
+        let of_probe = self.watch.health();
+        let parts = [self.health.clone(), self.host.health(), Some(of_probe)];
+        parts.into_iter().flatten().reduce(Health::or_worse).unwrap_or(Health::ENFORCED)
+    }
+}
