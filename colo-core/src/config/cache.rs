@@ -1,47 +1,52 @@
 //! `[cache]`: each level's share of the L3 cache and of memory bandwidth.
 
 use colo_common::units::{Level, Rate, Share};
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize, de::Error};
 
-use super::{ConfigError, Section};
+use super::de;
 
-const LEAST: Share = Share::percent(1);
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Cache {
     pub enabled: bool,
     pub l3: ByLevel,
     pub bandwidth: ByLevel,
     /// How far a level that does harm may be tightened.
+    #[serde(deserialize_with = "de::percent::<_, 1, 100>")]
     pub l3_floor: Share,
+    #[serde(deserialize_with = "de::percent::<_, 1, 100>")]
     pub bandwidth_floor: Share,
     /// What the cores of one L3 can draw from memory, for where limits are not percentages.
+    #[serde(deserialize_with = "bus_rate")]
     pub memory_capacity: Option<Rate>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Vec<Share>")]
 pub struct ByLevel([Share; 5]);
 
 impl ByLevel {
     pub fn of(self, level: Level) -> Share {
         self.0[usize::from(level.get() - 1)]
     }
+}
 
-    fn read(section: &mut Section, key: &'static str) -> Result<Option<Self>, ConfigError> {
-        let Some(value) = section.value(key)? else { return Ok(None) };
-        let shares = value.items().into_iter().map(|item| item.convert(str::parse));
-        let shares = match shares.collect::<Result<Vec<Share>, _>>()?[..] {
+impl TryFrom<Vec<Share>> for ByLevel {
+    type Error = &'static str;
+
+    fn try_from(shares: Vec<Share>) -> Result<Self, Self::Error> {
+        let shares = match shares[..] {
             [all] => [all; 5],
             [a, b, c, d, e] => [a, b, c, d, e],
-            _ => return Err(value.error("give one share for all levels, or five: level 1 first")),
+            _ => return Err("give one share for all levels, or five: level 1 first"),
         };
-        if shares.iter().any(|share| *share < LEAST) {
-            return Err(value.error(format!("out of range; give from {LEAST} to 100%")));
+        if shares.iter().any(|share| *share < Share::percent(1)) {
+            return Err("out of range; give from 1% to 100%");
         }
         if !shares.is_sorted() {
-            return Err(value.error("a level may not get less than a lower one; put level 1 first"));
+            return Err("a level may not get less than a lower one; put level 1 first");
         }
-        Ok(Some(Self(shares)))
+        Ok(Self(shares))
     }
 }
 
@@ -58,25 +63,12 @@ impl Default for Cache {
     }
 }
 
-impl Cache {
-    pub(super) fn read(section: &mut Section) -> Result<Self, ConfigError> {
-        let default = Self::default();
-        let cache = Self {
-            enabled: section.enabled()?,
-            l3: ByLevel::read(section, "l3")?.unwrap_or(default.l3),
-            bandwidth: ByLevel::read(section, "bandwidth")?.unwrap_or(default.bandwidth),
-            l3_floor: section.within("l3_floor", LEAST..=Share::WHOLE)?.unwrap_or(default.l3_floor),
-            bandwidth_floor: section
-                .within("bandwidth_floor", LEAST..=Share::WHOLE)?
-                .unwrap_or(default.bandwidth_floor),
-            memory_capacity: section.get("memory_capacity")?,
-        };
-        if cache.memory_capacity.is_some_and(|rate| rate.bps() < 8_000_000_000) {
-            let problem = "too little for a memory bus; give 1GB/s or more, like 40GB/s";
-            return Err(section.error("memory_capacity", problem));
-        }
-        Ok(cache)
+fn bus_rate<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Rate>, D::Error> {
+    let rate: Rate = de::with(value, str::parse)?;
+    if rate.bps() < 8_000_000_000 {
+        return Err(Error::custom("too little for a memory bus; give 1GB/s or more, like 40GB/s"));
     }
+    Ok(Some(rate))
 }
 
 #[cfg(test)]

@@ -1,18 +1,21 @@
 //! `[cpu]`.
 
 use colo_common::units::Share;
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{ConfigError, Section};
+use super::de;
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Cpu {
     pub enabled: bool,
     /// How much unused quota a throttled online workload may save up, as a share of that quota.
     pub burst: Share,
     /// The most by which its quota may be multiplied.
+    #[serde(deserialize_with = "factor")]
     pub turbo: f64,
     /// The share of the node's CPUs, used by all but batch, at which raised quotas are taken back.
+    #[serde(deserialize_with = "de::percent::<_, 10, 95>")]
     pub safe_load: Share,
 }
 
@@ -30,25 +33,14 @@ impl Cpu {
     pub fn has_turbo(&self) -> bool {
         self.turbo > 1.0
     }
-
-    pub(super) fn read(section: &mut Section) -> Result<Self, ConfigError> {
-        let default = Self::default();
-        Ok(Self {
-            enabled: section.enabled()?,
-            burst: section.get("burst")?.unwrap_or(default.burst),
-            turbo: section.value("turbo")?.map_or(Ok(default.turbo), |it| it.convert(factor))?,
-            safe_load: section
-                .within("safe_load", Share::percent(10)..=Share::percent(95))?
-                .unwrap_or(default.safe_load),
-        })
-    }
 }
 
-fn factor(text: &str) -> Result<f64, &'static str> {
-    let factor = text.strip_suffix(['x', 'X']).unwrap_or(text).parse().ok();
-    factor
-        .filter(|factor| (1.0..=10.0).contains(factor))
-        .ok_or("expected a factor from 1 (off) to 10, such as 1.5")
+fn factor<'de, D: Deserializer<'de>>(value: D) -> Result<f64, D::Error> {
+    de::with(value, |text| {
+        let factor = text.strip_suffix(['x', 'X']).unwrap_or(text).parse().ok();
+        let factor = factor.filter(|factor| (1.0..=10.0).contains(factor));
+        factor.ok_or("expected a factor from 1 (off) to 10, such as 1.5")
+    })
 }
 
 #[cfg(test)]

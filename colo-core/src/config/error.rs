@@ -27,6 +27,10 @@ impl ConfigError {
         Self { line: Some(line), ..Self::new(message) }
     }
 
+    pub(super) fn has_line(&self) -> bool {
+        self.line.is_some()
+    }
+
     pub fn in_file(self, path: &Path) -> Self {
         Self { file: Some(path.to_owned()), ..self }
     }

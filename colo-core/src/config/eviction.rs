@@ -1,21 +1,24 @@
 //! `[eviction]`: how gently, and how often, batch may be killed.
 
 use colo_common::units::Span;
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{ConfigError, Section};
+use super::de;
 
-const HOUR: Span = Span::seconds(3600);
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Eviction {
     pub enabled: bool,
     /// From SIGTERM to the kill.
+    #[serde(deserialize_with = "de::seconds::<_, 0, 3600>")]
     pub grace: Span,
     /// The most of its own grace period that a pod keeps, when its eviction is not urgent.
+    #[serde(deserialize_with = "de::seconds::<_, 0, 3600>")]
     pub max_pod_grace: Span,
-    /// From the end of one eviction to the start of the next.
+    /// From the end of one eviction to the start of the next. Its effect must be measured first.
+    #[serde(deserialize_with = "de::seconds::<_, 1, 3600>")]
     pub cool_down: Span,
+    #[serde(deserialize_with = "count")]
     pub max_per_hour: usize,
 }
 
@@ -31,29 +34,9 @@ impl Default for Eviction {
     }
 }
 
-impl Eviction {
-    pub(super) fn read(section: &mut Section) -> Result<Self, ConfigError> {
-        let default = Self::default();
-        Ok(Self {
-            enabled: section.enabled()?,
-            grace: section.within("grace", Span::seconds(0)..=HOUR)?.unwrap_or(default.grace),
-            max_pod_grace: section
-                .within("max_pod_grace", Span::seconds(0)..=HOUR)?
-                .unwrap_or(default.max_pod_grace),
-            // The effect of one eviction must be measured before the next.
-            cool_down: section
-                .within("cool_down", Span::seconds(1)..=HOUR)?
-                .unwrap_or(default.cool_down),
-            max_per_hour: section
-                .value("max_per_hour")?
-                .map_or(Ok(default.max_per_hour), |it| it.convert(count))?,
-        })
-    }
-}
-
-fn count(text: &str) -> Result<usize, &'static str> {
-    let count = text.parse().ok().filter(|count| (1..=3600).contains(count));
-    count.ok_or("expected a whole number from 1 to 3600; for none at all, set `enabled = false`")
+fn count<'de, D: Deserializer<'de>>(value: D) -> Result<usize, D::Error> {
+    let usage = "expected a whole number from 1 to 3600; for none at all, set `enabled = false`";
+    de::with(value, |text| text.parse().ok().filter(|it| (1..=3600).contains(it)).ok_or(usage))
 }
 
 #[cfg(test)]

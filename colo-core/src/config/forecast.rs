@@ -1,14 +1,16 @@
 //! `[forecast]`: how safely the node lends.
 
 use colo_common::units::{Room, Share};
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{ConfigError, Section};
+use super::de;
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Forecast {
     pub enabled: bool,
     /// How often online's peak within the hour may pass its bound.
+    #[serde(deserialize_with = "read_miss_rate")]
     pub miss_rate: Share,
     /// What is never lent.
     pub cpu_reserve: Share,
@@ -29,18 +31,8 @@ impl Default for Forecast {
     }
 }
 
-impl Forecast {
-    pub(super) fn read(section: &mut Section) -> Result<Self, ConfigError> {
-        let (default, enabled) = (Self::default(), section.enabled()?);
-        let miss_rate = section.value("miss_rate")?.map(|it| it.convert(miss_rate)).transpose()?;
-        Ok(Self {
-            enabled,
-            miss_rate: miss_rate.unwrap_or(default.miss_rate),
-            cpu_reserve: section.get("cpu_reserve")?.unwrap_or(default.cpu_reserve),
-            memory_reserve: section.get("memory_reserve")?.unwrap_or(default.memory_reserve),
-            act_ahead: section.flag("act_ahead")?.unwrap_or(default.act_ahead),
-        })
-    }
+fn read_miss_rate<'de, D: Deserializer<'de>>(value: D) -> Result<Share, D::Error> {
+    de::with(value, miss_rate)
 }
 
 /// Two weeks of history cannot vouch for a rarer miss.

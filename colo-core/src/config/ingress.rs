@@ -2,18 +2,20 @@
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{ConfigError, Limits, Network, Section};
 
 /// What batch may receive by the uplinks of `[network]`.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Ingress {
     pub enabled: bool,
     /// With no capacity here, a link has the one that it sends at.
-    #[serde(flatten)]
+    #[serde(flatten, skip_deserializing)]
     pub limits: Limits,
     /// As written: what a link leaves out comes from `limits`.
+    #[serde(skip_deserializing)]
     pub links: BTreeMap<String, Limits>,
 }
 
@@ -25,9 +27,10 @@ impl Default for Ingress {
 
 impl Ingress {
     pub(super) fn read(section: &mut Section, network: &Network) -> Result<Self, ConfigError> {
-        let enabled = section.enabled()?;
-        let limits = Limits::read(section, Limits::default())?;
-        Ok(Self { enabled, limits, links: network.read_links(section, "ingress", limits)? })
+        let mut ingress: Self = section.take()?;
+        ingress.limits = Limits::read(section, Limits::default())?;
+        ingress.links = network.read_links(section, "ingress", ingress.limits)?;
+        Ok(ingress)
     }
 
     /// The limits on an uplink that sends under `egress`.

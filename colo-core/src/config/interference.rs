@@ -1,16 +1,19 @@
 //! `[interference]`: how much harm batch may do before it is suppressed.
 
 use colo_common::units::{Share, Span};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::{ConfigError, Section};
+use super::de;
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Interference {
     pub enabled: bool,
     /// How long an online workload may wait behind batch, as a share of the time that it runs.
     pub tolerance: Share,
-    /// The share of one CPU below which no batch workload is throttled.
+    /// The share of one CPU below which no batch workload is throttled. It is never zero, since a
+    /// starved task can hold a lock that online work needs.
+    #[serde(deserialize_with = "de::percent::<_, 1, 100>")]
     pub floor: Share,
     /// How much of the usual headroom is kept free for online work.
     pub headroom: Share,
@@ -19,6 +22,7 @@ pub struct Interference {
     /// Whether writeback and khugepaged are kept off the headroom too.
     pub confine_kernel_threads: bool,
     /// How much healthy running an application's baseline needs before it can raise an incident.
+    #[serde(deserialize_with = "de::seconds::<_, 5, 43_200>")]
     pub learn: Span,
 }
 
@@ -33,27 +37,5 @@ impl Default for Interference {
             confine_kernel_threads: false,
             learn: Span::seconds(600),
         }
-    }
-}
-
-impl Interference {
-    pub(super) fn read(section: &mut Section) -> Result<Self, ConfigError> {
-        let default = Self::default();
-        Ok(Self {
-            enabled: section.enabled()?,
-            tolerance: section.get("tolerance")?.unwrap_or(default.tolerance),
-            // A starved task can hold a lock that online work needs.
-            floor: section
-                .within("floor", Share::percent(1)..=Share::WHOLE)?
-                .unwrap_or(default.floor),
-            headroom: section.get("headroom")?.unwrap_or(default.headroom),
-            idle_search: section.flag("idle_search")?.unwrap_or(default.idle_search),
-            confine_kernel_threads: section
-                .flag("confine_kernel_threads")?
-                .unwrap_or(default.confine_kernel_threads),
-            learn: section
-                .within("learn", Span::seconds(5)..=Span::seconds(43_200))?
-                .unwrap_or(default.learn),
-        })
     }
 }

@@ -5,20 +5,24 @@ use std::{collections::BTreeMap, fmt, str::FromStr};
 use colo_common::units::{Rate, Share};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use super::{ConfigError, Section};
+use super::{ConfigError, Section, de};
 
 const MAX_MODELS: usize = 256;
 /// The kernel's `DISK_NAME_LEN`, less the terminator.
 const MAX_NAME: usize = 31;
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Io {
     pub enabled: bool,
     /// How far batch may raise the latency of a disk that online work is using.
+    #[serde(deserialize_with = "de::percent::<_, 1, 100>")]
     pub tolerance: Share,
     /// What batch keeps of each disk, in each direction.
+    #[serde(deserialize_with = "floor")]
     pub batch_min: Rate,
     /// By disk name: the cost model with which to turn `io.cost` on.
+    #[serde(skip_deserializing)]
     pub models: BTreeMap<String, CostModel>,
 }
 
@@ -37,6 +41,11 @@ fn bytes_a_second(bytes: u64) -> Rate {
     Rate::from_bps(bytes * 8).unwrap_or(Rate::MIN)
 }
 
+/// A starved task can hold a lock that online work needs.
+fn floor<'de, D: Deserializer<'de>>(value: D) -> Result<Rate, D::Error> {
+    de::within(value, bytes_a_second(100_000)..=Rate::MAX)
+}
+
 impl Io {
     /// `batch_min`, in bytes a second.
     pub fn floor(&self) -> u64 {
@@ -44,18 +53,7 @@ impl Io {
     }
 
     pub(super) fn read(section: &mut Section) -> Result<Self, ConfigError> {
-        let default = Self::default();
-        let mut io = Self {
-            enabled: section.enabled()?,
-            tolerance: section
-                .within("tolerance", Share::percent(1)..=Share::WHOLE)?
-                .unwrap_or(default.tolerance),
-            // A starved task can hold a lock that online work needs.
-            batch_min: section
-                .within("batch_min", bytes_a_second(100_000)..=Rate::MAX)?
-                .unwrap_or(default.batch_min),
-            ..default
-        };
+        let mut io: Self = section.take()?;
         let Some(models) = section.value("models")? else { return Ok(io) };
         for (name, value) in models.section()?.entries() {
             let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_!".contains(c);

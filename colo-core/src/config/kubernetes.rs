@@ -1,13 +1,14 @@
 //! `[kubernetes]`: the watermarks, what a node offers, and which dialects mark a pod as batch.
 
-use std::{collections::BTreeSet, path::PathBuf, str::FromStr};
+use std::{collections::BTreeSet, path::PathBuf};
 
 use colo_common::units::{Room, Share, Span};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{ConfigError, Section};
+use super::{ConfigError, Section, de};
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Kubernetes {
     pub enabled: bool,
     pub cpu_scheduling_mark: Share,
@@ -15,14 +16,17 @@ pub struct Kubernetes {
     pub memory_scheduling_mark: Share,
     pub memory_eviction_mark: Share,
     /// How far under a mark the load must fall to clear it.
+    #[serde(deserialize_with = "de::percent::<_, 0, 25>")]
     pub hysteresis: Share,
     /// How long the load must be over the eviction mark before a pod goes.
+    #[serde(deserialize_with = "de::seconds::<_, 0, 3600>")]
     pub hold: Span,
     /// Fixed amounts to offer, in place of the forecast's.
     pub batch_cpu: Option<Share>,
     pub batch_memory: Option<Room>,
     pub peers: BTreeSet<Peer>,
     pub bandwidth_annotations: bool,
+    #[serde(deserialize_with = "absolute")]
     pub nri_socket: PathBuf,
 }
 
@@ -47,7 +51,7 @@ impl Default for Kubernetes {
 
 /// Another system, whose mark of a batch pod may be honoured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "lowercase", try_from = "String")]
 pub enum Peer {
     Koordinator,
     Volcano,
@@ -69,10 +73,10 @@ impl Peer {
     }
 }
 
-impl FromStr for Peer {
-    type Err = &'static str;
+impl TryFrom<String> for Peer {
+    type Error = &'static str;
 
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
+    fn try_from(text: String) -> Result<Self, Self::Error> {
         let named = Self::ALL.into_iter().find(|it| text.eq_ignore_ascii_case(&format!("{it:?}")));
         named.ok_or("expected a list of koordinator, volcano, rubik and katalyst")
     }
@@ -80,56 +84,34 @@ impl FromStr for Peer {
 
 impl Kubernetes {
     pub(super) fn read(section: &mut Section) -> Result<Self, ConfigError> {
-        let (default, enabled) = (Self::default(), section.enabled()?);
-        let hysteresis = section.within("hysteresis", Share::ZERO..=Share::percent(25))?;
-        let hysteresis = hysteresis.unwrap_or(default.hysteresis);
-        let mut marks = |keys: [&'static str; 2], defaults: [Share; 2]| {
-            let given = [section.get(keys[0])?, section.get(keys[1])?];
-            let [low, high] = [0, 1].map(|at| given[at].unwrap_or(defaults[at]));
+        let read: Self = section.take()?;
+        let hysteresis = read.hysteresis;
+        let check = |keys: [&'static str; 2], [low, high]: [Share; 2]| {
             if low > high {
                 let problem = format!(
                     "the scheduling mark ({low}) is over the eviction mark ({high}), so pods would \
                      be placed only to be evicted; move one of them"
                 );
-                return Err(section.error(keys[usize::from(given[1].is_some())], problem));
+                return Err(section.error(keys[usize::from(section.has(keys[1]))], problem));
             }
             if low <= hysteresis {
                 let problem =
                     format!("it would never clear; put it over the hysteresis ({hysteresis})");
                 return Err(section.error(keys[0], problem));
             }
-            Ok([low, high])
+            Ok(())
         };
-        let [cpu_scheduling_mark, cpu_eviction_mark] = marks(
-            ["cpu_scheduling_mark", "cpu_eviction_mark"],
-            [default.cpu_scheduling_mark, default.cpu_eviction_mark],
-        )?;
-        let [memory_scheduling_mark, memory_eviction_mark] = marks(
-            ["memory_scheduling_mark", "memory_eviction_mark"],
-            [default.memory_scheduling_mark, default.memory_eviction_mark],
-        )?;
-        let hold = section.within("hold", Span::seconds(0)..=Span::seconds(3600))?;
-        let peers = section.value("peers")?.map(|list| list.items()).unwrap_or_default();
-        let socket = section.value("nri_socket")?.map(|it| it.convert(absolute)).transpose()?;
-        Ok(Self {
-            enabled,
-            cpu_scheduling_mark,
-            cpu_eviction_mark,
-            memory_scheduling_mark,
-            memory_eviction_mark,
-            hysteresis,
-            hold: hold.unwrap_or(default.hold),
-            batch_cpu: section.get("batch_cpu")?,
-            batch_memory: section.get("batch_memory")?,
-            peers: peers.iter().map(|it| it.convert(str::parse)).collect::<Result<_, _>>()?,
-            bandwidth_annotations: section.flag("bandwidth_annotations")?.unwrap_or(false),
-            nri_socket: socket.unwrap_or(default.nri_socket),
-        })
+        let cpu = [read.cpu_scheduling_mark, read.cpu_eviction_mark];
+        check(["cpu_scheduling_mark", "cpu_eviction_mark"], cpu)?;
+        let memory = [read.memory_scheduling_mark, read.memory_eviction_mark];
+        check(["memory_scheduling_mark", "memory_eviction_mark"], memory)?;
+        Ok(read)
     }
 }
 
-fn absolute(text: &str) -> Result<PathBuf, &'static str> {
-    Some(PathBuf::from(text)).filter(|it| it.is_absolute()).ok_or("give a path that starts with /")
+fn absolute<'de, D: Deserializer<'de>>(value: D) -> Result<PathBuf, D::Error> {
+    let usage = "give a path that starts with /";
+    de::with(value, |text| text.starts_with('/').then(|| text.into()).ok_or(usage))
 }
 
 #[cfg(test)]

@@ -1,18 +1,21 @@
 //! `[memory]`: how much is kept ready for online work.
 
 use colo_common::units::{Room, Share};
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{ConfigError, Section};
+use super::{ConfigError, Section, de};
 
 const MOST: Share = Share::percent(50);
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Memory {
     pub enabled: bool,
     /// Batch is reclaimed and held back to keep this much available.
+    #[serde(deserialize_with = "room")]
     pub headroom: Room,
     /// Batch is evicted once less is available, and no more can be had in time.
+    #[serde(deserialize_with = "room")]
     pub evict_below: Room,
     /// Whether batch's cold memory is reclaimed in the background.
     pub trim: bool,
@@ -31,25 +34,17 @@ impl Default for Memory {
 
 impl Memory {
     pub(super) fn read(section: &mut Section) -> Result<Self, ConfigError> {
-        let default = Self::default();
-        let enabled = section.enabled()?;
-        let mut room = |key| section.value(key)?.map(|value| value.convert(room)).transpose();
-        let (headroom, evict_below) = (room("headroom")?, room("evict_below")?);
-        let is_inverted = match (headroom, evict_below) {
-            (Some(Room::Share(more)), Some(Room::Share(less))) => more < less,
-            (Some(Room::Bytes(more)), Some(Room::Bytes(less))) => more < less,
+        let memory: Self = section.take()?;
+        let is_inverted = match (memory.headroom, memory.evict_below) {
+            (Room::Share(more), Room::Share(less)) => more < less,
+            (Room::Bytes(more), Room::Bytes(less)) => more < less,
             _ => false,
         };
-        if is_inverted {
+        if is_inverted && section.has("headroom") && section.has("evict_below") {
             let problem = "batch would be evicted before it is held back; give at most `headroom`";
             return Err(section.error("evict_below", problem));
         }
-        Ok(Self {
-            enabled,
-            headroom: headroom.unwrap_or(default.headroom),
-            evict_below: evict_below.unwrap_or(default.evict_below),
-            trim: section.flag("trim")?.unwrap_or(default.trim),
-        })
+        Ok(memory)
     }
 
     /// The headroom and the eviction line in bytes. One file may serve machines of many sizes, so a
@@ -60,11 +55,11 @@ impl Memory {
     }
 }
 
-fn room(text: &str) -> Result<Room, String> {
-    match text.parse::<Room>() {
+fn room<'de, D: Deserializer<'de>>(value: D) -> Result<Room, D::Error> {
+    de::with(value, |text| match text.parse::<Room>() {
         Ok(Room::Share(share)) if share > MOST => Err(format!("out of range; give at most {MOST}")),
         other => other.map_err(|error| error.to_string()),
-    }
+    })
 }
 
 #[cfg(test)]

@@ -2,13 +2,15 @@
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use serde::Serialize;
+use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{ConfigError, Section};
+use super::de;
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Metrics {
     pub enabled: bool,
+    #[serde(deserialize_with = "address")]
     pub listen: SocketAddr,
 }
 
@@ -18,12 +20,8 @@ impl Default for Metrics {
     }
 }
 
-impl Metrics {
-    pub(super) fn read(section: &mut Section) -> Result<Self, ConfigError> {
-        let enabled = section.enabled()?;
-        let listen = section.value("listen")?.map(|it| it.convert(listen_address)).transpose()?;
-        Ok(Self { enabled, listen: listen.unwrap_or(Self::default().listen) })
-    }
+fn address<'de, D: Deserializer<'de>>(value: D) -> Result<SocketAddr, D::Error> {
+    de::with(value, listen_address)
 }
 
 /// Brackets may hold either kind of address, since a pod's spec cannot know which its node has.

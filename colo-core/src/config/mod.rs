@@ -1,10 +1,12 @@
 //! The config file: read whole, checked whole, and refused with a line and a fix.
 //!
-//! A section is a struct with a `read` function that takes its keys from a [`Section`]. The keys
-//! it asks for are the keys that exist, so a new one needs a field and one line.
+//! A section is a struct that derives `Deserialize`, so a new key is a field and its default.
+//! `de` has the attributes for ranges. A section has a `read` function only to check keys against
+//! each other, or for tables whose keys are the user's own names.
 
 mod cache;
 mod cpu;
+mod de;
 mod error;
 mod eviction;
 mod forecast;
@@ -114,35 +116,25 @@ impl Config {
         let mut root = Section::root(source, table);
         let network = root.section("network", Network::read)?;
         let ingress = root.section("ingress", |section| Ingress::read(section, &network))?;
-        let cpu = root.section("cpu", Cpu::read)?;
-        let interference = root.section("interference", Interference::read)?;
-        let cache = root.section("cache", Cache::read)?;
-        let io = root.section("io", Io::read)?;
-        let memory = root.section("memory", Memory::read)?;
-        let forecast = root.section("forecast", Forecast::read)?;
-        let eviction = root.section("eviction", Eviction::read)?;
-        let kubernetes = root.section("kubernetes", Kubernetes::read)?;
-        let metrics = root.section("metrics", Metrics::read)?;
-        let (workloads, warnings) = rule::read_all(root.sections("workload")?)?;
+        let mut config = Self {
+            network,
+            ingress,
+            cpu: root.section("cpu", Section::take)?,
+            interference: root.section("interference", Section::take)?,
+            cache: root.section("cache", Section::take)?,
+            io: root.section("io", Io::read)?,
+            memory: root.section("memory", Memory::read)?,
+            forecast: root.section("forecast", Section::take)?,
+            eviction: root.section("eviction", Section::take)?,
+            kubernetes: root.section("kubernetes", Kubernetes::read)?,
+            metrics: root.section("metrics", Section::take)?,
+            ..Self::default()
+        };
+        (config.workloads, config.warnings) = rule::read_all(root.sections("workload")?)?;
         // Only so that a misspelling is told of it.
         root.value("node")?;
         root.finish()?;
-        Ok(Self {
-            network,
-            ingress,
-            cpu,
-            interference,
-            cache,
-            memory,
-            io,
-            forecast,
-            eviction,
-            kubernetes,
-            metrics,
-            nodes: Vec::new(),
-            workloads,
-            warnings,
-        })
+        Ok(config)
     }
 }
 

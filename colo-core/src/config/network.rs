@@ -15,14 +15,17 @@ use crate::text::is_invisible;
 const IFNAMSIZ: usize = 16;
 pub const MAX_INTERFACES: usize = 32;
 
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Network {
     pub enabled: bool,
     /// `None` means those that carry a default route.
+    #[serde(skip_deserializing)]
     pub interfaces: Option<Vec<String>>,
-    #[serde(flatten)]
+    #[serde(flatten, skip_deserializing)]
     pub limits: Limits,
     /// As written: what a link leaves out comes from `limits`.
+    #[serde(skip_deserializing)]
     pub links: BTreeMap<String, Limits>,
 }
 
@@ -34,12 +37,10 @@ impl Default for Network {
 
 impl Network {
     pub(super) fn read(section: &mut Section) -> Result<Self, ConfigError> {
-        let mut network = Self {
-            enabled: section.enabled()?,
-            interfaces: section.value("interfaces")?.as_ref().map(read_interfaces).transpose()?,
-            limits: Limits::read(section, Limits::default())?,
-            links: BTreeMap::new(),
-        };
+        let mut network: Self = section.take()?;
+        network.interfaces =
+            section.value("interfaces")?.as_ref().map(read_interfaces).transpose()?;
+        network.limits = Limits::read(section, Limits::default())?;
         network.links = network.read_links(section, "network", network.limits)?;
         Ok(network)
     }
@@ -180,6 +181,7 @@ impl Limits {
         Some(("batch_min", format!("batch_min ({floor}) is above {name} ({bound}); {fix}")))
     }
 
+    /// Not derived: `Deserialize` is the stored form, in which a capacity is a bare number.
     pub(super) fn read(section: &mut Section, inherited: Self) -> Result<Self, ConfigError> {
         let limits = Self {
             capacity: section.get("capacity")?,

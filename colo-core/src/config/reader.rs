@@ -1,7 +1,8 @@
 //! Typed access to TOML tables that remembers where each value stood.
 
-use std::{fmt::Display, ops::RangeInclusive, str::FromStr};
+use std::{fmt::Display, str::FromStr};
 
+use serde::de::DeserializeOwned;
 use toml::{
     Spanned,
     de::{DeTable, DeValue},
@@ -132,31 +133,13 @@ impl<'a> Section<'a> {
         self.value(key)?.map(|value| value.convert(str::parse)).transpose()
     }
 
-    /// As [`Self::get`], for a value that has limits.
-    pub(super) fn within<T>(
-        &mut self,
-        key: &'static str,
-        range: RangeInclusive<T>,
-    ) -> Result<Option<T>, ConfigError>
-    where
-        T: FromStr<Err: Display> + PartialOrd + Display,
-    {
-        match self.get(key)? {
-            Some(value) if !range.contains(&value) => Err(self.error(
-                key,
-                format!("out of range; give from {} to {}", range.start(), range.end()),
-            )),
-            value => Ok(value),
-        }
+    /// Reads the keys that are fields of `T`, and leaves the rest.
+    pub(super) fn take<T: DeserializeOwned>(&mut self) -> Result<T, ConfigError> {
+        T::deserialize(self)
     }
 
-    pub(super) fn flag(&mut self, key: &'static str) -> Result<Option<bool>, ConfigError> {
-        self.value(key)?.map(|value| value.convert(boolean)).transpose()
-    }
-
-    /// The switch that every section has.
-    pub(super) fn enabled(&mut self) -> Result<bool, ConfigError> {
-        Ok(self.flag("enabled")?.unwrap_or(true))
+    pub(super) fn has(&self, key: &'static str) -> bool {
+        self.spellings(key).next().is_some()
     }
 
     /// Reads a subsection and refuses the keys that `read` did not ask for.
@@ -209,12 +192,4 @@ impl<'a> Section<'a> {
 
 pub(super) fn canonical(key: &str) -> String {
     key.trim().to_ascii_lowercase().replace('-', "_")
-}
-
-fn boolean(text: &str) -> Result<bool, &'static str> {
-    match text.to_ascii_lowercase().as_str() {
-        "true" | "yes" | "on" | "1" => Ok(true),
-        "false" | "no" | "off" | "0" => Ok(false),
-        _ => Err("expected true or false"),
-    }
 }

@@ -116,7 +116,7 @@ impl Rule {
         let mut selectors = Selector::read_all(section)?.into_iter();
         let class = section.get("class")?;
         let level: Option<Level> = section.get("level")?;
-        let options = WorkloadOptions::read(section)?;
+        let options: WorkloadOptions = section.take()?;
         // A misspelt key explains a missing one, so it is reported first.
         section.finish()?;
 

@@ -6,9 +6,9 @@ use colo_common::{
     kernel::Direction,
     units::{Class, Rate},
 };
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use super::{ConfigError, Section};
+use super::{ConfigError, Section, de};
 
 /// When a batch workload may be killed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -41,17 +41,18 @@ impl fmt::Display for Evict {
 }
 
 /// `None` is "not said", which takes the default.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
 pub struct WorkloadOptions {
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "de::optional")]
     pub evict: Option<Evict>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pause: Option<bool>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub whole_cores: Option<bool>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "de::optional")]
     pub egress: Option<Rate>,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "de::optional")]
     pub ingress: Option<Rate>,
 }
 
@@ -78,16 +79,6 @@ impl WorkloadOptions {
     /// Takes what these leave unsaid from the workload around this one.
     pub fn or(self, outer: Self) -> Self {
         Self { evict: self.evict.or(outer.evict), pause: self.pause.or(outer.pause), ..self }
-    }
-
-    pub(super) fn read(section: &mut Section) -> Result<Self, ConfigError> {
-        Ok(Self {
-            evict: section.get("evict")?,
-            pause: section.flag("pause")?,
-            whole_cores: section.flag("whole_cores")?,
-            egress: section.get("egress")?,
-            ingress: section.get("ingress")?,
-        })
     }
 
     /// Refuses a key that would do nothing in a rule of this class.
