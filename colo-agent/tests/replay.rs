@@ -118,7 +118,7 @@ fn what_cannot_be_scored_is_said_and_names_stay_text() {
         assert!(text.contains(part), "{text}");
     }
     assert!(scratch.read("out").ends_with(",\n"));
-    assert!(scratch.read("picture").contains(r"node-001: &lt;script&gt;&amp;\u{1b}<"));
+    assert!(scratch.read("picture").contains("node-001: &lt;script&gt;&amp;\\u{1b}\n<"));
 }
 
 #[test]

@@ -97,7 +97,7 @@ fn network(profile: Profile, svg: Option<PathBuf>) -> Result<()> {
         }
     });
     let path = svg.unwrap_or_else(|| host::target().join("demo.svg"));
-    fs::write(&path, Chart { columns, caption: &caption }.to_string())
+    fs::write(&path, Chart { columns, caption: &caption }.svg()?)
         .with_context(|| format!("cannot write {}", path.display()))?;
     println!("The timeline is in {}", path.display());
     Ok(())
