@@ -122,19 +122,19 @@ fn gather(cluster: &Cluster, now: Instant) -> Registry {
     let listed = KINDS.into_iter().zip(cluster.listed().map(usize::from));
     all.register("listed", "1 once a kind has been read in full", gauges("kind", listed));
     let leads = ConstGauge::new(i64::from(cluster.groups.leads()));
-    all.register("leader", "1 if it acts on pod groups", leads);
-    all.register("nodes", "Nodes, as batch finds them", gauges("state", nodes(cluster, now)));
+    all.register("leader", "1 if this replica acts on pod groups", leads);
+    all.register("nodes", "Nodes, by their reports", gauges("state", nodes(cluster, now)));
     let groups = gauges("state", cluster.groups.census());
-    all.register("pod_groups", "Pod groups, by how they stand", groups);
+    all.register("pod_groups", "Pod groups, counted on the leader", groups);
 
     let Counts { durations, refusals, admissions, binds, watch_errors, write_errors, overbookings } =
         &*COUNTS;
-    all.register("request_duration_seconds", "Time to answer a call", durations.clone());
-    all.register("request_errors", "Calls answered with an HTTP error", refusals.clone());
+    all.register("request_duration_seconds", "A histogram of calls", durations.clone());
+    all.register("request_errors", "HTTP errors", refusals.clone());
     all.register("admissions", "Pods reviewed", admissions.clone());
     all.register("binds", "Binds answered", binds.clone());
     all.register("watch_errors", "Failures to list or watch", watch_errors.clone());
-    all.register("write_errors", "Failed writes on behalf of pod groups", write_errors.clone());
+    all.register("write_errors", "Failed writes for pod groups", write_errors.clone());
     let help = "Pods evicted since another scheduler booked the same room";
     all.register("overbookings", help, overbookings.clone());
     all
@@ -167,22 +167,11 @@ fn nodes(cluster: &Cluster, now: Instant) -> [(&'static str, usize); 4] {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
-
     use super::*;
 
     #[test]
-    fn the_manual_lists_every_metric_with_its_label_and_no_other() {
+    fn the_manual_is_current() {
         let text = text(&gather(&Cluster::default(), Instant::now()));
-        let names = text.lines().filter_map(|it| it.strip_prefix("# TYPE ")?.split(' ').next());
-        let served = names.map(|name| {
-            let sample = text.lines().find(|it| it.starts_with(name) && !it.contains("le=\""));
-            (name, sample.unwrap().split(['{', '=']).nth(1))
-        });
-        let manual = include_str!("../../docs/metrics.md");
-        let section = manual.split("\n## ").find(|it| it.starts_with("The extender's")).unwrap();
-        let rows = section.lines().filter_map(|it| it.strip_prefix("| `")?.split_once("` |"));
-        let listed = rows.map(|(name, it)| (name, it.split('|').next().unwrap().split('`').nth(1)));
-        assert_eq!(served.collect::<BTreeMap<_, _>>(), listed.collect::<BTreeMap<_, _>>());
+        colo_manual::check("metrics.md", &[("extender", colo_manual::metrics(&text))]);
     }
 }

@@ -65,10 +65,10 @@ impl Scrape {
                 (labels, f64::from(it == health.state))
             })
         });
-        page.gauge("colo_feature_state", "1 for the state that each feature is in.", states)?;
+        page.gauge("colo_feature_state", "1 for each feature's state.", states)?;
         let rejected = lone(f64::from(self.is_config_rejected));
         page.gauge("colo_config_rejected", "1 while the latest config is refused.", rejected)?;
-        page.gauge("colo_warnings", "Warnings that stand now.", lone(self.warnings as f64))?;
+        page.gauge("colo_warnings", "Warnings in `colo status`.", lone(self.warnings as f64))?;
         let not_undone = lone(self.not_undone as f64);
         page.gauge("colo_undo_failures", "Changes that could not be put back.", not_undone)?;
 
@@ -97,13 +97,13 @@ fn actions(tally: &Tally, page: &mut Page) -> fmt::Result {
     let events = by("kind", kinds.map(|it| (it.as_str(), tally.events[it as usize] as f64)));
     page.counter("colo_events", "Events recorded.", events)?;
     let begun = counts("action", &Measure::NAMES, &tally.begun);
-    page.counter("colo_actions", "Times that an action began on a workload.", begun)?;
+    page.counter("colo_actions", "Actions begun, outside a dry run.", begun)?;
     let mut held = [0; Measure::NAMES.len()];
     tally.held.iter().for_each(|(measure, _)| held[*measure as usize] += 1);
     let held = counts("action", &Measure::NAMES, &held);
     page.gauge("colo_actions_in_force", "Workloads under each action now.", held)?;
     let evictions = counts("cause", &Tally::CAUSES, &tally.evictions);
-    page.counter("colo_evictions", "Evictions begun.", evictions)
+    page.counter("colo_evictions", "Evictions begun, even if refused.", evictions)
 }
 
 fn classes<T>(ByClass { online, batch }: ByClass<T>) -> [(&'static str, T); 2] {
@@ -118,24 +118,24 @@ fn resources(usage: &Snapshot, page: &mut Page) -> fmt::Result {
     page.counter("colo_cpu_seconds", "CPU time used.", by("class", classes(usage.cpu_seconds)))?;
     let capacity = lone(usage.memory_capacity_bytes as f64);
     page.gauge("colo_memory_capacity_bytes", "The node's memory.", capacity)?;
-    page.gauge("colo_memory_bytes", "The working set.", bytes(usage.memory_bytes))?;
+    page.gauge("colo_memory_bytes", "The working set, up to 15 s old.", bytes(usage.memory_bytes))?;
     let cache = usage.cache_bytes.into_iter().flat_map(bytes);
-    page.gauge("colo_cache_bytes", "What is held of the L3 cache.", cache)?;
+    page.gauge("colo_cache_bytes", "L3 cache held, if resctrl monitors it.", cache)?;
 
     let ways = [("read", usage.disk_read_bytes), ("write", usage.disk_written_bytes)];
     let disk = ways.into_iter().flat_map(|(way, it)| {
         classes(it).map(|(class, it)| (vec![("class", class), ("direction", way)], it as f64))
     });
-    page.counter("colo_disk_bytes", "Bytes read from disks, and written.", disk)?;
+    page.counter("colo_disk_bytes", "Traffic of all disks.", disk)?;
     let stalls = usage.pressure.into_iter().flat_map(classes).flat_map(|(class, it)| {
         [("cpu", it.cpu_seconds), ("memory", it.memory_seconds), ("disk", it.disk_seconds)]
             .map(|(resource, it)| (vec![("class", class), ("resource", resource)], it))
     });
-    page.counter("colo_stall_seconds", "Stalls of the class's worst-off workload.", stalls)?;
+    page.counter("colo_stall_seconds", "The worst-off workload's stalls.", stalls)?;
     let causes = usage.delay.iter();
     let waits =
         causes.flat_map(|it| [("batch", &it.batch), ("online", &it.online), ("quota", &it.quota)]);
-    page.histogram("colo_online_wait_seconds", "Online's waits for a CPU.", by("cause", waits))
+    page.histogram("colo_online_wait_seconds", "A histogram of CPU waits.", by("cause", waits))
 }
 
 fn network(usage: &Snapshot, page: &mut Page) -> fmt::Result {
@@ -156,10 +156,10 @@ fn network(usage: &Snapshot, page: &mut Page) -> fmt::Result {
     let each = |of: fn(&Traffic) -> u64| {
         flows.iter().map(move |(labels, traffic)| (labels.clone(), of(traffic) as f64))
     };
-    page.counter("colo_network_bytes", "Bytes passed.", each(|it| it.bytes))?;
+    page.counter("colo_network_bytes", "Bytes passed while paced.", each(|it| it.bytes))?;
     page.counter("colo_network_packets", "Packets passed.", each(|it| it.packets))?;
     page.counter("colo_network_marks", "Packets marked as congested.", each(|it| it.marks))?;
-    page.counter("colo_network_drops", "Packets that Colo dropped.", each(|it| it.drops))
+    page.counter("colo_network_drops", "Packets dropped.", each(|it| it.drops))
 }
 
 fn lending(usage: &Snapshot, page: &mut Page) -> fmt::Result {
@@ -168,7 +168,7 @@ fn lending(usage: &Snapshot, page: &mut Page) -> fmt::Result {
         let lendable = lone(offer.map(|it| it.lendable));
         page.gauge(&format!("colo_lendable_{name}"), "What batch may yet borrow.", lendable)?;
         let bound = lone(offer.map(|it| it.supply.forecast.bound));
-        page.gauge(&format!("colo_forecast_{name}"), "The bound on online's next peak.", bound)?;
+        page.gauge(&format!("colo_forecast_{name}"), "The bound on online's next hour.", bound)?;
     }
     Ok(())
 }

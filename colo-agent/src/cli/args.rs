@@ -41,7 +41,7 @@ pub(super) struct Args {
     #[arg(long, global = true, help_heading = GLOBAL, value_name = "PATH", default_value = paths::SOCKET)]
     pub socket: PathBuf,
 
-    /// Where the agent keeps its journal and its record, for `restore`, `events` and `top`
+    /// The agent's state, for `restore`, `events` and `top`
     #[arg(long, global = true, help_heading = GLOBAL, value_name = "DIR", default_value = paths::STATE_DIR)]
     pub state_dir: PathBuf,
 }
@@ -51,7 +51,7 @@ pub(super) enum Command {
     /// Show what this machine supports, with fixes; needs no agent
     Doctor,
 
-    /// Validate a config file and print the settings as understood; needs no agent
+    /// Validate a config file, and print it as understood; needs no agent
     Check {
         /// The file to validate
         #[arg(default_value = config::DEFAULT_PATH)]
@@ -67,16 +67,16 @@ pub(super) enum Command {
     /// prints once.
     Top,
 
-    /// Show what the node and each application use, the forecast, and what can be lent
+    /// Show use by application, the forecast, and what can be lent
     Profile {
         /// An application, or a workload's cgroup, unit or container [default: all]
         application: Option<String>,
     },
 
-    /// Show what was done and why, and who changed what, oldest first; needs no agent
+    /// Show what was done, why and by whom, oldest first; needs no agent
     Events(Filter),
 
-    /// Lift enforcement at once, and keep it lifted across restarts, until `colo on`
+    /// Lift enforcement until `colo on`; it outlasts agent restarts
     Off {
         /// The feature to turn off [default: all]
         feature: Option<FeatureName>,
@@ -106,7 +106,7 @@ pub(super) enum Command {
         command: Vec<OsString>,
     },
 
-    /// Make the agent read its config file again; a bad file changes nothing
+    /// Apply the config file again; a bad file changes nothing
     Reload,
 
     /// Classify a cgroup at run time
@@ -121,7 +121,7 @@ pub(super) enum Command {
     #[command(subcommand)]
     Io(IoCommand),
 
-    /// Run the forecaster over a recorded trace, to see what it would lend; needs no agent
+    /// Show what would be lent over a recorded trace; needs no agent
     #[command(after_help = replay::AFTER_HELP)]
     Replay(replay::Options),
 
@@ -132,7 +132,7 @@ pub(super) enum Command {
         transient: bool,
     },
 
-    /// Print a script that completes colo's commands and flags in a shell; needs no agent
+    /// Print a shell's completion script; needs no agent
     Completions {
         /// The shell to write it for
         shell: Shell,
@@ -148,7 +148,7 @@ pub(super) enum Command {
 
 #[derive(Subcommand)]
 pub(super) enum ClassCommand {
-    /// Make a cgroup and everything below it batch or online, whatever the config says
+    /// Make a cgroup and all below it batch or online; it outranks the config
     Set {
         /// An existing cgroup, such as system.slice/backup.service
         #[arg(value_parser = cgroup_path)]
@@ -162,7 +162,7 @@ pub(super) enum ClassCommand {
         level: Option<Level>,
     },
 
-    /// Drop what `class set` gave a cgroup, so that the config applies again
+    /// Undo `class set`; the config applies again
     Reset {
         /// The cgroup that was given to `class set`
         #[arg(value_parser = cgroup_path)]
@@ -185,16 +185,16 @@ pub(super) enum IoCommand {
         write: bool,
     },
 
-    /// Drop the models that `io measure --write` gave, so that the config applies again
+    /// Undo `io measure --write`; the config applies again
     Reset,
 }
 
 #[derive(Subcommand)]
 pub(super) enum NetCommand {
-    /// Show each link's limits, and each link's and workload's rate, marks and drops
+    /// Show each link's and workload's limits, rate, marks and drops
     Show,
 
-    /// Change limits at once; they outlast agent restarts, until `net reset`
+    /// Change a link's limits; they outlast agent restarts, until `net reset`
     ///
     /// Write a rate like 100Mbit, 1.5Gbit/s or 12MB/s, and a share of the capacity like 10%.
     #[command(group = ArgGroup::new("limits").required(true).multiple(true))]
@@ -234,7 +234,7 @@ pub(super) enum NetCommand {
         ingress: Option<Cap>,
     },
 
-    /// Drop what `net set` and `net limit` changed, so that the config applies again
+    /// Undo `net set` and `net limit`; the config applies again
     Reset {
         /// The interface to reset [default: all, and all workloads]
         #[arg(value_name = "IFACE", value_parser = interface)]

@@ -64,7 +64,7 @@ fn commands() -> Vec<Command> {
     let (mut found, mut pending) = (Vec::new(), vec![&colo]);
     while let Some(command) = pending.pop() {
         found.push(command.clone());
-        pending.extend(visible(command));
+        pending.extend(Vec::from_iter(visible(command)).into_iter().rev());
     }
     found
 }
@@ -75,54 +75,53 @@ fn visible(command: &Command) -> impl Iterator<Item = &Command> {
 
 #[cfg(test)]
 mod tests {
+    use clap::Arg;
+    use colo_manual::{check, table};
+
     use super::*;
 
-    fn flags(command: &Command, global: bool) -> impl Iterator<Item = String> {
-        let shown = command.get_arguments().filter(|flag| !flag.is_hide_set());
-        let names = shown.filter(move |flag| flag.is_global_set() == global);
-        let names = names.filter_map(|flag| flag.get_long());
-        names.filter(|name| !["help", "version"].contains(name)).map(|name| format!("--{name}"))
+    fn shown(command: &Command) -> impl Iterator<Item = &Arg> {
+        let is_own = |arg: &Arg| !["help", "version"].contains(&arg.get_id().as_str());
+        command.get_arguments().filter(move |arg| is_own(arg) && !arg.is_hide_set())
     }
 
-    fn mentions(text: &str, flag: &str) -> bool {
-        text.split(|c: char| !c.is_ascii_alphanumeric() && c != '-').any(|word| word == flag)
+    fn usage(command: &Command) -> [String; 2] {
+        let mut args = Vec::from_iter(shown(command).filter(|arg| !arg.is_global_set()));
+        args.sort_by_key(|arg| (arg.is_trailing_var_arg_set(), !arg.is_positional()));
+        let words = args.into_iter().map(|arg| {
+            let values =
+                Vec::from_iter(arg.get_possible_values().iter().map(|it| it.get_name().to_owned()));
+            let word = arg.to_string().replace(['<', '>', '[', ']'], "");
+            let word = match values.join("|") {
+                _ if arg.is_trailing_var_arg_set() => format!("-- {word}"),
+                values if values.is_empty() => word,
+                values => {
+                    arg.get_long().map_or(values.clone(), |flag| format!("--{flag} {values}"))
+                }
+            };
+            if arg.is_required_set() { format!(" {word}") } else { format!(" [{word}]") }
+        });
+        let (name, about) = (command.get_bin_name().unwrap(), command.get_about().unwrap());
+        // The prose around the table has the details that follow a semicolon.
+        let about = about.to_string().split(';').take(1).collect();
+        [format!("`{name}{}`", String::from_iter(words)), about]
     }
 
-    /// The commands that start no code span in a table's row, and the flags that it leaves out.
-    fn missing_from(page: &str) -> Vec<String> {
-        let rows = page.lines().filter(|line| line.starts_with("| `"));
-        let usages: Vec<_> = rows.flat_map(|row| row.split('`').skip(1).step_by(2)).collect();
-        let mut missing: Vec<_> = flags(&Args::command(), true).collect();
-        missing.retain(|flag| !usages.iter().any(|usage| mentions(usage, flag)));
-        for command in commands().iter().filter(|command| !command.has_subcommands()) {
-            let name = command.get_bin_name().unwrap();
-            let is_its = |usage: &&&str| format!("{usage} ").starts_with(&format!("{name} "));
-            match usages.iter().find(is_its) {
-                Some(usage) => missing.extend(
-                    flags(command, false)
-                        .filter(|flag| !mentions(usage, flag))
-                        .map(|flag| format!("{name} {flag}")),
-                ),
-                None => missing.push(name.into()),
-            }
-        }
-        missing
-    }
-
-    #[test]
-    fn every_command_and_flag_is_in_the_reference() {
-        let page = include_str!("../../../docs/cli.md");
-        assert_eq!(missing_from(page), [""; 0], "add these to docs/cli.md");
-        assert_eq!(missing_from(&page.replace("colo net show", "")), ["colo net show"]);
-        assert_eq!(missing_from(&page.replace("--egress", "")), ["colo net limit --egress"]);
-        assert_eq!(missing_from(&page.replace("--socket", "")), ["--socket"]);
+    fn flag(arg: &Arg) -> [String; 2] {
+        let defaults = arg.get_default_values().iter().filter(|_| arg.get_action().takes_values());
+        let default = String::from_iter(defaults.map(|it| format!(" [default: {}]", it.display())));
+        let usage = arg.to_string().replace(['<', '>'], "");
+        [format!("`{usage}`"), format!("{}{default}", arg.get_help().unwrap())]
     }
 
     #[test]
-    fn every_flag_of_the_agent_is_in_its_table() {
-        let page = include_str!("../../../docs/cli.md");
-        for flag in flags(&runtime::Options::command(), false) {
-            assert!(page.contains(&format!("| `{flag}` |")), "add {flag} to docs/cli.md");
-        }
+    fn the_manual_is_current() {
+        let (commands, mut agent) = (commands(), runtime::Options::command());
+        agent.build();
+        let leaves = commands.iter().filter(|command| !command.has_subcommands());
+        let rows = leaves.map(usage).chain(shown(&commands[0]).map(flag));
+        let colo = table(["Command or global flag", "Does"], rows);
+        let agent = table(["Flag of `colo-agent`", "Meaning"], shown(&agent).map(flag));
+        check("cli.md", &[("colo", colo), ("colo-agent", agent)]);
     }
 }

@@ -1,5 +1,3 @@
-use std::collections::BTreeSet;
-
 use colo_core::{
     model::{Delay, Health},
     policy::{
@@ -14,7 +12,7 @@ use tokio::{
 };
 
 use super::*;
-use crate::api::protocol::LinkReport;
+use crate::api::protocol::{IngressReport, LinkReport};
 
 fn link(name: &str) -> LinkReport {
     LinkReport {
@@ -49,24 +47,18 @@ fn full() -> Scrape {
 }
 
 #[test]
-fn the_manual_lists_every_metric_with_its_labels_and_no_other() {
-    let text = full().into_text().unwrap();
-    let names = text.lines().filter_map(|it| it.strip_prefix("# TYPE ")?.split(' ').next());
-    let served = names.map(|name| {
-        let sample = text.lines().find(|it| it.starts_with(name)).unwrap();
-        let labels = sample.split(['{', ',']).skip(1).filter_map(|it| it.split('=').next());
-        (name, labels.filter(|it| *it != "le").collect::<BTreeSet<_>>())
+fn the_manual_is_current() {
+    let mut scrape = full();
+    scrape.usage.links[0].ingress = Some(IngressReport {
+        health: Health::ENFORCED,
+        capacity_bps: Some(8000),
+        batch_min_bps: None,
+        batch_max_bps: None,
+        online: Traffic::default(),
+        batch: Traffic::default(),
     });
-    let manual = include_str!("../../../../docs/metrics.md");
-    let section = manual.split("\n## ").find(|it| it.starts_with("The agent's metrics")).unwrap();
-    let rows = section.lines().filter_map(|it| it.strip_prefix("| `")?.split_once("` |"));
-    let listed = rows.map(|(name, rest)| {
-        (
-            name,
-            rest.split('|').next().unwrap().split('`').skip(1).step_by(2).collect::<BTreeSet<_>>(),
-        )
-    });
-    assert_eq!(served.collect::<BTreeMap<_, _>>(), listed.collect::<BTreeMap<_, _>>());
+    let table = colo_manual::metrics(&scrape.into_text().unwrap());
+    colo_manual::check("metrics.md", &[("agent", table)]);
 }
 
 #[test]
