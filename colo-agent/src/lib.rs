@@ -20,6 +20,19 @@ mod paths;
 mod replay;
 mod store;
 
+/// What the density benchmark borrows, so that its nodes behave as real agents do.
+pub mod internals {
+    pub use crate::{
+        actuator::api::{ApiServer, in_time},
+        discovery::cluster::Cluster,
+        replay::{Input, Resource, Trace},
+        runtime::kubernetes::{
+            link::{configure, connect},
+            report::write as write_report,
+        },
+    };
+}
+
 /// Makes a property test repeatable.
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -27,7 +27,7 @@ const MARK_RETRY: Duration = Duration::from_secs(2);
 const MAX_MESSAGE_BYTES: usize = 1024;
 
 #[derive(Clone)]
-pub(crate) struct ApiServer {
+pub struct ApiServer {
     pub client: Client,
     pub runtime: Handle,
     pub node: String,
@@ -37,12 +37,12 @@ pub(crate) struct ApiServer {
 /// Why a call failed, and the server's code if it answered.
 #[derive(Debug, thiserror::Error)]
 #[error("{why}")]
-pub(crate) struct Refusal {
+pub struct Refusal {
     pub code: Option<u16>,
     pub why: String,
 }
 
-pub(crate) async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, Refusal> {
+pub async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, Refusal> {
     let late = |_| Refusal { code: None, why: "the API server did not answer in time".into() };
     tokio::time::timeout(TIMEOUT, call).await.map_err(late)?.map_err(|error| {
         let code = if let kube::Error::Api(status) = &error { Some(status.code) } else { None };
@@ -51,7 +51,7 @@ pub(crate) async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> R
 }
 
 impl ApiServer {
-    pub(crate) fn new(client: Client, runtime: Handle, node: &str) -> Self {
+    pub fn new(client: Client, runtime: Handle, node: &str) -> Self {
         Self { client, runtime, node: node.into(), evicted: Arc::default() }
     }
 
@@ -61,11 +61,7 @@ impl ApiServer {
     }
 
     /// Evicts the pod, unless a disruption budget forbids it. The call outlives its receiver.
-    pub(crate) fn evict(
-        &self,
-        pod: &Pod,
-        grace: Duration,
-    ) -> oneshot::Receiver<Result<(), Refusal>> {
+    pub fn evict(&self, pod: &Pod, grace: Duration) -> oneshot::Receiver<Result<(), Refusal>> {
         let path =
             format!("{}/{}/eviction", v1::Pod::url_path(&(), Some(&pod.namespace)), pod.name);
         let eviction = json!({
@@ -154,7 +150,7 @@ impl ApiServer {
     }
 
     /// Sets the node's batch resources, or removes them. Gives the node as it then is.
-    pub(crate) async fn publish(&self, amounts: Option<Amounts>) -> Result<cluster::Node, Refusal> {
+    pub async fn publish(&self, amounts: Option<Amounts>) -> Result<cluster::Node, Refusal> {
         let list = json!({
             names::BATCH_CPU: amounts.map(|it| it.cpu.to_string()),
             names::BATCH_MEMORY: amounts.map(|it| it.memory.to_string()),

@@ -5,7 +5,7 @@
 //! is a pass with an empty plan.
 
 mod agent_affinity;
-mod api;
+pub(crate) mod api;
 mod blocking_task;
 mod cgroup;
 mod controllers;

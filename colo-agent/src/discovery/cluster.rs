@@ -32,7 +32,7 @@ const LAST_RETRY: Duration = Duration::from_secs(10);
 const FAULT_LASTS: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Node {
+pub struct Node {
     pub uid: String,
     pub labels: Labels,
     pub mode: Mode,
@@ -62,14 +62,14 @@ impl Node {
 
 /// What the ConfigMap holds.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Settings {
+pub struct Settings {
     pub text: Option<String>,
     pub uninstall: Option<String>,
 }
 
 /// Each is `None` until it has been listed. The node and the settings also are while they are gone.
 #[derive(Default)]
-pub(crate) struct Seen {
+pub struct Seen {
     pub node: Option<Node>,
     pub pods: Option<Pods>,
     pub settings: Option<Settings>,
@@ -84,15 +84,15 @@ impl Seen {
 }
 
 #[derive(Clone, Default)]
-pub(crate) struct Cluster(Arc<Mutex<Seen>>);
+pub struct Cluster(Arc<Mutex<Seen>>);
 
 impl Cluster {
-    pub(crate) fn seen(&self) -> MutexGuard<'_, Seen> {
+    pub fn seen(&self) -> MutexGuard<'_, Seen> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Never returns. `config_map` is its namespace and name. `wake` runs after each change.
-    pub(crate) async fn watch(
+    pub async fn watch(
         self,
         [client, pod_reader]: [Client; 2],
         node: String,

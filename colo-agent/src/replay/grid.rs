@@ -14,7 +14,7 @@ use super::{
 const CARRIED_STEPS: usize = 15;
 
 /// The sum of some workloads, for each step, in cores or bytes.
-pub(crate) struct Series {
+pub struct Series {
     pub used: Vec<f64>,
     pub request: Vec<f64>,
     /// Whether the use of any of them is known.
@@ -44,7 +44,7 @@ impl Trace {
         (0..).map(|step| self.start + step * STEP).take(self.steps)
     }
 
-    pub(crate) fn sum(&self, workloads: &[Workload], resource: Resource) -> Series {
+    pub fn sum(&self, workloads: &[Workload], resource: Resource) -> Series {
         let (mut used, mut request) = (vec![0.0; self.steps], vec![0.0; self.steps]);
         let mut present = vec![false; self.steps];
         for workload in workloads {

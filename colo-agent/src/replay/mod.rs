@@ -22,7 +22,7 @@ pub(crate) use grid::Series;
 pub(crate) use time::DateOrder;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Resource {
+pub enum Resource {
     Cpu,
     Memory,
 }
@@ -30,7 +30,7 @@ pub(crate) enum Resource {
 impl Resource {
     pub(crate) const ALL: [Self; 2] = [Self::Cpu, Self::Memory];
 
-    pub(crate) fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         ["CPU", "memory"][self as usize]
     }
 
@@ -45,7 +45,7 @@ impl Resource {
 
 /// What a value measures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Column {
+pub enum Column {
     Cpu,
     Memory,
     CpuRequest,
@@ -102,20 +102,20 @@ fn quoted(text: &str) -> String {
 }
 
 #[derive(Clone)]
-pub(crate) struct Input {
+pub struct Input {
     pub path: PathBuf,
     /// What all its series measure, where the user has said.
     pub column: Option<Column>,
 }
 
-pub(crate) struct Workload {
+pub struct Workload {
     pub name: String,
     samples: Samples,
     /// Whether it has any value in each column.
     has: [bool; 4],
 }
 
-pub(crate) struct Trace {
+pub struct Trace {
     /// The first step, in Unix seconds.
     pub start: i64,
     pub steps: usize,
@@ -128,7 +128,7 @@ pub(crate) struct Trace {
 
 impl Trace {
     /// Reads several files as one trace. `progress` is told the count of samples now and then.
-    pub(crate) fn read(
+    pub fn read(
         inputs: &[Input],
         order: Option<DateOrder>,
         progress: &dyn Fn(usize),

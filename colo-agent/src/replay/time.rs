@@ -14,7 +14,7 @@ const MAX_BYTES: usize = 64;
 const UNKNOWN: &str = "is not a time; write Unix seconds, or 2026-01-31T03:00:00Z";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
-pub(crate) enum DateOrder {
+pub enum DateOrder {
     /// 31/01/2026
     Dmy,
     /// 01/31/2026

@@ -10,7 +10,7 @@ mod engine;
 mod escaped;
 mod health;
 mod io;
-mod kubernetes;
+pub(crate) mod kubernetes;
 mod limits;
 mod memory;
 mod metrics;

@@ -35,6 +35,10 @@ impl Evicted {
 }
 
 #[cfg(test)]
+#[expect(
+    clippy::disallowed_methods,
+    reason = "only the clock can make an `Instant`, and any will do"
+)]
 mod tests {
     use super::*;
 

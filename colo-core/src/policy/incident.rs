@@ -7,14 +7,12 @@
 //! at the floor.
 //!
 //! There is one experiment at a time, since each would spoil the other's readings.
+//!
+//! The tests need a model of a service, so they are in `colo-sim`.
 
 mod bisection;
 mod experiment;
 mod hold;
-#[cfg(test)]
-mod simulation;
-#[cfg(test)]
-mod tests;
 mod watch;
 
 use std::{collections::BTreeMap, time::Duration};
@@ -127,6 +125,11 @@ impl Incidents {
     /// When [`Self::step`] must be called, for a pause to end on time.
     pub fn due(&self) -> Option<Duration> {
         self.experiment.as_ref().map(|experiment| experiment.due)
+    }
+
+    /// The paths of the workloads that are throttled as proven culprits.
+    pub fn culprits(&self) -> impl Iterator<Item = String> {
+        self.holds.values().flat_map(Hold::culprits)
     }
 
     pub fn on_experiment(&self) -> Option<&Source> {

@@ -7,36 +7,17 @@ use colo_lab::{
     harness::{Job, Spec},
     incident::{self, Hardware},
 };
-use serde::{Deserialize, Serialize};
+use colo_sim::incident::{Incident, Series, series};
 
-use super::{Bench, Table, simulation};
+use super::{Bench, Table};
 use crate::guest;
 
-const SEEDS: usize = 20;
+const SEEDS: u64 = 20;
 const MIN_CAUGHT: f64 = 0.95;
 const MAX_PAUSE: Duration = Duration::from_millis(200);
 
-const TEST: &str = "policy::incident::tests::series";
-
-#[derive(Serialize, Deserialize)]
-struct Incident {
-    seconds_to_catch: Option<u32>,
-    innocents_throttled: usize,
-}
-
-/// One simulated service: its incidents, and a healthy week.
-#[derive(Serialize, Deserialize)]
-struct Series {
-    incidents: Vec<Incident>,
-    faint_incidents: Vec<Incident>,
-    evictions: usize,
-    throttles: usize,
-    pauses: usize,
-    longest_pause: Duration,
-}
-
 pub fn run(bench: &mut Bench) -> Result<()> {
-    let all: Vec<Series> = simulation::run(TEST, SEEDS)?;
+    let all: Vec<_> = (1..=SEEDS).map(series).collect();
     bench.print(&simulated(&all));
     bench.save("cpi", &all)?;
     on_hardware(bench)
@@ -65,11 +46,11 @@ fn simulated(all: &[Series]) -> Table {
     let wronged = strong.iter().chain(&faint).filter(|it| it.innocents_throttled > 0).count();
     table.note("incidents in which an innocent job was throttled", [wronged.to_string()]);
 
-    let evictions = sum(|series| series.evictions);
+    let evictions = sum(|series| series.evictions as usize);
     let label = |what| format!("{what} in {SEEDS} healthy weeks");
     table.row(&label("evictions"), [evictions.to_string()], "none", evictions == 0);
     table.note(&label("throttles"), [sum(|series| series.throttles).to_string()]);
-    let pauses = sum(|series| series.pauses) as f64 / (7 * SEEDS) as f64;
+    let pauses = sum(|series| series.pauses as usize) as f64 / (7 * SEEDS) as f64;
     table.note("pauses of a job in a healthy day", [format!("{pauses:.0}")]);
     let longest = all.iter().map(|series| series.longest_pause).max().unwrap_or_default();
     let target = format!("{MAX_PAUSE:?} or less");

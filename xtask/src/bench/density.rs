@@ -4,11 +4,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use colo_lab::{
-    cluster::density::{BOOKED, Node, Replay, Step, measure},
+    cluster::density::{BOOKED, Replay, measure},
     harness::Job,
 };
+use colo_sim::density::{Outcome, Step};
 
-use super::{Bench, Plot, Table, replay, simulation};
+use super::{Bench, Plot, Table, replay};
+use crate::host;
+
+const PROGRAM: &str = "colo-density";
 
 /// In steps.
 const HOUR: usize = 12;
@@ -32,7 +36,8 @@ const REQUESTED: Figure = |step| BOOKED + step.requested;
 pub fn run(bench: &mut Bench) -> Result<()> {
     let Some(trace) = replay::trace(bench, "density") else { return Ok(()) };
     let trace = trace.canonicalize().with_context(|| format!("cannot read {}", trace.display()))?;
-    let program = simulation::program()?;
+    host::run(host::cargo().args(["build", "--workspace", "--bin", PROGRAM]))?;
+    let program = host::target().join("debug").join(PROGRAM);
     let whole = Replay { program, trace, lending: LENDING, warm_up: WARM_UP, steps: None, seed: 1 };
     let days = Replay { steps: Some(LIVE), ..whole.clone() };
 
@@ -40,7 +45,7 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     let weeks = [whole.run(None)?, Replay { lending: 4 * LENDING, ..whole }.run(None)?];
     eprintln!("Replaying three days on a control plane");
     let job = Job { timeout: Duration::from_secs(900), ..Job::new(measure, &days)? };
-    let live: Vec<Node> = bench.lab.in_cluster(&job)?;
+    let live: Vec<Outcome> = bench.lab.in_cluster(&job)?;
 
     bench.print(&of_days(&live));
     bench.print(&of_weeks(&weeks));
@@ -52,7 +57,7 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     bench.save("density", &(live, weeks))
 }
 
-fn of_days(nodes: &[Node]) -> Table {
+fn of_days(nodes: &[Outcome]) -> Table {
     let (lending, control) = nodes.split_at(LENDING);
     let both = [control, lending];
     let means = |figure: Figure| both.map(|nodes| overall(nodes, figure));
@@ -75,7 +80,7 @@ fn of_days(nodes: &[Node]) -> Table {
     table
 }
 
-fn of_weeks(runs: &[Vec<Node>; 2]) -> Table {
+fn of_weeks(runs: &[Vec<Outcome>; 2]) -> Table {
     let both = runs.each_ref().map(Vec::as_slice);
     let days = both[0][0].steps.len() / DAY;
     let title = format!("The same trace for {days} days, with first fit for a scheduler");
@@ -90,7 +95,7 @@ fn of_weeks(runs: &[Vec<Node>; 2]) -> Table {
     table
 }
 
-fn add_background(table: &mut Table, both: [&[Node]; 2]) {
+fn add_background(table: &mut Table, both: [&[Outcome]; 2]) {
     let means = |figure: Figure| both.map(|nodes| percent(overall(nodes, figure)));
     let peaks = |figure: Figure| both.map(|it| percent(steps(it).map(figure).fold(0.0, f64::max)));
     table.note("online's CPU use", means(|step| step.online));
@@ -100,12 +105,12 @@ fn add_background(table: &mut Table, both: [&[Node]; 2]) {
     table.note("peak memory use", peaks(|step| step.memory));
 }
 
-fn placed(nodes: &[Node]) -> usize {
+fn placed(nodes: &[Outcome]) -> usize {
     nodes.iter().map(|node| node.placed).sum()
 }
 
 /// As a share of the pods placed, and as a cell.
-fn evicted(nodes: &[Node]) -> (f64, String) {
+fn evicted(nodes: &[Outcome]) -> (f64, String) {
     let count: usize = nodes.iter().map(|node| node.evicted).sum();
     let share = count as f64 / placed(nodes) as f64;
     (share, format!("{count}, {:.2}%", share * 100.0))
@@ -115,11 +120,11 @@ fn percent(share: f64) -> String {
     format!("{:.1}%", share * 100.0)
 }
 
-fn steps(nodes: &[Node]) -> impl Iterator<Item = &Step> {
+fn steps(nodes: &[Outcome]) -> impl Iterator<Item = &Step> {
     nodes.iter().flat_map(|node| &node.steps)
 }
 
-fn overall(nodes: &[Node], figure: Figure) -> f64 {
+fn overall(nodes: &[Outcome], figure: Figure) -> f64 {
     mean(steps(nodes).map(figure))
 }
 
@@ -129,14 +134,14 @@ fn mean(values: impl Iterator<Item = f64>) -> f64 {
 }
 
 /// The mean over the nodes, in percent, by the hour.
-fn line(nodes: &[Node], figure: Figure) -> impl Iterator<Item = (f64, f64)> {
+fn line(nodes: &[Outcome], figure: Figure) -> impl Iterator<Item = (f64, f64)> {
     (0..LIVE).step_by(POINT).map(move |at| {
         let steps = nodes.iter().flat_map(|node| &node.steps[at..at + POINT]);
         (at as f64 / HOUR as f64, mean(steps.map(figure)) * 100.0)
     })
 }
 
-fn by_kind(title: &str, nodes: &[Node], figure: Figure, target: f64) -> Plot {
+fn by_kind(title: &str, nodes: &[Outcome], figure: Figure, target: f64) -> Plot {
     let mut plot = Plot::new(format!("{title} (simulated)"), "hours", "% of the nodes' CPU");
     let (lending, control) = nodes.split_at(LENDING);
     plot.line("lending", line(lending, figure));
@@ -148,7 +153,7 @@ fn by_kind(title: &str, nodes: &[Node], figure: Figure, target: f64) -> Plot {
     plot
 }
 
-fn of_node(node: &[Node]) -> Plot {
+fn of_node(node: &[Outcome]) -> Plot {
     let mut plot = Plot::new("One lending node (simulated)", "hours", "% of the node's CPU");
     plot.line("requested by batch", line(node, |step| step.requested));
     plot.line("used by online", line(node, |step| step.online));

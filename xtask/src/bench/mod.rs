@@ -25,7 +25,6 @@ mod sandbox;
 mod saturation;
 mod scheduling;
 mod services;
-mod simulation;
 mod switch;
 mod table;
 mod threaded;

@@ -1,18 +1,12 @@
 //! The peak suite: evictions on a simulated node with a daily peak, with and without acting ahead.
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
+use colo_sim::peak::{self, Outcome};
 
-use super::{Bench, Table, simulation};
-
-#[derive(Serialize, Deserialize)]
-struct Outcome {
-    evictions: u32,
-    work: f64,
-}
+use super::{Bench, Table};
 
 pub fn run(bench: &mut Bench) -> Result<()> {
-    let nodes: Vec<[Outcome; 3]> = simulation::run("policy::ahead::tests::peak", 20)?;
+    let nodes: Vec<_> = (1..=20).map(peak::node).collect();
     let total = |of: fn(&Outcome) -> f64| {
         [0, 1, 2].map(|case| nodes.iter().map(|it| of(&it[case])).sum::<f64>())
     };

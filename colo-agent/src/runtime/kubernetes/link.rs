@@ -102,7 +102,7 @@ impl Link {
     }
 }
 
-pub(super) async fn configure(kubeconfig: Option<&Path>) -> Result<kube::Config> {
+pub async fn configure(kubeconfig: Option<&Path>) -> Result<kube::Config> {
     let mut config = match kubeconfig {
         Some(path) => {
             let unusable = || format!("cannot use the kubeconfig {}", path.display());
@@ -121,6 +121,6 @@ pub(super) async fn configure(kubeconfig: Option<&Path>) -> Result<kube::Config>
     Ok(config)
 }
 
-pub(super) fn connect(config: kube::Config) -> Result<Client> {
+pub fn connect(config: kube::Config) -> Result<Client> {
     Client::try_from(config).context("cannot make a client for the API server")
 }

@@ -3,11 +3,9 @@
 mod known;
 mod lending;
 mod limits;
-mod link;
+pub(crate) mod link;
 mod removal;
-mod report;
-#[cfg(test)]
-mod simulation;
+pub(crate) mod report;
 mod starting;
 
 use std::{

@@ -77,7 +77,7 @@ pub(crate) async fn keep_published(
     }
 }
 
-pub(crate) async fn write(api: &ApiServer, node_uid: &str, report: &Report) -> Result<(), Refusal> {
+pub async fn write(api: &ApiServer, node_uid: &str, report: &Report) -> Result<(), Refusal> {
     let reports = Api::<NodeReport>::all(api.client.clone());
     let status = Patch::Apply(json!({
         "apiVersion": NodeReport::api_version(&()),

@@ -1,5 +1,3 @@
-mod peak;
-
 use super::*;
 use crate::{policy::lend::Supply, profile::forecast::Forecast};
 

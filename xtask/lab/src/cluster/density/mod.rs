@@ -1,13 +1,15 @@
 //! Nodes with a replayed online load, of which half lend, under the chart's webhook and scheduler.
 //!
-//! The nodes have no kubelet. One of the agent's unit tests plays them, with its private policies.
+//! The nodes have no kubelet. The program `colo-density` plays them, with the agent's policies.
 
 use std::{
     path::{Path, PathBuf},
     process::{Command, Stdio},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
+use colo_common::cluster::Amounts;
+use colo_sim::density::{Outcome, Plan, Site};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -26,12 +28,11 @@ const GIB: u64 = 256;
 /// Each online pod requests a tenth of its node.
 const POD_SIZES: u64 = 10;
 const ONLINE_PODS: u64 = 8;
-const TEST: &str = "runtime::kubernetes::simulation::only_a_surge_evicts";
 const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/colo-system/leases/colo-scheduler";
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Replay {
-    /// The agent's unit tests.
+    /// The path of `colo-density`.
     pub program: PathBuf,
     pub trace: PathBuf,
     /// How many nodes lend. The trace's workloads are dealt among them.
@@ -43,49 +44,29 @@ pub struct Replay {
     pub seed: u64,
 }
 
-/// The means of five minutes, as shares of the node.
-#[derive(Serialize, Deserialize)]
-pub struct Step {
-    /// The use of CPU by each class.
-    pub online: f64,
-    pub batch: f64,
-    /// The CPU requests of the batch pods that run.
-    pub requested: f64,
-    pub lendable: f64,
-    /// The share of the time in which the node took no batch pod.
-    pub shut: f64,
-    pub memory: f64,
-}
-
-/// What happened on one node. Those that lend come first.
-#[derive(Serialize, Deserialize)]
-pub struct Node {
-    pub steps: Vec<Step>,
-    pub placed: usize,
-    pub evicted: usize,
-}
-
 impl Replay {
     /// With a `kubeconfig`, each node has a twin that does not lend. Without, there is no control
-    /// plane, and a pod goes to the first open node that has room.
-    pub fn run(&self, kubeconfig: Option<&Path>) -> Result<Vec<Node>> {
+    /// plane, and a pod goes to the first open node that has room. Nodes that lend come first.
+    pub fn run(&self, kubeconfig: Option<&Path>) -> Result<Vec<Outcome>> {
         let lending = self.lending;
-        let site = |at| json!({"name": name(at), "lends": at < lending, "part": at % lending});
-        let mut plan = serde_json::to_value(self)?;
-        plan["kubeconfig"] = json!(kubeconfig);
+        let site = |at| Site { name: name(at), lends: at < lending, part: at % lending };
         let count = if kubeconfig.is_some() { 2 * lending } else { lending };
-        plan["sites"] = (0..count).map(site).collect();
-        plan["capacity"] = json!({"cpu": CORES * 1000, "memory": GIB << 30});
-        let mut test = Command::new(&self.program);
-        test.args([TEST, "--exact", "--quiet", "--nocapture"]);
-        test.env("COLO_PLAN", plan.to_string()).stderr(Stdio::inherit());
-        let text = Output::of(&mut test)?.success()?;
-        let figures = text.lines().find_map(|line| line.strip_prefix("figures: "));
-        Ok(serde_json::from_str(figures.with_context(|| format!("{TEST} printed no figures"))?)?)
+        let plan = Plan {
+            trace: self.trace.clone(),
+            kubeconfig: kubeconfig.map(Into::into),
+            sites: (0..count).map(site).collect(),
+            capacity: Amounts { cpu: CORES * 1000, memory: GIB << 30 },
+            warm_up: self.warm_up,
+            steps: self.steps,
+            seed: self.seed,
+        };
+        let mut replay = Command::new(&self.program);
+        replay.arg(serde_json::to_string(&plan)?).stderr(Stdio::inherit());
+        Ok(serde_json::from_str(&Output::of(&mut replay)?.success()?)?)
     }
 }
 
-pub fn measure(replay: Replay) -> Result<Vec<Node>> {
+pub fn measure(replay: Replay) -> Result<Vec<Outcome>> {
     let plane = &ControlPlane::start()?;
     plane.namespace("colo-system")?;
     let options = ["--namespace=colo-system", "--set=webhook.host=127.0.0.1"];

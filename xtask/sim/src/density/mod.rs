@@ -5,12 +5,10 @@
 //! plane works, so the figures do not depend on how fast that is.
 
 mod agent;
-mod live;
 mod machine;
-mod online;
 mod plane;
 
-use std::{env, path::PathBuf, time::Duration};
+use std::{path::PathBuf, time::Duration};
 
 use anyhow::Result;
 use colo_common::cluster::Amounts;
@@ -19,8 +17,10 @@ use serde::{Deserialize, Serialize};
 
 use self::{
     agent::Agent,
-    live::Live,
-    machine::{Job, Jobs, Machine},
+    machine::{Jobs, Machine},
+};
+pub use self::{
+    machine::Job,
     plane::{FirstFit, Plane},
 };
 
@@ -28,49 +28,50 @@ const TICK: Duration = Duration::from_secs(1);
 /// How many pods wait at any time. There is always more batch to run than room for it.
 const BACKLOG: usize = 8;
 
-/// The lab writes it.
-#[derive(Deserialize)]
-struct Plan {
-    trace: PathBuf,
+/// What to replay. The lab writes it, and `colo-density` reads the trace and connects.
+#[derive(Serialize, Deserialize)]
+pub struct Plan {
+    pub trace: PathBuf,
     /// Without one, [`FirstFit`] stands in for the control plane.
-    kubeconfig: Option<PathBuf>,
-    sites: Vec<Site>,
+    pub kubeconfig: Option<PathBuf>,
+    pub sites: Vec<Site>,
     /// Of each node.
-    capacity: Amounts,
+    pub capacity: Amounts,
     /// How many of the trace's steps only teach the forecaster.
-    warm_up: usize,
+    pub warm_up: usize,
     /// How many are then replayed; by default all the rest.
-    steps: Option<usize>,
-    seed: u64,
+    pub steps: Option<usize>,
+    pub seed: u64,
 }
 
-#[derive(Deserialize)]
-struct Site {
-    name: String,
-    lends: bool,
+#[derive(Serialize, Deserialize)]
+pub struct Site {
+    pub name: String,
+    pub lends: bool,
     /// Which part of the trace is its online load.
-    part: usize,
+    pub part: usize,
 }
 
 /// The means of one step, as shares of the node.
-#[derive(Default, Serialize)]
-struct Step {
-    online: f64,
-    batch: f64,
-    /// By the batch pods that run.
-    requested: f64,
-    lendable: f64,
+#[derive(Default, Serialize, Deserialize)]
+pub struct Step {
+    /// The use of CPU by each class.
+    pub online: f64,
+    pub batch: f64,
+    /// The CPU requests of the batch pods that run.
+    pub requested: f64,
+    pub lendable: f64,
     /// The share of the time in which the node took no batch pod.
-    shut: f64,
-    memory: f64,
+    pub shut: f64,
+    pub memory: f64,
 }
 
 /// Of one node.
-#[derive(Default, Serialize)]
-struct Outcome {
-    steps: Vec<Step>,
-    placed: usize,
-    evicted: usize,
+#[derive(Default, Serialize, Deserialize)]
+pub struct Outcome {
+    pub steps: Vec<Step>,
+    pub placed: usize,
+    pub evicted: usize,
 }
 
 struct Node {
@@ -148,7 +149,7 @@ impl World<'_> {
 }
 
 /// `parts` are the online loads, each as long as the warm-up and the replay together.
-fn run(plan: &Plan, parts: &[Vec<Amounts>], plane: &mut dyn Plane) -> Result<Vec<Outcome>> {
+pub fn run(plan: &Plan, parts: &[Vec<Amounts>], plane: &mut dyn Plane) -> Result<Vec<Outcome>> {
     let nodes = plan.sites.iter().enumerate().map(|(at, site)| {
         let (past, online) = parts[site.part].split_at(plan.warm_up);
         let mut agent = Agent::new(at, site.lends, plan.capacity);
@@ -173,37 +174,28 @@ fn run(plan: &Plan, parts: &[Vec<Amounts>], plane: &mut dyn Plane) -> Result<Vec
     Ok(world.nodes.into_iter().map(outcome).collect())
 }
 
-/// Prints the figures of a plan, which is in JSON.
-fn replay(plan: &str) -> Result<()> {
-    let plan: Plan = serde_json::from_str(plan)?;
-    let parts = online::read(&plan)?;
-    let outcomes = match &plan.kubeconfig {
-        Some(kubeconfig) => run(&plan, &parts, &mut Live::connect(kubeconfig, &plan.sites)?),
-        None => run(&plan, &parts, &mut FirstFit),
-    };
-    println!("figures: {}", serde_json::to_string(&outcomes?)?);
-    Ok(())
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// One node that lends. Online has used 15% of its CPU for a day, and now uses `percent` for three hours.
-fn after_a_shift_to(percent: u64) -> Outcome {
-    let capacity = Amounts { cpu: 64_000, memory: 256 << 30 };
-    let sites = vec![Site { name: "a".into(), lends: true, part: 0 }];
-    let (trace, kubeconfig, steps) = <_>::default();
-    let plan = Plan { trace, kubeconfig, sites, capacity, warm_up: 300, steps, seed: 1 };
-    let at = |step| {
-        let percent = if step < plan.warm_up + 12 { 15 } else { percent };
-        Amounts { cpu: capacity.cpu * percent / 100, memory: capacity.memory / 4 }
-    };
-    run(&plan, &[(0..plan.warm_up + 48).map(at).collect()], &mut FirstFit).unwrap().remove(0)
-}
+    /// One node that lends. Online has used 15% of its CPU for a day, and now uses `percent` for three hours.
+    fn after_a_shift_to(percent: u64) -> Outcome {
+        let capacity = Amounts { cpu: 64_000, memory: 256 << 30 };
+        let sites = vec![Site { name: "a".into(), lends: true, part: 0 }];
+        let (trace, kubeconfig, steps) = <_>::default();
+        let plan = Plan { trace, kubeconfig, sites, capacity, warm_up: 300, steps, seed: 1 };
+        let at = |step| {
+            let percent = if step < plan.warm_up + 12 { 15 } else { percent };
+            Amounts { cpu: capacity.cpu * percent / 100, memory: capacity.memory / 4 }
+        };
+        run(&plan, &[(0..plan.warm_up + 48).map(at).collect()], &mut FirstFit).unwrap().remove(0)
+    }
 
-/// The benchmark comes in by this test too, with a plan of its own to replay afterwards.
-#[test]
-fn only_a_surge_evicts() -> Result<()> {
-    let [steady, surge] = [15, 70].map(after_a_shift_to);
-    assert!(steady.placed > 20 && steady.evicted == 0);
-    let last = surge.steps.last().unwrap();
-    assert!(surge.evicted > 0 && last.online + last.requested < 0.8);
-    env::var("COLO_PLAN").map_or(Ok(()), |plan| replay(&plan))
+    #[test]
+    fn only_a_surge_evicts() {
+        let [steady, surge] = [15, 70].map(after_a_shift_to);
+        assert!(steady.placed > 20 && steady.evicted == 0);
+        let last = surge.steps.last().unwrap();
+        assert!(surge.evicted > 0 && last.online + last.requested < 0.8);
+    }
 }

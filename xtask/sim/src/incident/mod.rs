@@ -1,10 +1,14 @@
-//! Long seeded series. `cargo xtask bench cpi` runs more seeds of this, and reads what it prints.
+//! Long seeded series of one service under the incident policy, for `cargo xtask bench cpi`.
+
+#[cfg(test)]
+mod tests;
+mod world;
 
 use std::time::Duration;
 
 use serde::Serialize;
 
-use super::super::simulation::{Weather, World};
+use self::world::{Weather, World};
 
 const WEEK: u32 = 7 * 86_400;
 const INCIDENTS: usize = 50;
@@ -12,22 +16,22 @@ const INCIDENTS: usize = 50;
 const DEADLINE: u32 = 120;
 
 #[derive(Serialize)]
-struct Incident {
-    seconds_to_catch: Option<u32>,
-    innocents_throttled: usize,
+pub struct Incident {
+    pub seconds_to_catch: Option<u32>,
+    pub innocents_throttled: usize,
 }
 
 #[derive(Serialize)]
-struct Series {
+pub struct Series {
     /// Batch raises CPI by 20 to 100% of its usual level.
-    incidents: Vec<Incident>,
+    pub incidents: Vec<Incident>,
     /// By 10 to 20%, which for a noisy service is hardly above its line.
-    faint_incidents: Vec<Incident>,
+    pub faint_incidents: Vec<Incident>,
     /// In a healthy week, as are the next two.
-    evictions: u32,
-    throttles: usize,
-    pauses: u32,
-    longest_pause: Duration,
+    pub evictions: u32,
+    pub throttles: usize,
+    pub pauses: u32,
+    pub longest_pause: Duration,
 }
 
 /// Each seed is a service with noise of its own, an hour after it started.
@@ -61,7 +65,8 @@ fn incidents(seed: u64, least: f64, most: f64) -> (Vec<Incident>, Duration) {
     (incidents.collect(), world.longest_pause)
 }
 
-fn series(seed: u64) -> Series {
+/// One service's incidents, and a healthy week of it.
+pub fn series(seed: u64) -> Series {
     let (mut healthy, mut weather) = start(seed);
     (0..WEEK).for_each(|_| weather.pass(&mut healthy));
     let (strong, longest_pause) = incidents(seed, 0.2, 1.0);
@@ -77,10 +82,7 @@ fn series(seed: u64) -> Series {
 
 #[test]
 fn incidents_are_caught_and_a_healthy_week_evicts_nothing() {
-    let seeds = std::env::var("COLO_SEEDS").map_or(2, |text| text.parse().unwrap());
-    let all: Vec<_> = (1..=seeds).map(series).collect();
-    println!("\nfigures: {}", serde_json::to_string(&all).unwrap());
-
+    let all = [1, 2].map(series);
     let incidents = all.iter().flat_map(|series| &series.incidents);
     let caught = incidents.filter(|incident| incident.seconds_to_catch.is_some()).count();
     assert!(caught * 100 >= all.len() * INCIDENTS * 95, "only {caught} were caught");

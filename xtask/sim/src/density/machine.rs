@@ -18,7 +18,7 @@ use super::TICK;
 /// From a pod's binding to its first instruction.
 const START: Duration = Duration::from_secs(10);
 
-pub(super) struct Job {
+pub struct Job {
     pub name: String,
     pub request: Amounts,
     /// What it uses while nothing holds it back.

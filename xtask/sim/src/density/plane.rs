@@ -8,7 +8,7 @@ use colo_core::model::Pod;
 
 use super::machine::Job;
 
-pub(super) trait Plane {
+pub trait Plane {
     /// One of the `waiting` jobs that has been given a node, if any has or will be. `fit` is the
     /// first that has room on an open node.
     fn next_placed(
@@ -40,7 +40,7 @@ pub(super) trait Plane {
 }
 
 /// A stand-in that is fast enough for weeks of a trace.
-pub(super) struct FirstFit;
+pub struct FirstFit;
 
 impl Plane for FirstFit {
     fn next_placed(

@@ -1,12 +1,11 @@
-mod series;
-
 use std::time::Duration;
 
-use super::simulation::World;
-use crate::{
+use colo_core::{
     model::{Member, Members},
     profile::{baseline::Line, signal::Signal},
 };
+
+use super::world::World;
 
 /// Worlds that have learnt their baseline, and have not yet counted a pause.
 fn settled() -> impl Iterator<Item = World> {

@@ -2,14 +2,15 @@
 
 use std::{collections::BTreeMap, f64::consts::TAU, time::Duration};
 
-use fastrand::Rng;
-
-use super::{Incidents, Settings, SignalReader, Suspect};
-use crate::{
+use colo_core::{
     model::Event,
-    policy::measures::ControlPlan,
+    policy::{
+        incident::{Incidents, Settings, SignalReader, Suspect},
+        measures::ControlPlan,
+    },
     profile::signal::{Sample, Signal, Source},
 };
+use fastrand::Rng;
 
 const SECOND: Duration = Duration::from_secs(1);
 /// A turn of the control loop comes up to this late.
@@ -142,7 +143,7 @@ impl World {
     }
 
     pub(super) fn job(&mut self, path: &str) -> &mut Job {
-        self.machine.jobs.get_mut(path).unwrap()
+        self.machine.jobs.get_mut(path).expect("the jobs are a to d")
     }
 
     /// Those that have been throttled as culprits.
@@ -187,8 +188,7 @@ impl World {
         for (path, job) in &mut self.machine.jobs {
             job.quota = measures.quotas.get(path).map(|(millicores, _)| *millicores);
             assert!(job.quota.is_none_or(|quota| quota >= self.settings.floor));
-            job.was_blamed |=
-                self.policy.holds.values().flat_map(|hold| hold.culprits()).any(|it| it == *path);
+            job.was_blamed |= self.policy.culprits().any(|it| it == *path);
             let mut candidates = measures.needs.iter().flat_map(|need| &need.candidates);
             job.was_condemned |= candidates.any(|(candidate, _)| candidate == path);
             if measures.pauses.contains_key(path) {

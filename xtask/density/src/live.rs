@@ -6,8 +6,10 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use colo_agent::internals::{ApiServer, Cluster, configure, connect, in_time, write_report};
 use colo_common::cluster::{Amounts, Report, names};
 use colo_core::model::Pod;
+use colo_sim::density::{Job, Plane, Site};
 use kube::{
     Client,
     api::{DeleteParams, PostParams},
@@ -17,13 +19,6 @@ use serde_json::{Value, json};
 use tokio::{
     runtime::{Builder, Runtime},
     time::sleep,
-};
-
-use super::{super::link, Site, machine::Job, plane::Plane};
-use crate::{
-    actuator::{ApiServer, in_time},
-    discovery::cluster::Cluster,
-    runtime::kubernetes::report,
 };
 
 const PODS: &str = "/api/v1/namespaces/default/pods";
@@ -43,8 +38,7 @@ pub(super) struct Live {
 impl Live {
     pub(super) fn connect(kubeconfig: &Path, sites: &[Site]) -> Result<Self> {
         let runtime = Builder::new_current_thread().enable_all().build()?;
-        let client =
-            runtime.block_on(async { link::connect(link::configure(Some(kubeconfig)).await?) })?;
+        let client = runtime.block_on(async { connect(configure(Some(kubeconfig)).await?) })?;
         let watch = |site: &Site| {
             let cluster = Cluster::default();
             runtime.spawn(cluster.clone().watch(
@@ -132,7 +126,7 @@ impl Plane for Live {
         let (api, cluster) = &self.nodes[node];
         let uid = self.wait(BIND_TIMEOUT, || cluster.seen().node.as_ref().map(|it| it.uid.clone()));
         let uid = uid.with_context(|| format!("there is no node {}", api.node))?;
-        Ok(self.runtime.block_on(report::write(api, &uid, report))?)
+        Ok(self.runtime.block_on(write_report(api, &uid, report))?)
     }
 
     fn evict(&mut self, node: usize, pod: &Pod, grace: Duration) -> Result<()> {

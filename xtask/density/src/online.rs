@@ -1,11 +1,10 @@
 //! Online load, from a trace.
 
 use anyhow::{Error, Result, ensure};
+use colo_agent::internals::{Input, Resource, Trace};
 use colo_common::cluster::Amounts;
 use colo_core::policy::whole;
-
-use super::Plan;
-use crate::replay::{Input, Resource, Trace};
+use colo_sim::density::Plan;
 
 /// Online's mean use over the replay, as shares of the node.
 const CPU: f64 = 0.15;

@@ -3,16 +3,15 @@
 use std::time::Duration;
 
 use colo_common::units::Level;
-use fastrand::Rng;
-use serde::Serialize;
-
-use crate::{
+use colo_core::{
     policy::{
         ahead::{Ahead, Claim},
         lend::{Lender, Supply},
     },
     profile::forecast::{Forecaster, STEP},
 };
+use fastrand::Rng;
+use serde::Serialize;
 
 /// Sizes are in bytes, and times in minutes.
 const GIB: f64 = 1_073_741_824.0;
@@ -46,10 +45,10 @@ struct Job {
 }
 
 #[derive(Debug, Default, Serialize)]
-struct Outcome {
-    evictions: u32,
+pub struct Outcome {
+    pub evictions: u32,
     /// GiB-minutes of the jobs that finished.
-    work: f64,
+    pub work: f64,
 }
 
 /// A fifth of the node, and for three hours each evening about two thirds.
@@ -87,7 +86,7 @@ fn simulate(case: Case, seed: u64, days: u32) -> Outcome {
         let room =
             if case == Case::Lending { offer.allowance } else { CAPACITY - HEADROOM - online[at] };
         let (size, length) = ((1.0 + 3.0 * random.f64()) * GIB, random.u32(15..=60));
-        let level = Level::new(random.u8(1..=5)).unwrap();
+        let level = Level::new(random.u8(1..=5)).expect("levels run from 1 to 5");
         if sum(&jobs, |it| it.size) + size <= room {
             jobs.push(Job {
                 path: minute.to_string(),
@@ -127,14 +126,14 @@ fn simulate(case: Case, seed: u64, days: u32) -> Outcome {
     outcome
 }
 
+/// Two weeks of one node: with nothing, acting ahead, and also starting only what is lendable.
+pub fn node(seed: u64) -> [Outcome; 3] {
+    [Case::Nothing, Case::Ahead, Case::Lending].map(|case| simulate(case, seed, 14))
+}
+
 #[test]
 fn acting_ahead_avoids_evictions_at_little_cost_in_work() {
-    let seeds = std::env::var("COLO_SEEDS").map_or(1, |text| text.parse().unwrap());
-    let node = |seed| [Case::Nothing, Case::Ahead, Case::Lending].map(|it| simulate(it, seed, 14));
-    let nodes: Vec<_> = (1..=seeds).map(node).collect();
-    println!("\nfigures: {}", serde_json::to_string(&nodes).unwrap());
-
-    let [nothing, ahead, _] = &nodes[0];
+    let [nothing, ahead, _] = node(1);
     assert!(nothing.evictions >= 10 && ahead.evictions * 2 <= nothing.evictions);
     assert!(ahead.work > 0.85 * nothing.work);
 }
