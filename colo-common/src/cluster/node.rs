@@ -1,7 +1,7 @@
 //! A node, and what its labels ask of Colo.
 
 use k8s_openapi::api::core::v1;
-use kube::{Resource, ResourceExt, api::ObjectMeta};
+use kube::{Resource, ResourceExt, core::ObjectMeta};
 use serde::{Deserialize, Serialize};
 
 use super::{Quantities, names};

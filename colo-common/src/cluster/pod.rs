@@ -6,7 +6,7 @@ use k8s_openapi::{
     api::core::v1,
     apimachinery::pkg::apis::meta::v1::{OwnerReference, Time},
 };
-use kube::{Resource, ResourceExt, api::ObjectMeta};
+use kube::{Resource, ResourceExt, core::ObjectMeta};
 use serde::{Deserialize, de::IgnoredAny};
 
 use super::{Amounts, Quantities, names};
