@@ -13,3 +13,6 @@ pub mod kernel;
 
 #[cfg(feature = "std")]
 pub mod units;
+
+#[cfg(all(test, feature = "std"))]
+mod fuzz;

@@ -10,6 +10,9 @@ pub mod profile;
 pub mod snapshot;
 pub mod text;
 
+#[cfg(test)]
+mod fuzz;
+
 /// Makes a property test repeatable.
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -1,6 +1,7 @@
 //! Fuzzes admission and quantities. `http` and `schedule` have fuzzers of their own.
 
 use colo_common::cluster::{names, parse_quantity};
+use colo_fuzz::check;
 use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
@@ -8,7 +9,7 @@ use crate::{admit, cache::testing::from};
 
 #[test]
 fn quantities() {
-    colo_fuzz::text("quantities", 2000, &["250m", "1.5Gi", "+2", "12e3", "1E", ".5k"], |text| {
+    colo_fuzz::text(check!(), 2000, &["250m", "1.5Gi", "+2", "12e3", "1E", ".5k"], |text| {
         let [units, thousandths] = [0, 3].map(|scale| parse_quantity(text, scale));
         assert!(units <= thousandths && units.is_some() == thousandths.is_some());
         let units = units.ok_or("not a quantity")?;
@@ -33,7 +34,7 @@ fn admission() {
     let pod = json!({"kind": "Pod", "metadata": {"labels": labels}, "spec": spec});
     let review =
         json!({"request": {"uid": "u", "operation": "CREATE", "namespace": "ns", "object": pod}});
-    colo_fuzz::bytes("admission reviews", 500, &[review.to_string()], |input| {
+    colo_fuzz::bytes(check!(), 500, &[review.to_string()], |input| {
         let review = serde_json::from_slice(input).map_err(|error| error.to_string())?;
         let response = admit::review(review)["response"].take();
         if response["allowed"] != true {

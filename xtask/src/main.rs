@@ -43,7 +43,7 @@ enum Task {
     Demo(demo::Args),
     /// Build the release's archives and packages
     Dist(dist::Args),
-    /// Keep an agent under seeded faults in a guest, and fuzz the parsers
+    /// Keep an agent under seeded faults in a guest
     Soak(soak::Args),
     /// The batch process of `bench cache`
     #[command(hide = true)]

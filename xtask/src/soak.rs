@@ -1,13 +1,9 @@
-//! `cargo xtask soak`: keeps an agent under faults in a guest, then fuzzes the parsers.
+//! `cargo xtask soak`: keeps an agent under faults in a guest.
 
-use std::{
-    process::Stdio,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use colo_lab::{
-    fixture::Output,
     harness::{Job, Kernel, Spec},
     soak::{self, Figures, Moment, Params},
 };
@@ -15,7 +11,6 @@ use colo_lab::{
 use crate::{
     bench::Table,
     guest::{Lab, Profile},
-    host,
 };
 
 /// Room for thousands of cgroups.
@@ -23,7 +18,7 @@ const MEMORY_MIB: u32 = 1536;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Gives the plan of faults and the fuzzers' inputs [default: a new one]
+    /// Gives the plan of faults [default: a new one]
     #[arg(long)]
     seed: Option<u64>,
     /// The size of the run, in percent; under 10 the BPF maps are not filled
@@ -31,15 +26,6 @@ pub struct Args {
     scale: u32,
     #[arg(long, default_value = "6.12")]
     kernel: Kernel,
-    /// Run this part alone
-    #[arg(long)]
-    only: Option<Part>,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Part {
-    Faults,
-    Fuzz,
 }
 
 /// Returns whether every promise was kept.
@@ -48,13 +34,7 @@ pub fn run(args: &Args) -> Result<bool> {
     let (params, kernel) = (Params { seed, scale: args.scale }, args.kernel);
     let again = format!("cargo xtask soak --seed {seed} --scale {} --kernel {kernel}", args.scale);
     eprintln!("The seed is {seed}.");
-    let mut passed = true;
-    if args.only != Some(Part::Fuzz) {
-        passed &= endure(params, kernel)?;
-    }
-    if args.only != Some(Part::Faults) {
-        passed &= fuzz(params)?;
-    }
+    let passed = endure(params, kernel)?;
     match passed {
         true => println!("The soak passed, with seed {seed}."),
         false => println!("The soak failed. To repeat it: {again}"),
@@ -140,42 +120,4 @@ fn leaks(figures: &Figures) -> Table {
         table.row(holding.label(), cells, &format!("{} or less", first + holding.slack()), met);
     }
     table
-}
-
-/// The fuzzers are unit tests, which are here given more inputs.
-fn fuzz(Params { seed, scale }: Params) -> Result<bool> {
-    let mut tests = host::cargo();
-    tests.args([
-        "test",
-        "--workspace",
-        "--features=xtask/tasks",
-        "--lib",
-        "--bins",
-        "--no-fail-fast",
-        "--quiet",
-    ]);
-    tests.args(["--", "fuzz::", "--show-output"]).stderr(Stdio::inherit());
-    tests.env(colo_fuzz::SEED, seed.to_string()).env(colo_fuzz::TIMES, scale.to_string());
-    let Output { status, stdout, .. } = Output::of(&mut tests)?;
-    let mut table = Table::new("Fuzzing", &["inputs", "accepted"]).native();
-    let mut total = 0;
-    for line in stdout.lines() {
-        if let [colo_fuzz::TALLY, inputs, accepted, name] =
-            line.splitn(4, ' ').collect::<Vec<_>>()[..]
-        {
-            table.note(name, [inputs.into(), accepted.into()]);
-            total += inputs.parse::<u64>()?;
-        }
-    }
-    table.row(
-        "all",
-        [total.to_string(), String::new()],
-        "no failure",
-        status.success() && total > 0,
-    );
-    if !status.success() {
-        println!("{stdout}");
-    }
-    println!("\n{table}");
-    Ok(table.missed() == 0)
 }

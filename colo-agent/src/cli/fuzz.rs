@@ -1,3 +1,4 @@
+use colo_fuzz::check;
 use jiff::{Timestamp, tz::TimeZone};
 
 use super::when;
@@ -17,7 +18,7 @@ fn moments() {
         "@1700000000.5",
         "1700000000",
     ];
-    colo_fuzz::text("moments", 2000, &samples, |text| {
+    colo_fuzz::text(check!(), 2000, &samples, |text| {
         let moment = when::parse(text, &now)?;
         assert_eq!(when::parse(&moment.to_string(), &now), Ok(moment));
         Ok::<_, String>(())

@@ -3,8 +3,8 @@
 use std::fs;
 
 use colo_common::kernel::delay::Offsets;
-use colo_core::model::{Cgroup, CpuSet, Device, IoLimit, Knob, Quota};
-use colo_fuzz::{bytes, printed, text};
+use colo_core::model::{Cgroup, Device, IoLimit, Knob};
+use colo_fuzz::{bytes, check, text};
 
 use crate::kernel::{
     cgroup::ReadCgroup,
@@ -18,12 +18,9 @@ use crate::kernel::{
 const UNREAD: &str = "it cannot be read";
 
 #[test]
-fn values() {
-    printed::<CpuSet>("CPU lists", 200, &["0-3,8,10-11\n", "7"]);
-    printed::<Quota>("quotas", 500, &["max 100000", "2000 100000"]);
-    printed::<Device>("device numbers", 200, &["259:0"]);
+fn resctrl_schemata() {
     text(
-        "resctrl schemata",
+        check!(),
         1000,
         &["    L3:0=7ff;2=0f0\n    MB:0= 50;2=100\n", "L3CODE:0=f\nL2:0=3"],
         |text| {
@@ -35,15 +32,23 @@ fn values() {
 }
 
 #[test]
-fn proc_files() {
+fn meminfo() {
     let meminfo = "MemTotal: 900 kB\nMemFree: 80 kB\nMemAvailable: 70 kB\nActive(file): 6 kB\n\
                    AnonPages: 5 kB\nShmem: 4 kB\nSwapFree: 3 kB\nHugetlb: 2 kB\n";
-    text("/proc/meminfo", 1000, &[meminfo], |text| {
+    text(check!(), 1000, &[meminfo], |text| {
         memory::parse_meminfo(text).map(|node| assert!(node.total > 0)).ok_or(UNREAD)
     });
+}
+
+#[test]
+fn pressure() {
     let pressure = "some avg10=0.00 avg60=0.10 total=123\nfull avg10=0.00 avg60=0.00 total=45\n";
-    text("pressure", 500, &[pressure], |text| Pressure::parse(text).map(drop).ok_or(UNREAD));
-    text("/proc/diskstats", 1000, &["   8  0 sda 11 12 13 14 15 16 17 18 0 20 21\n"], |text| {
+    text(check!(), 500, &[pressure], |text| Pressure::parse(text).map(drop).ok_or(UNREAD));
+}
+
+#[test]
+fn diskstats() {
+    text(check!(), 1000, &["   8  0 sda 11 12 13 14 15 16 17 18 0 20 21\n"], |text| {
         Counters::parse_diskstats(text).since(&Counters::default());
         Queue::parse(text.split_once("sda").ok_or(UNREAD)?.1).map(drop).ok_or(UNREAD)
     });
@@ -64,7 +69,7 @@ fn cgroup_files() {
         "7:0 8:0 rbytes=1 wbytes=2 rios=3 wios=4\n",
         "8:0 rbps=max wbps=1000 enable=1 ctrl=auto min=1.00\n",
     ];
-    text("cgroup files", 500, &samples, |text| {
+    text(check!(), 500, &samples, |text| {
         fs::write(&file, text).unwrap();
         quota::throttling(&cgroup);
         memory::limits_met(&cgroup);
@@ -106,5 +111,5 @@ fn btf() -> Vec<u8> {
 
 #[test]
 fn type_information() {
-    bytes("BTF", 2000, &[btf()], |input| Offsets::from_btf(input, 4).map(drop));
+    bytes(check!(), 2000, &[btf()], |input| Offsets::from_btf(input, 4).map(drop));
 }

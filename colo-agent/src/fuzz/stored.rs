@@ -9,7 +9,7 @@ use colo_core::{
         usage::{Resource, sample},
     },
 };
-use colo_fuzz::{bytes, stored};
+use colo_fuzz::{bytes, check, stored};
 use serde_json::{Value, json};
 
 use crate::{
@@ -30,7 +30,7 @@ fn envelopes() {
     let file = tempfile::NamedTempFile::new().unwrap();
     // Only outside the checksum can a mutation be harmless.
     let sample = OVERRIDES.replacen('{', &format!("{{\"later\": \"{}\", ", "field ".repeat(20)), 1);
-    bytes("stored files", 500, &[sample], |input| {
+    bytes(check!(), 500, &[sample], |input| {
         fs::write(&file, input).unwrap();
         let read = store::load::<Value>(file.path(), 2);
         read.map(|it| assert_eq!(it.unwrap().to_string(), data(OVERRIDES)))
@@ -40,7 +40,7 @@ fn envelopes() {
 #[test]
 fn overrides() {
     let newer = json!({"caps": {"jobs": {"egress": "1Mbit", "ingress": "none"}}, "all_off": true});
-    bytes("overrides", 500, &[data(OVERRIDES), newer.to_string()], |input| {
+    bytes(check!(), 500, &[data(OVERRIDES), newer.to_string()], |input| {
         stored::<Overrides>(input)
             .map(|it| drop((it.describe(), it.limits(&<_>::default(), "eth0"))))
     });
@@ -48,7 +48,7 @@ fn overrides() {
 
 #[test]
 fn profiles() {
-    bytes("profiles", 300, &[data(PROFILES)], |input| {
+    bytes(check!(), 300, &[data(PROFILES)], |input| {
         let mut history: History = stored(input)?;
         history.trim();
         history.add("web.service", &sample([Some(1.0); 4]), Duration::from_secs(1), |_| false);
@@ -73,7 +73,7 @@ fn event_lines() {
     let dir = tempfile::tempdir().unwrap();
     fs::create_dir(dir.path().join("events")).unwrap();
     let last = json!({"format": 1, "time": TIME, "kind": "state", "message": "last"});
-    bytes("event lines", 500, &[line.to_string()], |input| {
+    bytes(check!(), 500, &[line.to_string()], |input| {
         let text = [input, format!("\n{last}\n").as_bytes()].concat();
         fs::write(dir.path().join("events/1.jsonl"), text).unwrap();
         let mut reader = Reader::open(dir.path()).unwrap().unwrap();
@@ -93,7 +93,7 @@ fn requests() {
         json!({"command": "net-limit", "workload": "a", "caps": {"egress": "1Mbit"}}),
         json!({"command": "off-and-evict", "feature": "cpu"}),
     ];
-    bytes("control requests", 1000, &requests.map(|it| it.to_string()), |input| {
+    bytes(check!(), 1000, &requests.map(|it| it.to_string()), |input| {
         stored::<Request>(input).map(drop)
     });
 }

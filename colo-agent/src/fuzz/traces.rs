@@ -2,24 +2,22 @@
 
 use std::{fs, io::Write};
 
+use colo_fuzz::check;
 use flate2::{Compression, write::GzEncoder};
 use serde_json::json;
 
 use crate::replay::{Input, Resource, Trace};
 
-fn fuzz(name: &str, samples: &[Vec<u8>]) {
+fn read(input: &[u8]) -> Result<(), String> {
     let file = tempfile::NamedTempFile::new().unwrap();
-    colo_fuzz::bytes(name, 500, samples, |input| {
-        fs::write(&file, input).unwrap();
-        let trace =
-            Trace::read(&[Input { path: file.path().into(), column: None }], None, &|_| ())?;
-        for resource in Resource::ALL {
-            let used = trace.sum(&trace.workloads, resource).used;
-            assert_eq!(used.len(), trace.steps);
-            assert!(!used.iter().any(|it| *it < 0.0 || it.is_infinite()), "{used:?}");
-        }
-        Ok::<_, String>(())
-    });
+    fs::write(&file, input).unwrap();
+    let trace = Trace::read(&[Input { path: file.path().into(), column: None }], None, &|_| ())?;
+    for resource in Resource::ALL {
+        let used = trace.sum(&trace.workloads, resource).used;
+        assert_eq!(used.len(), trace.steps);
+        assert!(!used.iter().any(|it| *it < 0.0 || it.is_infinite()), "{used:?}");
+    }
+    Ok(())
 }
 
 #[test]
@@ -36,7 +34,8 @@ fn tables() {
          \"3,000,000\"\t1\t\"a\"\t2023-11-14 23:20:00+01:00\n2e6\t.5\ta\t1700000100000\n",
     ];
     let utf16 = format!("\u{feff}{plain}").encode_utf16().flat_map(u16::to_le_bytes).collect();
-    fuzz("traces in CSV", &[&texts.map(Vec::from)[..], &[utf16, gzip.finish().unwrap()]].concat());
+    let samples = [&texts.map(Vec::from)[..], &[utf16, gzip.finish().unwrap()]].concat();
+    colo_fuzz::bytes(check!(), 500, &samples, read);
 }
 
 #[test]
@@ -47,5 +46,5 @@ fn prometheus() {
         series(json!({"namespace": "ns", "pod": "a", "__name__": "container_memory_rss"})),
     ]);
     let response = json!({"status": "success", "data": {"resultType": "matrix", "result": result}});
-    fuzz("traces from Prometheus", &[response, result].map(|it| it.to_string().into()));
+    colo_fuzz::bytes(check!(), 500, &[response, result].map(|it| it.to_string()), read);
 }

@@ -1,4 +1,5 @@
 use axum::{Json, Router, routing::post};
+use colo_fuzz::check;
 use serde_json::Value;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -18,7 +19,7 @@ fn requests() {
     let (routes, (_stop, stopping)) =
         (Router::new().route("/echo", post(echo)), watch::channel(()));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
-    colo_fuzz::bytes("HTTP requests", 1000, &samples, |input| {
+    colo_fuzz::bytes(check!(), 1000, &samples, |input| {
         let (mut caller, socket) = tokio::io::duplex(1 << 20);
         let mut answer = Vec::new();
         let call = async {

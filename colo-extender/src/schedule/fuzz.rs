@@ -1,6 +1,7 @@
 use std::time::Instant;
 
 use colo_common::cluster::names;
+use colo_fuzz::check;
 use serde_json::{Value, json};
 
 use super::{Args, Preemption, filter, preempt, score};
@@ -23,7 +24,7 @@ fn verbs() {
         "NodeNameToMetaVictims": {"a": {"Pods": [{"UID": "v"}], "NumPDBViolations": 0}},
         "Report": {"cpu": load, "memory": load, "batchPods": 2, "profiles": [profile]},
     });
-    colo_fuzz::bytes("scheduler calls", 500, &[body.to_string()], |input| {
+    colo_fuzz::bytes(check!(), 500, &[body.to_string()], |input| {
         let now = Instant::now();
         let mut cluster = Cluster::lending(&["a", "b"], now);
         cluster.set_report("a", serde_json::from_slice::<Value>(input)?["Report"].clone(), now);

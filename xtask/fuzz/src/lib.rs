@@ -1,75 +1,80 @@
-//! Feeds a parser with mutations of good samples. It must not panic, and must say why it refuses.
+//! Feeds a parser with edits of good samples. It must not panic, and must say why it refuses.
 //!
-//! `COLO_FUZZ_SEED` chooses the mutations, and `COLO_FUZZ_TIMES` multiplies their number.
+//! `cargo bolero test` chooses the edits by coverage. bolero has no fixed seed for a whole run, so
+//! the edits that `cargo test` tries are drawn here.
 
-mod mutate;
+mod edit;
 
 use std::{
-    env,
-    fmt::{Debug, Display},
+    fmt::Display,
+    iter::repeat_with,
     panic::{AssertUnwindSafe, catch_unwind},
-    str::FromStr,
 };
 
+pub use bolero::check;
+use bolero::{BorrowedInput, ByteSliceGenerator, DefaultEngine, TestTarget};
 use serde::{Serialize, de::DeserializeOwned};
 
-use self::mutate::Mutator;
+/// What [`check!`] returns. bolero names it after the test, so a test may have only one.
+type Target = TestTarget<ByteSliceGenerator, DefaultEngine, BorrowedInput>;
 
-/// Starts the line that a fuzzer prints: then come its inputs, those accepted, and its name.
-pub const TALLY: &str = "fuzzed";
-pub const SEED: &str = "COLO_FUZZ_SEED";
-pub const TIMES: &str = "COLO_FUZZ_TIMES";
-
-fn setting(name: &str) -> u64 {
-    env::var(name).map_or(1, |it| it.parse().unwrap_or_else(|_| panic!("{name} must be a number")))
-}
-
-/// Every sample must be accepted, and so must some mutation, or only the first check is tried.
+/// Every sample must be accepted, and so must some edit, or only the first check is tried.
 pub fn bytes<E: Display>(
-    name: &str,
+    target: Target,
     cases: u64,
     samples: &[impl AsRef<[u8]>],
     mut parse: impl FnMut(&[u8]) -> Result<(), E>,
 ) {
-    let (seed, cases) = (setting(SEED), cases * setting(TIMES));
     let mut refusal = |input: &[u8]| {
         let outcome = catch_unwind(AssertUnwindSafe(|| {
             let why = parse(input).err()?.to_string();
             assert!(!why.trim().is_empty(), "it was refused without a reason");
             Some(why)
         }));
-        outcome.unwrap_or_else(|_| panic!("{name}, seed {seed}: b\"{}\"", input.escape_ascii()))
+        outcome.unwrap_or_else(|_| panic!("it failed on b\"{}\"", input.escape_ascii()))
     };
     let samples: Vec<_> = samples.iter().map(AsRef::as_ref).collect();
     for sample in &samples {
-        assert_eq!(refusal(sample), None, "{name} refuses its sample {}", sample.escape_ascii());
+        assert_eq!(refusal(sample), None, "it refuses its sample {}", sample.escape_ascii());
     }
-    let mut mutator = Mutator::new(seed, &samples);
-    let accepted = (0..cases).filter(|_| refusal(&mutator.mutation()).is_none()).count();
-    assert!(accepted > 0, "{name} refuses every mutation");
-    println!("\n{TALLY} {cases} {accepted} {name}");
+    let mut is_accepted = |script: &[u8]| refusal(&edit::apply(&samples, script)).is_none();
+    let mut random = fastrand::Rng::with_seed(1);
+    let accepted = (0..cases).filter(|_| {
+        let edits = 1 + random.u8(1..).leading_zeros() as usize;
+        is_accepted(&Vec::from_iter(repeat_with(|| random.u8(..)).take(1 + edits * edit::SIZE)))
+    });
+    assert!(accepted.count() > 0, "it refuses every edit");
+    // Under `cargo test`, this only replays what `cargo bolero test` has saved.
+    let mut is_accepted = AssertUnwindSafe(is_accepted);
+    target.with_iterations(0).for_each(move |script: &[u8]| {
+        (*is_accepted)(script);
+    });
 }
 
 /// As [`bytes`], for a parser that is only ever given UTF-8.
 pub fn text<E: Display>(
-    name: &str,
+    target: Target,
     cases: u64,
     samples: &[impl AsRef<[u8]>],
     mut parse: impl FnMut(&str) -> Result<(), E>,
 ) {
-    bytes(name, cases, samples, |input| parse(&String::from_utf8_lossy(input)));
+    bytes(target, cases, samples, |input| parse(&String::from_utf8_lossy(input)));
 }
 
-/// What is accepted must print as text that means the same.
-pub fn printed<T>(name: &str, cases: u64, samples: &[&str])
-where
-    T: FromStr<Err: Display> + Display + PartialEq + Debug,
-{
-    text(name, cases, samples, |input| {
-        let value: T = input.parse()?;
-        assert_eq!(value.to_string().parse().map_err(|why: T::Err| why.to_string()), Ok(value));
-        Ok::<_, T::Err>(())
-    });
+/// Defines a test in which what is accepted must print as text that means the same.
+#[macro_export]
+macro_rules! printed {
+    ($name:ident, $type:ty, $cases:expr, $samples:expr) => {
+        #[test]
+        fn $name() {
+            $crate::text($crate::check!(), $cases, &$samples, |input| {
+                input.parse::<$type>().map(|value| {
+                    let again = value.to_string().parse::<$type>();
+                    assert_eq!(again.map_err(|why| why.to_string()), Ok(value));
+                })
+            });
+        }
+    };
 }
 
 /// Reads JSON, and checks that what it is written as is read and written as that again.
@@ -84,9 +89,9 @@ pub fn stored<T: Serialize + DeserializeOwned>(input: &[u8]) -> serde_json::Resu
 #[cfg(test)]
 mod tests {
     #[test]
-    #[should_panic(expected = "doubler, seed")]
+    #[should_panic(expected = "it failed on b")]
     fn an_overflow_is_found_and_its_input_is_shown() {
-        super::text("doubler", 2000, &["n=12"], |text| {
+        super::text(super::check!(), 2000, &["n=12"], |text| {
             let number: u64 = text.trim_start_matches("n=").parse().map_err(|_| "no number")?;
             number.checked_mul(2).expect("it overflows");
             Ok::<_, &str>(())
@@ -94,8 +99,13 @@ mod tests {
     }
 
     #[test]
-    #[should_panic(expected = "mute, seed")]
+    #[should_panic(expected = "it failed on b")]
     fn a_refusal_must_have_a_reason() {
-        super::text("mute", 100, &["a"], |text| if text == "a" { Ok(()) } else { Err("") });
+        super::text(
+            super::check!(),
+            100,
+            &["a"],
+            |text| if text == "a" { Ok(()) } else { Err("") },
+        );
     }
 }

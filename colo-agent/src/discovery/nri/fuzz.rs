@@ -1,3 +1,5 @@
+use colo_fuzz::check;
+
 use super::{
     api::{self, Call},
     wire::{Channel, Decoder, Kind, Message},
@@ -17,7 +19,7 @@ fn socket() {
         frame(Channel::Runtime, Kind::Response, api::proceed()),
         frame(Channel::Plugin, Kind::Request, body),
     ];
-    colo_fuzz::bytes("NRI", 2000, &[frames.concat()], |input| {
+    colo_fuzz::bytes(check!(), 2000, &[frames.concat()], |input| {
         let messages = Decoder::default().feed(input)?;
         let mut decoder = Decoder::default();
         let in_pieces: Vec<_> = input.chunks(7).flat_map(|it| decoder.feed(it).unwrap()).collect();
