@@ -85,6 +85,7 @@ impl Series {
         self.steps.0.drain(..self.len().saturating_sub(limit));
     }
 
+    #[expect(clippy::len_without_is_empty, reason = "nothing asks")]
     pub fn len(&self) -> usize {
         self.steps.0.len()
     }
