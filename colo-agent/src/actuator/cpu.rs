@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
-use cgroups_rs::fs::cpu::CpuController;
+use anyhow::Result;
 use colo_core::{
-    model::{Cgroup, Event, Health, Rank},
+    model::{Cgroup, Event, Health, Knob, Rank},
     policy::cpu::Plan,
 };
 
@@ -119,7 +118,5 @@ fn set_rank(cgroup: &Cgroup, rank: Rank) -> Result<()> {
     if cgroup.try_rank()? == Some(Rank::Idle) {
         cgroup.write("cpu.idle", "0")?;
     }
-    let outcome = CpuController::new(cgroup.dir.clone(), cgroup.dir.clone(), cgroup.is_v2())
-        .set_shares(weight);
-    outcome.with_context(|| format!("cannot set the weight of {}", cgroup.dir.display()))
+    cgroup.set(if cgroup.is_v2() { Knob::Weight } else { Knob::Shares }, &weight.to_string())
 }

@@ -241,10 +241,10 @@ impl Enforcer {
             return self.high_writes.start(cgroup, applied);
         }
         if *knob != Knob::Cpus {
-            return cgroup.write(knob.file(), &knob.command(applied));
+            return cgroup.set(*knob, applied);
         }
         if !applied.is_empty() {
-            let write = |list: &str| cgroup.write(knob.file(), list);
+            let write = |list: &str| cgroup.set(*knob, list);
             return write(applied).or_else(|error| {
                 let left = still_online(applied).filter(|_| is_refusal(&error));
                 write(&left.ok_or(error)?)
@@ -252,7 +252,7 @@ impl Enforcer {
         }
         // The kernel refuses to empty the list of a cgroup that has tasks, so it gets the CPUs that
         // an empty one would. Any more could take in a sibling's partition, and so dissolve it.
-        cgroup.write(knob.file(), "\n").or_else(|error| {
+        cgroup.set(*knob, "\n").or_else(|error| {
             let held = &self.journal.originals().knobs;
             let above = cgroup.ancestors().into_iter();
             let free = above.take_while(|it| !held.contains_key(&SavedKnob::key(it, Knob::Cpus)));
@@ -260,7 +260,7 @@ impl Enforcer {
             let granted = granted.and_then(|it| cores::effective(&it)).ok_or(error)?;
             // Any write replaces the inherited mask that keeps tasks off the isolated CPUs.
             let isolated = cpu_list("isolated");
-            cgroup.write(knob.file(), &suppression::remaining(granted, &[isolated]).to_string())
+            cgroup.set(*knob, &suppression::remaining(granted, &[isolated]).to_string())
         })
     }
 

@@ -20,7 +20,7 @@ pub(super) fn apply_limits(limits: &PodLimits, log: &Log) -> BTreeMap<String, He
         let lower = || {
             let current = Reader::default().try_read(cgroup, *knob)?;
             if !current.is_some_and(|current| knob.is_met(&current, &setting.value)) {
-                cgroup.write(knob.file(), &setting.value)?;
+                cgroup.set(*knob, &setting.value)?;
                 let event = Event::action(&setting.action).because(&setting.evidence);
                 log.record(event.about(&setting.workload));
             }

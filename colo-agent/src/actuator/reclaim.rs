@@ -57,8 +57,7 @@ impl HighWrites {
     /// Waits a moment for it to land.
     pub(super) fn start(&mut self, cgroup: &Cgroup, value: &str) -> Result<()> {
         let text = value.to_owned();
-        let write =
-            BlockingTask::start("reclaim", cgroup, move |it, _| it.write(Knob::High.file(), &text));
+        let write = BlockingTask::start("reclaim", cgroup, move |it, _| it.set(Knob::High, &text));
         for _ in 0..MAX_LOOKS {
             thread::sleep(LOOK_EVERY);
             if let Some(outcome) = landed(&write, cgroup, value) {

@@ -5,7 +5,7 @@ mod engine;
 mod fast_loop;
 mod health;
 mod input;
-mod kubernetes;
+pub(crate) mod kubernetes;
 mod limits;
 mod metrics;
 mod slow_loop;

@@ -2,11 +2,9 @@
 
 mod known;
 mod lending;
-mod link;
+pub(crate) mod link;
 mod removal;
-mod report;
-#[cfg(test)]
-mod simulation;
+pub(crate) mod report;
 mod starting;
 
 use std::{
