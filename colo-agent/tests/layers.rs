@@ -5,7 +5,7 @@
 
 use std::{fs, path::Path};
 
-const LAYERS: &str = "paths store lock config_file overrides_file kernel discovery replay api input history actuator controllers runtime doctor cli fuzz";
+const LAYERS: &str = "paths store lock config_file overrides_file kernel discovery replay api input actuator history controllers runtime doctor cli fuzz";
 
 /// The first name of each path that starts at `crate`.
 fn imports(source: &str) -> Vec<&str> {

@@ -10,12 +10,15 @@ use colo_core::model::Cgroup;
 
 use super::{cgroup::ReadCgroup, memory, usage::CpuTime};
 
+/// Each name with its text. `None` is a file that is gone.
+type Files = Vec<(String, Option<String>)>;
+
 /// Reads each file when it is first wanted, and only once. So two controllers that want `cpu.stat`
 /// cost one read, and see the same figures. A failed read is not kept.
 #[derive(Default)]
 pub(crate) struct NodeView {
-    /// By cgroup id, then by name. `None` is a file that is gone.
-    files: RefCell<BTreeMap<u64, Vec<(String, Option<String>)>>>,
+    /// By cgroup id.
+    files: RefCell<BTreeMap<u64, Files>>,
     memory: OnceCell<Option<memory::Node>>,
     cpu_time: OnceCell<Option<CpuTime>>,
 }
