@@ -7,7 +7,7 @@ use colo_core::{
     model::{Cgroup, FeatureName, Health, Member, Members},
 };
 
-use crate::kernel::{cgroup::Hierarchies, disks::Disk};
+use crate::kernel::{cgroup::Hierarchies, disks::Disk, sched_ext::Scheduler};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Input {
@@ -24,6 +24,8 @@ pub(crate) struct Input {
     pub is_any_off: bool,
     /// The workload that holds the agent. Harm to it is nobody's concern.
     pub own: Option<String>,
+    /// Colo's scheduler, if it has been loaded. The kernel may have unloaded it since.
+    pub scheduler: Option<Scheduler>,
     pub io: Watched,
     /// `Some` on a Kubernetes node.
     pub kubernetes: Option<KubernetesInput>,

@@ -1,4 +1,4 @@
-//! Finds [`Offsets`] in a kernel's BTF, since Rust's BPF target has no relocations for them.
+//! Finds [`Offsets`], functions and constants in a kernel's BTF, since Rust's BPF target has no relocations for them.
 //!
 //! The kernel describes over 100,000 types. This skims them once and keeps only where each starts.
 
@@ -7,6 +7,9 @@ use crate::kernel::delay::Offsets;
 const MAGIC: u32 = 0xeb9f;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
+const ENUM: u32 = 6;
+const FUNCTION: u32 = 12;
+const ENUM64: u32 = 19;
 /// Structs nest less deeply than this.
 const MAX_NESTING: u32 = 8;
 
@@ -74,7 +77,8 @@ pub fn end_after(btf: &mut [u8], names: &[&str]) -> Result<(), BtfError> {
     Ok(())
 }
 
-struct Types<'a> {
+/// The types of one BTF blob.
+pub struct Types<'a> {
     types: &'a [u8],
     names: &'a [u8],
     /// Where each type starts in `types`, in words. The first has id 1.
@@ -92,7 +96,7 @@ fn kind_and_length(info: u32) -> (u32, u32) {
 }
 
 impl<'a> Types<'a> {
-    fn skim(btf: &'a [u8]) -> Option<Self> {
+    pub fn skim(btf: &'a [u8]) -> Option<Self> {
         let magic = u16::from_ne_bytes(*btf.first_chunk()?);
         let body = btf.get(word(btf, 1)? as usize..).filter(|_| u32::from(magic) == MAGIC)?;
         let section = |at| body.get(word(btf, at)? as usize..)?.get(..word(btf, at + 1)? as usize);
@@ -132,7 +136,7 @@ impl<'a> Types<'a> {
     }
 
     /// In bytes, for a path such as `task_struct.se.cfs_rq`.
-    fn offset(&self, path: &str) -> Option<u32> {
+    pub fn offset(&self, path: &str) -> Option<u32> {
         let (outer, members) = path.split_once('.')?;
         let is_it = |id: &&u32| self.field(**id, 0).is_some_and(|at| self.is_named(at, outer));
         self.structs.iter().filter(is_it).find_map(|&id| {
@@ -141,6 +145,49 @@ impl<'a> Types<'a> {
             })?;
             Some(bits / 8)
         })
+    }
+
+    fn ids(&self) -> impl Iterator<Item = (u32, (u32, u32))> {
+        (1..)
+            .zip(&self.starts)
+            .filter_map(|(id, start)| Some((id, kind_and_length(word(self.types, start + 1)?))))
+    }
+
+    fn id_of(&self, wanted: u32, name: &str) -> Option<u32> {
+        let mut ids = self.ids().filter(|(_, (kind, _))| *kind == wanted).map(|(id, _)| id);
+        ids.find(|id| self.field(*id, 0).is_some_and(|at| self.is_named(at, name)))
+    }
+
+    pub fn function(&self, name: &str) -> Option<u32> {
+        self.id_of(FUNCTION, name)
+    }
+
+    /// A struct's id, and its size in bytes.
+    pub fn structure(&self, name: &str) -> Option<(u32, u32)> {
+        let id = self.id_of(STRUCT, name)?;
+        Some((id, self.field(id, 2)?))
+    }
+
+    /// A member's place among those of the struct `id`, from 0.
+    pub fn member_index(&self, id: u32, name: &str) -> Option<u32> {
+        let (_, length) = kind_and_length(self.field(id, 1)?);
+        (0..length)
+            .find(|index| self.field(id, 3 * index + 3).is_some_and(|at| self.is_named(at, name)))
+    }
+
+    /// The value of a constant of any enum.
+    pub fn enumerator(&self, name: &str) -> Option<u64> {
+        self.ids().filter(|(_, (kind, _))| [ENUM, ENUM64].contains(kind)).find_map(
+            |(id, (kind, length))| {
+                let words = if kind == ENUM { 2 } else { 3 };
+                let mut places = (0..length).map(|index| 3 + index * words);
+                let place = places.find(|place| {
+                    self.field(id, *place).is_some_and(|at| self.is_named(at, name))
+                })?;
+                let high = if kind == ENUM { 0 } else { self.field(id, place + 2)? };
+                Some(u64::from(high) << 32 | u64::from(self.field(id, place + 1)?))
+            },
+        )
     }
 
     /// A member's type and its offset in bits. It may be inside an unnamed struct or union.
@@ -192,6 +239,10 @@ mod tests {
             ["rq.cpu", "rq.curr", "rq.cur"].map(|it| types.offset(it)),
             [Some(4), Some(8), None]
         );
+        assert_eq!(
+            (types.structure("rq"), types.member_index(3, "cpu"), types.function("rq")),
+            (Some((3, 12)), Some(0), None)
+        );
         assert_eq!(Offsets::from_btf(&btf, 1).unwrap_err(), BtfError::Missing("task_struct.pid"));
     }
 
@@ -214,6 +265,7 @@ mod tests {
             btf[at] = byte;
             btf.truncate(btf.len() - cut / 20 * cut);
             let _ = Types::skim(&btf).and_then(|types| types.offset("rq.curr"));
+            let _ = Types::skim(&btf).map(|types| (types.enumerator("cpu"), types.structure("rq"), types.member_index(3, "cpu")));
             let _ = end_after(&mut btf, &[""]);
             prop_assert!(Offsets::from_btf(&btf, 1).is_err());
         }

@@ -57,6 +57,7 @@ pub(super) fn of_lasting(setting: &Lasting) -> Option<Vec<Event>> {
                 plan.threads.keys().map(|path| about("would give its threads SCHED_IDLE", path));
             ranks.chain(threads).collect()
         }
+        Lasting::Scheduler(_) => vec![Event::action("would load Colo's CPU scheduler")],
         Lasting::OomVictims { cgroups, .. } => cgroups
             .keys()
             .map(|path| about("would make it the OOM killer's first choice", path))

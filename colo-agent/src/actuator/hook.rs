@@ -10,10 +10,7 @@ use std::sync::OnceLock;
 
 use anyhow::Result;
 
-pub(super) use self::{
-    sockets::{NO_DEVICE, attach_to_sockets},
-    tcx::check_pin_version,
-};
+pub(super) use self::sockets::{NO_DEVICE, attach_to_sockets};
 use super::{
     datapath::{Datapath, Program},
     journal::Journal,

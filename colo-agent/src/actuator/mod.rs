@@ -31,6 +31,7 @@ mod knobs;
 mod limits;
 mod network;
 mod oom;
+mod pins;
 mod plan;
 mod qdisc;
 mod reclaim;
@@ -38,8 +39,10 @@ mod reclaims;
 mod resctrl;
 mod resident;
 mod rt_boost;
+mod scheduler;
 mod slow;
 mod stop;
+mod struct_ops;
 #[cfg(test)]
 mod tests;
 mod threads;
@@ -63,9 +66,13 @@ pub(crate) use self::{
     idle_task::IdleTask,
     kick::without_kicks,
     network::{needs_clsact, probe_network},
-    plan::{CacheGroups, Files, Kind, Lasting, LastingPlan, Pacing, PodLimits, TransientPlan},
+    plan::{
+        CacheGroups, Files, Kind, Lasting, LastingPlan, Pacing, PodLimits, SchedulerPlan,
+        TransientPlan,
+    },
     resident::stay_resident,
     rt_boost::Grant,
+    scheduler::probe_scheduler,
     slow::{SlowActuator, SlowOutcome},
     transient::{GUARD_FLAG, guard},
 };
@@ -123,6 +130,7 @@ pub(crate) struct Enforcer {
     /// How often a cgroup controller has been enabled somewhere.
     controllers_enabled: u64,
     assignments: resctrl::TaskAssignments,
+    scheduler: scheduler::Status,
     io_max: io::Readiness,
     high_writes: reclaim::HighWrites,
     /// By workload path: the processes that were the OOM killer's first choice in the last pass.
@@ -134,7 +142,7 @@ pub(crate) struct Enforcer {
 impl Enforcer {
     /// Changes nothing, and fails if the machine holds state that this version cannot undo.
     fn open(_: &NodeLock, state_dir: &Path, log: Log) -> Result<Self> {
-        hook::check_pin_version()?;
+        pins::check_pin_version()?;
         let journal = Journal::open(state_dir).map_err(|error| match error.downcast_ref() {
             Some(LoadError::Damaged { .. }) => {
                 let advice = format!(
@@ -159,6 +167,7 @@ impl Enforcer {
             pins: BTreeMap::new(),
             controllers_enabled: 0,
             assignments: <_>::default(),
+            scheduler: <_>::default(),
             io_max: <_>::default(),
             high_writes: <_>::default(),
             problems: Vec::new(),

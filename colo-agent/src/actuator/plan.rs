@@ -62,6 +62,7 @@ pub(crate) type LastingPlan = Vec<Lasting>;
 /// One kind of setting that outlasts the agent. A kind that no controller asks for is undone.
 pub(crate) enum Lasting {
     Ranks(cpu::Plan),
+    Scheduler(SchedulerPlan),
     /// The cgroups to make the OOM killer's first choice, by workload path.
     OomVictims {
         cgroups: BTreeMap<String, Cgroup>,
@@ -92,6 +93,12 @@ pub(crate) struct Files {
     pub throttled_devices: Vec<Device>,
 }
 
+pub(crate) struct SchedulerPlan {
+    /// By cgroup id.
+    pub classes: BTreeMap<u64, colo_common::kernel::sched_ext::Class>,
+    pub floor_millicores: u64,
+}
+
 pub(crate) struct CacheGroups {
     pub plan: cache::Plan,
     pub jobs: Vec<Job>,
@@ -119,6 +126,7 @@ pub(crate) struct PodLimits {
 /// What is undone together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Kind {
+    Scheduler,
     Pacing,
     Cache,
     Ranks,
@@ -127,7 +135,8 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    pub(super) const ALL: [Self; 6] = [
+    pub(super) const ALL: [Self; 7] = [
+        Self::Scheduler,
         Self::Pacing,
         Self::Cache,
         Self::Ranks,
@@ -140,6 +149,7 @@ impl Kind {
     pub(super) fn of(setting: &Lasting) -> Option<Self> {
         Some(match setting {
             Lasting::Ranks(_) => Self::Ranks,
+            Lasting::Scheduler(_) => Self::Scheduler,
             Lasting::OomVictims { .. } => Self::OomVictims,
             Lasting::Files(files) => Self::Files(files.controller),
             Lasting::Cache { .. } => Self::Cache,

@@ -23,6 +23,7 @@ use crate::{
         cgroup::{Hierarchies, ReadCgroup},
         delay::Escaped,
         resctrl::Mount,
+        sched_ext::Scheduler,
         traffic::Totals,
     },
     lock::NodeLock,
@@ -38,6 +39,7 @@ pub(crate) struct SlowOutcome {
     /// Whether the plan should be made afresh at once: a cgroup controller has just been enabled,
     /// or the packet path needs more than was given.
     pub is_stale: bool,
+    pub scheduler: Option<Result<Scheduler, Health>>,
 }
 
 pub(crate) struct SlowActuator {
@@ -152,7 +154,9 @@ impl SlowActuator {
     }
 
     /// Returns what could not be put back. With `keep`, lasting settings stay for the next agent.
-    pub(crate) fn stop(self, keep: bool) -> Vec<String> {
+    pub(crate) fn stop(mut self, keep: bool) -> Vec<String> {
+        // The next agent may be of a version that does not know the scheduler.
+        self.enforcer.iter_mut().for_each(Enforcer::unload_scheduler);
         let undo = if keep { Enforcer::undo_transient } else { Enforcer::undo_all };
         let retiring = self.retiring.into_iter().flat_map(|mut enforcer| enforcer.undo_all());
         self.enforcer
@@ -194,7 +198,11 @@ impl SlowActuator {
 
     /// Lets the next pass try again what the kernel has refused.
     pub(crate) fn forget_refusals(&mut self) {
-        self.enforcer.iter_mut().for_each(|enforcer| enforcer.fq_refused.clear());
+        let Some(enforcer) = &mut self.enforcer else { return };
+        enforcer.fq_refused.clear();
+        if let super::scheduler::Status::Failed(_) = enforcer.scheduler {
+            enforcer.scheduler = <_>::default();
+        }
     }
 
     pub(crate) fn traffic(&mut self) -> Totals {
@@ -227,6 +235,7 @@ impl Enforcer {
             Lasting::OomVictims { cgroups, recheck } => {
                 outcome.failed.extend(self.offer_to_oom_killer(&cgroups, recheck))
             }
+            Lasting::Scheduler(plan) => outcome.scheduler = Some(self.apply_scheduler(&plan)),
             Lasting::Files(files) => self.apply_files(files, outcome),
             Lasting::Cache { mount, groups, _lock } => {
                 outcome.failed.extend(self.apply_cache(&mount, groups))
@@ -274,6 +283,7 @@ impl Enforcer {
                 }
             }
             Kind::Cache => self.release_cache(Mount::find().ok().as_ref().map(|mount| mount as _)),
+            Kind::Scheduler => self.unload_scheduler(),
             Kind::Ranks => drop(self.apply_cpu(&<_>::default())),
             Kind::OomVictims => drop(self.offer_to_oom_killer(&BTreeMap::new(), false)),
             Kind::Files(controller) => {

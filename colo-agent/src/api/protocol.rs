@@ -133,6 +133,9 @@ pub(crate) struct WorkloadStatus {
     pub measures: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub delay: Option<Delay>,
+    /// Only under Colo's scheduler, where `cpu.stat` does not count it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub throttled: Option<colo_core::model::Throttled>,
     /// The batch workloads that kept it from a CPU in the last second, the worst first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub behind: Vec<String>,

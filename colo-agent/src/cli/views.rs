@@ -1,7 +1,7 @@
 //! The agent's reports, laid out for people.
 
 use colo_common::units::Class;
-use colo_core::model::{Feature, Health, State};
+use colo_core::model::{Feature, Health, State, Throttled};
 
 use super::page::{
     Column::{Left, Right},
@@ -49,6 +49,18 @@ pub(super) fn status(status: &Status) -> Page {
     let title =
         if status.mode == Mode::DryRun { "Colo would have:" } else { "For the moment, Colo has:" };
     page.list(title, &measures.collect::<Vec<_>>());
+    let throttled = status.workloads.iter().filter_map(|workload| {
+        let Throttled { periods, total_ns } = workload.throttled?;
+        Some(format!(
+            "{}: {:.1} s, in {periods} periods",
+            workload_name(workload),
+            total_ns as f64 / 1e9
+        ))
+    });
+    page.list(
+        "Throttled by a CPU quota, since the scheduler was loaded:",
+        &throttled.collect::<Vec<_>>(),
+    );
     super::delays::table(&mut page, &status.workloads);
     page.list("Run-time changes, which outrank the config:", &status.overrides);
     page.list("Warnings:", &status.warnings);

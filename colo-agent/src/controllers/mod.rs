@@ -36,6 +36,7 @@ pub(crate) fn all() -> Controllers {
         slow: vec![
             register::<_, kubernetes::PodLimits>(),
             register::<_, cpu::Ranks>(),
+            register::<_, cpu::SchedExt>(),
             register::<_, memory::OomScores>(),
             register::<_, memory::Protection>(),
             register::<_, cache::Cache>(),

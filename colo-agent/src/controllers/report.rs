@@ -12,7 +12,10 @@ use super::{Cadence, Registered, Status};
 use crate::{
     api::protocol::LinkReport,
     input::Watched,
-    kernel::delay::{Delays, Escaped},
+    kernel::{
+        delay::{Delays, Escaped},
+        sched_ext::Scheduler,
+    },
 };
 
 #[derive(Clone, Default)]
@@ -44,6 +47,8 @@ pub(crate) struct FastReport {
 pub(crate) struct SlowReport {
     /// By path: how well each batch workload yields the CPU.
     pub ranks: BTreeMap<String, Health>,
+    /// Colo's scheduler, while it is loaded.
+    pub scheduler: Option<Scheduler>,
     pub io: Watched,
     pub network: NetworkReport,
 }

@@ -9,6 +9,8 @@ use aya::{
     programs::{Program, ProgramError},
 };
 
+pub(crate) const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
+
 /// The one loader, since aya parses all the kernel's BTF for each that it makes. That takes 20 MiB
 /// for a moment, and Colo's objects have no use for it. What is set for one object stays set, so it
 /// must name nothing in another, and be optional.

@@ -20,10 +20,12 @@ use colo_common::kernel::{
 };
 use colo_core::model::{self, Health};
 
-use crate::kernel::{bpf, file};
+use crate::kernel::{
+    bpf::{self, KERNEL_BTF},
+    file,
+};
 
 static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/sched.o");
-const KERNEL_BTF: &str = "/sys/kernel/btf/vmlinux";
 const ON_WAKE_UP: &str = PROGRAMS[2].0;
 
 /// By CPU: the ring on which the probe reports that batch runs ahead of online work there.
@@ -51,8 +53,10 @@ pub(crate) struct Probe {
 
 impl Probe {
     /// Keeps a core busy for some tens of milliseconds.
-    pub(crate) fn load() -> Result<Self, Health> {
-        Self::attach().map_err(|error| {
+    ///
+    /// Unless it `measures_delay`, it follows only file locks and forks, and costs a switch nothing.
+    pub(crate) fn load(measures_delay: bool) -> Result<Self, Health> {
+        Self::attach(measures_delay).map_err(|error| {
             Health::unsupported(
                 format!("run-queue delay cannot be measured: {error:#}"),
                 "use a kernel with CONFIG_DEBUG_INFO_BTF, CONFIG_BPF_EVENTS and CONFIG_SCHED_INFO, \
@@ -61,7 +65,7 @@ impl Probe {
         })
     }
 
-    fn attach() -> Result<Self> {
+    fn attach(measures_delay: bool) -> Result<Self> {
         static OFFSETS: OnceLock<Offsets> = OnceLock::new();
         let count = u32::try_from(bpf::cpus()?)?;
         let (offsets, btf) = read_btf(count)?;
@@ -80,7 +84,7 @@ impl Probe {
             }
             anyhow::Ok(())
         };
-        PROGRAMS.into_iter().try_for_each(&mut start)?;
+        PROGRAMS.into_iter().filter(|_| measures_delay).try_for_each(&mut start)?;
         let blind_spot = if has_host_pids() {
             EXTRA_PROGRAMS.into_iter().try_for_each(start).err().map(|error| {
                 tracing::debug!("{error:#}");

@@ -39,20 +39,6 @@ pub(crate) fn without_idle_search(cause: &str) -> Health {
     )
 }
 
-/// `None` unless a sched_ext scheduler has replaced the kernel's own.
-pub(crate) fn foreign_scheduler() -> Option<Health> {
-    file::read("/sys/kernel/sched_ext/state").filter(|state| state.trim() == "enabled")?;
-    let name = file::read("/sys/kernel/sched_ext/root/ops").unwrap_or_default();
-    Some(Health::degraded(
-        format!(
-            "the sched_ext scheduler {:?} runs this machine, and need not obey cpu.idle, \
-             cpu.weight or cpu.max",
-            name.trim()
-        ),
-        "stop that scheduler",
-    ))
-}
-
 pub(crate) fn read(knob: HostKnob) -> Result<String> {
     let read = |path| fs::read_to_string(path).with_context(|| format!("cannot read {path}"));
     match knob {

@@ -21,6 +21,7 @@ pub(crate) mod pressure;
 pub(crate) mod quota;
 pub(crate) mod resctrl;
 pub(crate) mod routes;
+pub(crate) mod sched_ext;
 pub(crate) mod senders;
 pub(crate) mod shared_pool;
 pub(crate) mod systemd;

@@ -80,6 +80,8 @@ impl Engine {
 
     fn status(&self) -> Status {
         let FastReport { delays, mut measures, mut behind, .. } = self.fast_loop.report();
+        let throttled =
+            self.slow.scheduler.as_ref().map(|scheduler| scheduler.throttled()).unwrap_or_default();
         let workloads = self.inventory.workloads.iter().map(|workload| WorkloadStatus {
             cgroup: workload.path.clone(),
             name: workload.name.clone(),
@@ -89,6 +91,7 @@ impl Engine {
             cpu: workload.level.map(|_| self.rank_health(&workload.path)),
             measures: measures.remove(&workload.path).unwrap_or_default(),
             delay: delays.as_ref().zip(workload.id).and_then(|(delays, id)| delays.of(id)),
+            throttled: workload.id.and_then(|id| throttled.get(&id).copied()),
             behind: behind.remove(&workload.path).unwrap_or_default(),
         });
         Status {

@@ -294,6 +294,10 @@ impl Engine {
             self.release_escaped(&input.members);
         }
         self.run_controllers(&input, stale, is_due, traffic);
+        if self.slow.scheduler != input.scheduler {
+            // The other controllers go by it.
+            return self.pass(Stale { cgroups: true, network: None }, None);
+        }
         self.reconcile_metrics();
         self.tell_cluster();
         self.announce();

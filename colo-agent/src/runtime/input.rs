@@ -33,6 +33,7 @@ impl Engine {
                 .then(|| Health::off("nothing is batch, so nothing is changed", fix)),
             is_any_off: self.overrides.is_any_off(),
             own: self.own_workload(),
+            scheduler: self.slow.scheduler.clone(),
             io: self.slow.io.clone(),
             kubernetes: self.kubernetes.as_ref().map(|kubernetes| kubernetes.input(config, mount)),
         }

@@ -140,6 +140,17 @@ mod pod {
     pod!(super::LinkConfig, super::LinkState, super::LinkLocal, super::Counters, super::super::Tag);
     pod!(super::super::Limit, super::Congestion);
     pod!(
+        super::super::sched_ext::Constants,
+        super::super::sched_ext::Domain,
+        super::super::sched_ext::Cpu,
+        super::super::sched_ext::Global
+    );
+    pod!(
+        super::super::sched_ext::Exit,
+        super::super::sched_ext::Group,
+        super::super::sched_ext::Class
+    );
+    pod!(
         delay::Offsets,
         delay::WorkloadId,
         delay::Delay,

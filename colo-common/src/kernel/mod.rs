@@ -9,6 +9,7 @@ pub mod delay;
 mod lease;
 mod limit;
 mod maps;
+pub mod sched_ext;
 mod tag;
 
 pub use arrivals::{ARRIVAL_SETS, Arrival, ArrivalSet};

@@ -9,6 +9,7 @@ use super::de;
 #[serde(default)]
 pub struct Cpu {
     pub enabled: bool,
+    pub scheduler: Scheduler,
     /// How much unused quota a throttled online workload may save up, as a share of that quota.
     pub burst: Share,
     /// The most by which its quota may be multiplied.
@@ -19,9 +20,24 @@ pub struct Cpu {
     pub safe_load: Share,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Scheduler {
+    /// The kernel's own.
+    Stock,
+    /// Colo's, through sched_ext.
+    Colo,
+}
+
 impl Default for Cpu {
     fn default() -> Self {
-        Self { enabled: true, burst: Share::ZERO, turbo: 1.0, safe_load: Share::percent(60) }
+        Self {
+            enabled: true,
+            scheduler: Scheduler::Stock,
+            burst: Share::ZERO,
+            turbo: 1.0,
+            safe_load: Share::percent(60),
+        }
     }
 }
 
@@ -53,6 +69,7 @@ mod tests {
         assert!(read("").is_ok_and(|cpu| !cpu.has_burst() && !cpu.has_turbo()));
         assert_eq!(read("turbo = '1.5x'").unwrap(), read("turbo = 1.5").unwrap());
         for (keys, advice) in [
+            ("scheduler = 'bpf'", "colo"),
             ("turbo = true", "a factor from 1"),
             ("turbo = 0.5", "a factor from 1"),
             ("turbo = nan", "a factor from 1"),

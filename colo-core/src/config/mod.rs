@@ -32,7 +32,7 @@ use source::Source;
 use toml::de::DeTable;
 
 pub use cache::{ByLevel, Cache};
-pub use cpu::Cpu;
+pub use cpu::{Cpu, Scheduler};
 pub use error::ConfigError;
 pub use eviction::Eviction;
 pub use forecast::Forecast;

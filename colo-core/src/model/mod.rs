@@ -29,6 +29,6 @@ pub use self::{
     overrides::Overrides,
     pod::{Pod, Pods},
     quota::Quota,
-    totals::{ByClass, Delay, Traffic, Waits},
+    totals::{ByClass, Delay, Throttled, Traffic, Waits},
     workload::{Inventory, Running, Runtime, Source, Workload},
 };

@@ -54,3 +54,10 @@ impl AddAssign<colo_common::kernel::Counters> for Traffic {
         self.drops += one_cpu.drops;
     }
 }
+
+/// How often quotas have stopped a workload under Colo's scheduler, and for how long.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Throttled {
+    pub periods: u64,
+    pub total_ns: u64,
+}

@@ -19,6 +19,7 @@ pub mod measures;
 pub mod memory;
 pub mod network;
 pub mod publish;
+pub mod scheduler;
 pub mod suppression;
 pub mod watermark;
 

@@ -49,7 +49,15 @@ fn plan(bench: &Bench, layouts: &[Layout], config: &str, control_seeds: u64) -> 
     let colo = Case::Colo(format!("{config}{}", options.tune.as_deref().unwrap_or_default()));
     let mut plan = Vec::new();
     for seed in 1..=bench.seeds {
-        let mut add = |layout, case| plan.push(Params { layout, case, seed, requests: REQUESTS });
+        let mut add = |layout, case| {
+            plan.push(Params {
+                layout,
+                case,
+                load: threaded::Load::Light,
+                seed,
+                requests: REQUESTS,
+            })
+        };
         // The service's own place is the same in every layout.
         add(Layout::Sibling, Case::Alone);
         for &layout in layouts {

@@ -24,7 +24,13 @@ pub fn run(bench: &mut Bench) -> Result<()> {
         let boot = |is_on: bool| {
             let job = |seed| {
                 let case = Case::Colo(format!("[interference]\nconfine_kernel_threads = {is_on}"));
-                let params = Params { layout: Layout::Sibling, case, seed, requests: REQUESTS };
+                let params = Params {
+                    layout: Layout::Sibling,
+                    case,
+                    load: colo_lab::cpu::threaded::Load::Light,
+                    seed,
+                    requests: REQUESTS,
+                };
                 Job::new(writeback::measure, &params)
             };
             let jobs = (1..=bench.seeds).map(job).collect::<Result<_>>()?;

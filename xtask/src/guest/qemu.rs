@@ -102,8 +102,17 @@ pub fn command(spec: &Spec, binaries: &Path, jobs: &[Job], directory: &Path) -> 
         flavour += " lab_packages=1";
     }
     let mut qemu = Command::new(emulator::path());
+    if !spec.topology.is_empty() {
+        // The default model is an AMD one that cannot tell a guest of its threads.
+        qemu.args(["-cpu", "qemu64,vendor=GenuineIntel"]);
+    }
     qemu.args(["-nodefaults", "-no-reboot", "-display", "none", "-nic", "none"])
-        .args(["-serial", "stdio", "-smp", &spec.cpus.to_string()])
+        .args([
+            "-serial",
+            "stdio",
+            "-smp",
+            format!("{},{}", spec.cpus, spec.topology).trim_end_matches(','),
+        ])
         .args(["-m", &spec.memory_mib.to_string()])
         .args(accelerator(spec.clock).split(' '))
         .arg("-kernel")

@@ -18,9 +18,12 @@ use aya::programs::{
     links::{FdLink, PinnedLink},
 };
 
-use super::tcx::{self, bpf};
+use super::tcx;
 use crate::{
-    actuator::journal::Journal,
+    actuator::{
+        journal::Journal,
+        pins::{self, bpf},
+    },
     kernel::{cgroup::Hierarchies, tc::Side},
 };
 
@@ -41,14 +44,14 @@ pub(in crate::actuator) fn attach_to_sockets(
     let fd = program.fd()?.as_fd().as_raw_fd();
     if let Ok(pinned) = PinnedLink::from_pin(&pin) {
         if FdLink::from(pinned).info()?.program_id() == program.info()?.id()
-            || bpf(BPF_LINK_UPDATE, &[tcx::open(&pin)?.as_raw_fd(), fd]).is_ok()
+            || bpf(BPF_LINK_UPDATE, &[pins::open(&pin)?.as_raw_fd(), fd]).is_ok()
         {
             return Ok(());
         }
         // Someone has detached it.
-        tcx::unpin(&pin)?;
+        pins::unpin(&pin)?;
     }
-    tcx::prepare_pin_dir(journal)?;
+    pins::prepare_pin_dir(journal)?;
     let root = File::open(Hierarchies::find()?.unified.context("cgroup v2 is not mounted")?)?;
     let link = bpf(BPF_LINK_CREATE, &[fd, root.as_raw_fd(), BPF_CGROUP_INET_INGRESS])
         .context("cannot attach a program to the root cgroup, where another may be exclusive")?;

@@ -22,6 +22,7 @@ use crate::{
         cgroup::ReadCgroup,
         cpu,
         quota::{self, Usage},
+        sched_ext::Scheduler,
     },
 };
 
@@ -94,6 +95,7 @@ pub(in crate::controllers) struct Boosts {
     controller: Option<cpu::Controller>,
     /// As of the last tick.
     config: Cpu,
+    scheduler: Option<Scheduler>,
     members: Members,
     /// The outermost batch cgroups.
     batch: Vec<Cgroup>,
@@ -119,9 +121,18 @@ impl Controller<Fast> for Boosts {
     fn plan(&mut self, tick: &mut Tick, plan: &mut TransientPlan) {
         let input = tick.input;
         let idle = self.why_idle(input);
-        if idle != self.idle || input.config.cpu != self.config {
+        // Each scheduler has counters of its own.
+        let is_new =
+            std::mem::replace(&mut self.scheduler, input.scheduler.clone()) != input.scheduler;
+        if is_new || idle != self.idle || input.config.cpu != self.config {
             let (config, controller) = (input.config.cpu.clone(), self.controller);
-            *self = Self { idle, config, controller, ..Self::default() };
+            *self = Self {
+                idle,
+                config,
+                controller,
+                scheduler: input.scheduler.clone(),
+                ..Self::default()
+            };
         }
         if self.idle.is_some() {
             return;
@@ -251,10 +262,14 @@ impl Boosts {
         for place in places {
             let has_room = !self.is_full();
             let Some(limit) = self.limits.get_mut(&place) else { continue };
-            let read = quota::throttling(&tick.node.cgroup(&place.cgroup)).and_then(|counters| {
-                let known = limit.is_quiet(counters).then(|| limit.own());
-                Some((known.or_else(|| place.own(tick, None))?, counters))
-            });
+            let read =
+                quota::throttling(&tick.node.cgroup(&place.cgroup)).and_then(|mut counters| {
+                    if let Some(scheduler) = &tick.input.scheduler {
+                        counters = scheduler.throttling(place.cgroup.id);
+                    }
+                    let known = limit.is_quiet(counters).then(|| limit.own());
+                    Some((known.or_else(|| place.own(tick, None))?, counters))
+                });
             let Some((own, counters)) = read else {
                 self.limits.remove(&place);
                 continue;

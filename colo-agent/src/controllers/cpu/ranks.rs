@@ -10,7 +10,7 @@ use colo_core::{
 use crate::{
     actuator::{Lasting, LastingPlan, Originals, SlowOutcome},
     controllers::{Controller, Slow, SlowReport, Status, Survey, Tick},
-    kernel::{self, cgroup::ReadCgroup, cpu::Snapshot, host, systemd::Manager},
+    kernel::{self, cgroup::ReadCgroup, cpu::Snapshot, systemd::Manager},
 };
 
 #[derive(Default)]
@@ -37,7 +37,7 @@ impl Controller<Slow> for Ranks {
             Health::unsupported("this kernel has no cpu.idle", "use Linux 6.1 or later")
         } else {
             let support = cpu::support(kernel::cpu::find_controller(hierarchies));
-            host::foreign_scheduler().into_iter().fold(support, Health::or_worse)
+            foreign_scheduler().into_iter().fold(support, Health::or_worse)
         };
         vec![Feature::new("cpu", health)]
     }
@@ -54,6 +54,10 @@ impl Controller<Slow> for Ranks {
             {
                 ranks.threads.insert(job.path.clone(), job.cgroup.clone());
             }
+        }
+        if tick.input.scheduler.is_some() {
+            // It puts batch behind all online work, wherever in the tree each is.
+            ranks.health.values_mut().for_each(|health| *health = Health::ENFORCED);
         }
         self.support = Some(support);
         self.ask_for(ranks, tick, plan);
@@ -81,7 +85,7 @@ impl Controller<Slow> for Ranks {
             Status { warnings: Vec::from_iter(self.warning.take()), ..Status::default() };
         match self.support.clone() {
             Some(mut health) if health.state == State::Enforced => {
-                if let Some(foreign) = host::foreign_scheduler() {
+                if let Some(foreign) = foreign_scheduler() {
                     let parts = parts.values_mut().chain([&mut health]);
                     parts.for_each(|part| *part = foreign.clone().or_worse(part.clone()));
                 }
@@ -127,4 +131,12 @@ fn slice_warning(tick: &Tick<Slow>) -> Option<String> {
              the slice itself is idle; to lift that, run {fix}"
         )
     })
+}
+
+fn foreign_scheduler() -> Option<Health> {
+    let name = kernel::sched_ext::foreign_scheduler()?;
+    let reason = format!(
+        "the sched_ext scheduler {name:?} runs this machine, and need not obey cpu.idle, cpu.weight or cpu.max"
+    );
+    Some(Health::degraded(reason, "stop that scheduler"))
 }

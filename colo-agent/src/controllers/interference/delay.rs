@@ -22,6 +22,9 @@ use crate::{actuator::TransientPlan, controllers::Tick, kernel::cgroup::ReadCgro
 pub(super) struct Delays {
     pub watch: Watch,
     pub lately: Lately,
+    /// Whether Colo's scheduler runs. Online work then never waits behind batch, so nothing is
+    /// confined or throttled for that.
+    pub has_scheduler: bool,
     /// By path, for those that have lately waited behind batch.
     victims: BTreeMap<String, Window>,
     suppressions: CpuSuppression,
@@ -34,7 +37,15 @@ impl Delays {
     /// The `boosted` workloads ran ahead of online work by Colo's own doing, and are not blamed.
     pub(super) fn tick(&mut self, tick: &Tick, boosted: &[String], plan: &mut TransientPlan) {
         let input = tick.input;
-        let (mut waits, occupancy) = self.watch.tick(tick, plan);
+        let has_scheduler =
+            input.scheduler.as_ref().is_some_and(|scheduler| scheduler.is_running());
+        if has_scheduler != self.has_scheduler {
+            *self = Self { has_scheduler, ..Self::default() };
+        }
+        let (mut waits, occupancy) = self.watch.tick(tick, !has_scheduler, plan);
+        if has_scheduler {
+            return self.affinity.refresh_if_due(tick);
+        }
         self.lately.add(waits.clone());
         waits.values_mut().for_each(|waits| waits.retain(|path, _| !boosted.contains(path)));
         self.observe(tick, waits);

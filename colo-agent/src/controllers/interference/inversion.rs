@@ -31,7 +31,7 @@ impl Inversions {
     /// Runs once every policy has stated its measures.
     pub(super) fn tick(&mut self, tick: &mut Tick, delays: &mut Delays, plan: &mut TransientPlan) {
         let input = tick.input;
-        let (cpus, watch) = (delays.cpus(), &mut delays.watch);
+        let (cpus, has_scheduler, watch) = (delays.cpus(), delays.has_scheduler, &mut delays.watch);
         let holders = self.locks.tick(tick, watch.take_lock_waits(), &mut plan.actions);
         if self.locks.is_searching() {
             tick.next = tick.next.min(tick.now + SEARCHING);
@@ -46,7 +46,9 @@ impl Inversions {
         // Half of the CPUs are left to online work, however many threads the holders have.
         let threads = (cpus / 2).max(1);
         let each = (threads / holders.len().max(1)).max(1);
-        let floors = self.floors.tick(tick, &watch.busy(), cpus, &mut plan.actions).into_iter();
+        // Colo's scheduler keeps the floor itself.
+        let busy = if has_scheduler { Vec::new() } else { watch.busy() };
+        let floors = self.floors.tick(tick, &busy, cpus, &mut plan.actions).into_iter();
         let floors = floors.filter(|(path, _)| !holders.contains(path)).map(|it| (it, 1));
         let holders =
             holders.iter().take(threads).map(|it| ((it.clone(), HOLDER_MILLICORES), each));

@@ -31,7 +31,7 @@ impl Controller<Fast> for Interference {
 
     fn probe(survey: &Survey) -> Vec<Feature> {
         let health = Survey::as_root(|| {
-            let probe = Probe::load().map_or_else(|health| health, |_| Health::ENFORCED);
+            let probe = Probe::load(true).map_or_else(|health| health, |_| Health::ENFORCED);
             let search = kernel::host::read(HostKnob::SisUtil)
                 .err()
                 .filter(|_| cpu_list("online").len() > 1);
@@ -69,7 +69,7 @@ impl Controller<Fast> for Interference {
 
     fn report(&mut self, outcome: &FastOutcome, report: &mut FastReport) -> Status {
         let Delays { watch, lately, .. } = &self.delays;
-        report.delays = watch.delays();
+        report.delays = watch.delays().filter(|_| !self.delays.has_scheduler);
         report.escaped = watch.escaped();
         report.kicks = watch.kicks() && outcome.kick.is_none();
         report.behind = lately.behind();

@@ -65,10 +65,14 @@ impl Watch {
     pub(super) fn tick(
         &mut self,
         tick: &Tick,
+        measures_delay: bool,
         plan: &mut TransientPlan,
     ) -> (BTreeMap<String, Waits>, Option<Occupancy>) {
         *self = match std::mem::take(self) {
-            Self::Off => match thread::Builder::new().name("load".into()).spawn(Probe::load) {
+            Self::Off => match thread::Builder::new()
+                .name("load".into())
+                .spawn(move || Probe::load(measures_delay))
+            {
                 Ok(thread) => Self::Loading(thread),
                 Err(error) => Self::Failed(Health::failed(&error.into()), tick.now),
             },

@@ -5,6 +5,7 @@ pub(crate) mod inversion;
 mod large;
 pub mod probe;
 pub mod saturation;
+pub mod scheduler;
 pub mod stalls;
 pub mod suppression;
 pub mod threaded;

@@ -29,6 +29,8 @@ pub enum Case {
     CpuIdle,
     /// The agent, with this config before the rule for batch.
     Colo(String),
+    /// The agent, with its own scheduler.
+    Scheduler,
 }
 
 impl Case {
@@ -36,6 +38,7 @@ impl Case {
         match self {
             Self::Alone | Self::Nothing => Ok(None),
             Self::CpuIdle => batch.write("cpu.idle", 1).map(|()| None),
+            Self::Scheduler => super::scheduler::start(&batch.batch_rule()).map(Some),
             Self::Colo(config) => {
                 start_measuring(&format!("{config}\n{}", batch.batch_rule()), &[], online).map(Some)
             }
@@ -43,12 +46,33 @@ impl Case {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Load {
+    /// 30% of the machine.
+    Light,
+    /// 60% of it.
+    Heavy,
+    /// 30%, but each request is due on four threads at once, and lasts until the last has done.
+    FannedOut,
+}
+
+impl Load {
+    fn mean_gap(self) -> Duration {
+        if self == Self::Heavy { MEAN_GAP / 2 } else { MEAN_GAP }
+    }
+
+    fn width(self) -> u32 {
+        if self == Self::FannedOut { 4 } else { 1 }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Params {
     pub layout: Layout,
     pub case: Case,
+    pub load: Load,
     pub seed: u64,
-    /// About this many are counted.
+    /// About this many are counted, or this many parts of them.
     pub requests: u32,
 }
 
@@ -78,14 +102,17 @@ pub fn measure(params: Params) -> Result<Run> {
 }
 crate::scenario!(measure);
 
-pub(super) fn measure_in(tree: &Tree, Params { case, seed, requests, .. }: Params) -> Result<Run> {
+pub(super) fn measure_in(
+    tree: &Tree,
+    Params { case, load, seed, requests, .. }: Params,
+) -> Result<Run> {
     let Tree { batch, service, .. } = tree;
     let threads = cpus()? * THREADS_PER_CPU;
     let agent = case.protect(batch, service)?;
 
     let start = now() + LEAD;
-    let end = start + MEAN_GAP * requests / threads;
-    let server = Actor::spawn(serve, &Schedule { seed, threads, start, end }, service)?;
+    let end = start + load.mean_gap() * requests / threads;
+    let server = Actor::spawn(serve, &Schedule { load, seed, threads, start, end }, service)?;
     sleep_until(start);
     let used = || anyhow::Ok([cpu_time(service)?, cpu_time(batch)?]);
     let before = used()?;
@@ -117,6 +144,7 @@ fn sleep_until(time: Duration) {
 /// Times are on the monotonic clock.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Schedule {
+    load: Load,
     seed: u64,
     threads: u32,
     /// Requests that are due between these two are counted.
@@ -125,10 +153,10 @@ struct Schedule {
 }
 
 /// Returns the latencies. The loop is open: each counts from when its request was due.
-fn serve(Schedule { seed, threads, start, end }: Schedule) -> Result<Vec<Duration>> {
+fn serve(Schedule { load, seed, threads, start, end }: Schedule) -> Result<Vec<Duration>> {
     prctl::set_timerslack(1)?;
     let answer = |thread: u32| {
-        let arrivals = poisson(seed << 16 | u64::from(thread), MEAN_GAP);
+        let arrivals = poisson(seed << 16 | u64::from(thread / load.width()), load.mean_gap());
         let dues = arrivals.map(|at| start - LEAD + at).take_while(|due| *due < end);
         let (ready, mut latencies) = (now(), Vec::new());
         for due in dues.skip_while(|due| *due < ready) {
@@ -143,7 +171,12 @@ fn serve(Schedule { seed, threads, start, end }: Schedule) -> Result<Vec<Duratio
     thread::scope(|scope| {
         let threads: Vec<_> = (0..threads).map(|it| scope.spawn(move || answer(it))).collect();
         let latencies = threads.into_iter().map(|it| it.join().map_err(|_| anyhow!("a panic"))?);
-        Ok(latencies.collect::<Result<Vec<_>>>()?.concat())
+        let latencies = latencies.collect::<Result<Vec<_>>>()?;
+        let requests = latencies.chunks(load.width() as usize).flat_map(|parts| {
+            (0..parts[0].len())
+                .filter_map(move |request| parts.iter().map(|part| part[request]).max())
+        });
+        Ok(requests.collect())
     })
 }
 crate::role!(serve);
@@ -185,7 +218,15 @@ pub(crate) fn hogs(threads: u32) -> Result<()> {
 crate::role!(hogs);
 
 fn a_threaded_service_keeps_its_tail_on_four_cpus() -> Result<()> {
-    let run = |case| measure(Params { layout: Layout::Sibling, case, seed: 1, requests: 3000 });
+    let run = |case| {
+        measure(Params {
+            layout: Layout::Sibling,
+            case,
+            load: Load::Light,
+            seed: 1,
+            requests: 3000,
+        })
+    };
     let (alone, control) = (run(Case::Alone)?, run(Case::Nothing)?);
     ensure!(control.rise_over(&alone) > 1.0, "the control shows no harm: {control:?}, {alone:?}");
     let (by_hand, colo) = (run(Case::CpuIdle)?, run(Case::Colo(String::new()))?);

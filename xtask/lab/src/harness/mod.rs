@@ -13,7 +13,7 @@ pub use protocol::{EVENTS_FILE, Event, JOBS_FILE, Job, Outcome, Skip, progress};
 pub use registry::{Entry, Test, call_with_json, name_of, tests};
 pub use runner::{GUEST_MARK, main, tail};
 pub(crate) use runner::{LOG_DIR, is_guest};
-pub use spec::{Clock, Flavour, Kernel, NEWEST, Spec};
+pub use spec::{Clock, Flavour, Kernel, NEWEST, SCHED_EXT, Spec};
 
 #[doc(hidden)]
 pub use inventory;

@@ -128,6 +128,10 @@ impl Test {
         Self { spec: Spec { flavour, ..self.spec }, ..self }
     }
 
+    pub const fn topology(self, topology: &'static str) -> Self {
+        Self { spec: Spec { topology, ..self.spec }, ..self }
+    }
+
     pub const fn boot_args(self, boot_args: &'static str) -> Self {
         Self { spec: Spec { boot_args, ..self.spec }, ..self }
     }

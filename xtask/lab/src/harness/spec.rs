@@ -36,6 +36,9 @@ impl Kernel {
 /// For tests of what Colo decides by itself, whatever the kernel.
 pub const NEWEST: &[Kernel] = &[Kernel::V7_3];
 
+/// Those that have sched_ext.
+pub const SCHED_EXT: &[Kernel] = &[Kernel::V6_18, Kernel::V7_3];
+
 impl fmt::Display for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
@@ -82,6 +85,8 @@ pub struct Spec {
     pub kernel: Kernel,
     pub clock: Clock,
     pub cpus: u32,
+    /// How QEMU lays those out, such as `sockets=2,threads=2`. If empty, they are one socket's cores.
+    pub topology: &'static str,
     pub memory_mib: u32,
     pub flavour: Flavour,
     /// Added to the kernel's command line.
@@ -97,6 +102,7 @@ impl Spec {
             kernel,
             clock: Clock::Real,
             cpus: 2,
+            topology: "",
             memory_mib: 1024,
             flavour: Flavour::Plain,
             boot_args: "",
@@ -125,9 +131,9 @@ impl fmt::Display for Spec {
             Flavour::HybridSystemd => ", systemd, hybrid cgroups",
             Flavour::Debian13 => ", Debian 13",
         })?;
-        if !boot_args.is_empty() {
-            write!(f, ", {boot_args}")?;
-        }
-        Ok(())
+        [self.topology, boot_args]
+            .iter()
+            .filter(|text| !text.is_empty())
+            .try_for_each(|text| write!(f, ", {text}"))
     }
 }
