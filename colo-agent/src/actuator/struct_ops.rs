@@ -196,19 +196,6 @@ fn load_program(
         load(&mut log).map_err(|_| {
             let log = String::from_utf8_lossy(&log);
             let log = log.trim_end_matches('\0');
-            if true {
-                eprintln!(
-                    "{}",
-                    log.lines()
-                        .rev()
-                        .take(70)
-                        .collect::<Vec<_>>()
-                        .into_iter()
-                        .rev()
-                        .collect::<Vec<_>>()
-                        .join("\n")
-                );
-            }
             // The last line is a count of what was verified.
             let why = log.lines().nth_back(1).unwrap_or_default();
             anyhow::Error::new(error).context(format!("the kernel refused {name} ({why})"))

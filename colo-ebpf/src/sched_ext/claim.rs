@@ -5,6 +5,7 @@ use core::{
     intrinsics::{AtomicOrdering::SeqCst, atomic_and, atomic_or},
 };
 
+use aya_ebpf::helpers::generated::bpf_get_smp_processor_id;
 use colo_common::kernel::sched_ext::{Free, SLOTS};
 
 use crate::{
@@ -83,11 +84,27 @@ pub fn claim(task: Task, state: &mut TaskState, last_cpu: u32) -> u32 {
     found
 }
 
+/// A kick is an `irq_work` of the CPU that sends it. One that is queued as that CPU goes offline is
+/// never run, and the kernel then waits for it for ever when it unloads the scheduler.
+#[inline(always)]
+pub fn can_kick() -> bool {
+    // SAFETY: the helper takes no argument.
+    let here = Place::of(unsafe { bpf_get_smp_processor_id() });
+    here.is_some_and(|here| load!(here.domain.online) & here.bit() != 0)
+}
+
+#[inline(always)]
+pub fn kick(cpu: u32) {
+    if can_kick() {
+        kernel::kick_cpu(cpu);
+    }
+}
+
 /// Has some CPU come for a task that is being queued.
 #[inline(always)]
 pub fn kick_for(task: Task, state: &mut TaskState) {
     let cpu = claim(task, state, task.cpu());
     if cpu != NONE {
-        kernel::kick(cpu);
+        kick(cpu);
     }
 }

@@ -4,7 +4,7 @@ use colo_common::kernel::sched_ext::{SCX_DSQ_LOCAL, is_before, siblings};
 
 use crate::{
     account,
-    claim::publish,
+    claim::{cpu_at, kick, publish},
     floor,
     kernel::{self, Dsq, Task, repeat},
     load,
@@ -177,7 +177,7 @@ pub fn begin(place: &mut Place, cpu: u32, state: &mut TaskState, now: u64) {
         place.cpu.online_since = 0;
         // Online work may have been queued between this CPU's look and now.
         if is_preemptible && place.queue(Queue::Online).len() > place.cpu.passed_over[0] {
-            kernel::kick(cpu);
+            kick(cpu);
         }
         return;
     }
@@ -188,7 +188,7 @@ pub fn begin(place: &mut Place, cpu: u32, state: &mut TaskState, now: u64) {
     if state.class.wants_whole_cores != 0 {
         publish(&mut place.domain.whole, bit, true);
         if load!(place.domain.batch) & siblings(bit) != 0 {
-            kernel::kick(crate::claim::cpu_at(&place.domain.cpus, siblings(bit)));
+            kick(cpu_at(&place.domain.cpus, siblings(bit)));
         }
     }
 }
@@ -201,6 +201,6 @@ pub fn go_idle(place: &mut Place, cpu: u32) {
     publish(&mut place.domain.idle, bit, true);
     let [online, batch] = place.cpu.passed_over;
     if place.queue(Queue::Online).len() > online || place.queue(Queue::Batch).len() > batch {
-        kernel::kick(cpu);
+        kick(cpu);
     }
 }

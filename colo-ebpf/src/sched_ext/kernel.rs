@@ -52,7 +52,7 @@ pub fn now() -> u64 {
 
 /// Makes a CPU choose again, once the present callback's task is in its queue.
 #[inline(always)]
-pub fn kick(cpu: u32) {
+pub fn kick_cpu(cpu: u32) {
     kfunc!(scx_bpf_kick_cpu(cpu, SCX_KICK_PREEMPT) -> ());
 }
 

@@ -29,7 +29,7 @@ use colo_common::kernel::sched_ext::{
 };
 
 use crate::{
-    claim::{NONE, claim, cpu_at, publish},
+    claim::{NONE, can_kick, claim, cpu_at, kick, publish},
     dispatch::{LAG_NS, TOKEN_SLICE},
     kernel::{Cgroup, Dsq, Task, repeat},
     maps::{EXIT, GROUPS, Place, Queue, TaskState, task_state},
@@ -115,7 +115,7 @@ fn enqueue(ctx: Context) -> i32 {
         throttle::hold(task, &mut place, class, until, now);
         return 0;
     }
-    let claimed = claim(task, state, cpu);
+    let claimed = if can_kick() { claim(task, state, cpu) } else { NONE };
     if is_waking && claimed == cpu {
         run_here(task, state, !state.is_batch());
         return 0;
@@ -133,7 +133,7 @@ fn enqueue(ctx: Context) -> i32 {
     }
     place.queue(class).insert_by(task, class.slice(), state.vtime, 0);
     if claimed != NONE {
-        kernel::kick(claimed);
+        kick(claimed);
     }
     0
 }
@@ -154,7 +154,7 @@ fn running(ctx: Context) -> i32 {
     if task.slice() == TOKEN_SLICE || account::throttled_until(task, state, now) != 0 {
         // The kick has the CPU choose again, so it need not be announced.
         publish(&mut place.domain.idle, 1 << (place.cpu.slot % 64), false);
-        kernel::kick(cpu);
+        kick(cpu);
     } else {
         dispatch::begin(&mut place, cpu, state, now);
     }
@@ -176,7 +176,7 @@ fn stopping(ctx: Context) -> i32 {
     if load!(place.domain.whole) & bit != 0 {
         publish(&mut place.domain.whole, bit, false);
         if load!(place.domain.idle) & siblings(bit) != 0 && place.queue(Queue::Batch).len() > 0 {
-            kernel::kick(cpu_at(&place.domain.cpus, siblings(bit)));
+            kick(cpu_at(&place.domain.cpus, siblings(bit)));
         }
     }
     0

@@ -5,8 +5,8 @@ use core::ffi::c_void;
 use aya_ebpf::helpers::generated::{bpf_timer_init, bpf_timer_set_callback, bpf_timer_start};
 
 use crate::{
-    claim::{cpu_at, kick_for},
-    kernel::{self, Task},
+    claim::{cpu_at, kick, kick_for},
+    kernel::Task,
     load,
     maps::{self, Place, Queue, TIMERS, Timer, task_state},
 };
@@ -63,7 +63,7 @@ extern "C" fn on_timer(_map: *const u8, key: *const u32, timer: *mut Timer) -> i
     let (free, online) = (load!(domain.idle) | load!(domain.batch), load!(domain.online));
     let slots = if free & online != 0 { free & online } else { online };
     if is_holding && slots != 0 {
-        kernel::kick(cpu_at(&domain.cpus, slots & slots.wrapping_neg()));
+        kick(cpu_at(&domain.cpus, slots & slots.wrapping_neg()));
     }
     0
 }

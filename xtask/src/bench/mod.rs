@@ -23,6 +23,7 @@ mod plot;
 mod replay;
 mod sandbox;
 mod saturation;
+mod scheduler;
 mod scheduling;
 mod services;
 mod switch;
@@ -54,6 +55,11 @@ const SUITES: &[Suite] = &[
     ("writeback", writeback::run),
     ("saturation", saturation::run),
     ("services", services::run),
+    ("scheduler", scheduler::tails),
+    ("scheduler-services", scheduler::real_services),
+    ("scheduler-alone", scheduler::alone),
+    ("scheduler-shares", scheduler::shares),
+    ("scheduler-floor", scheduler::floor),
     ("density", density::run),
     ("cost", cost::run),
     ("native-cost", cost::native),
@@ -92,7 +98,7 @@ pub struct Args {
     /// Use the dev profile's binaries, which build sooner
     #[arg(long)]
     dev: bool,
-    /// How many seeds the threaded, throughput, writeback, native and services suites run Colo with
+    /// How many seeds the threaded, throughput, writeback, native, services and scheduler suites run Colo with
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u64).range(1..=100))]
     seeds: u64,
     #[command(flatten)]

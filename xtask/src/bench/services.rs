@@ -33,7 +33,7 @@ const PACKAGES: [&str; 13] = [
     "libatomic1/bookworm",
     "libssl3/bookworm",
 ];
-const REQUESTS: u32 = 9300;
+pub(super) const REQUESTS: u32 = 9300;
 const CASES: [Case; 4] = [Case::Alone, Case::Nothing, Case::ByHand, Case::Colo];
 const COLUMNS: [&str; 4] = ["alone", "nothing", "cpu.idle and HTB", "Colo"];
 const COLO: usize = 3;
@@ -95,7 +95,7 @@ pub fn run(bench: &mut Bench) -> Result<()> {
 }
 
 /// The programs, and beside them PostgreSQL's database.
-fn unpack() -> Result<PathBuf> {
+pub(super) fn unpack() -> Result<PathBuf> {
     let packages = tools::debian("servers", &PACKAGES)?;
     let template = packages.join(postgres::TEMPLATE);
     if !template.exists() {
@@ -125,7 +125,7 @@ fn latencies(runs: &[Run], service: usize) -> Vec<f64> {
     all
 }
 
-fn percentile(run: &Run, service: usize, percent: usize) -> f64 {
+pub(super) fn percentile(run: &Run, service: usize, percent: usize) -> f64 {
     let all = latencies(std::slice::from_ref(run), service);
     all[all.len() * percent / 100]
 }

@@ -24,7 +24,7 @@ pub struct Options {
     /// The guests' numbers of CPUs
     #[arg(long, value_delimiter = ',', default_value = "4,8")]
     #[arg(value_parser = clap::value_parser!(u32).range(2..=16))]
-    cpus: Vec<u32>,
+    pub(super) cpus: Vec<u32>,
     /// Where batch sits in the cgroup tree [default: each that the suite has]
     #[arg(long, value_delimiter = ',')]
     layout: Vec<Layout>,

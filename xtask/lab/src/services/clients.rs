@@ -47,7 +47,7 @@ pub(super) struct Exchange {
 
 impl Exchange {
     /// Whether the answer is right. `None` while there is more to come.
-    fn judge(&self, received: &[u8]) -> Option<bool> {
+    pub(super) fn judge(&self, received: &[u8]) -> Option<bool> {
         let body = if self.is_http { nginx::body(received)? } else { received };
         let is_ok = !self.is_http || received.starts_with(b"HTTP/1.1 200 ");
         let is_right = is_ok && self.answer.starts_with(body);

@@ -10,6 +10,7 @@ mod layout;
 mod nginx;
 pub mod postgres;
 mod redis;
+pub mod saturated;
 
 use std::{io, path::PathBuf, time::Duration};
 
@@ -27,8 +28,8 @@ use self::{
     layout::Site,
 };
 use crate::{
-    cpu::{cpu_time, wait_until_measured, work::pin},
-    fixture::{Actor, Agent, Place, sh},
+    cpu::{cpu_time, scheduler, wait_until_measured, work::pin},
+    fixture::{Actor, Agent, Cgroup, Place, sh},
     harness::{Kernel, Spec, progress},
     io::{Disk, Limit},
     net::{self, LINK_MBIT, Network, Port, Time, UPLINK, ms},
@@ -50,6 +51,30 @@ pub fn guest(kernel: Kernel) -> Spec {
     Spec { cpus: 10, memory_mib: MEMORY_MIB, boot_args, ..Spec::new(kernel).virtual_clock() }
 }
 
+/// The same for sched_ext, which does not load under `isolcpus`. A cpuset partition takes its place.
+pub fn partitioned_guest(kernel: Kernel) -> Spec {
+    Spec { boot_args: "", ..guest(kernel) }
+}
+
+/// Puts the calling process, and so all that it starts outside a workload, on CPUs of their own.
+struct Partition(Cgroup);
+
+impl Partition {
+    fn enter() -> Result<Self> {
+        let cgroup = Cgroup::new("elsewhere")?;
+        cgroup.enable("cpuset")?;
+        cgroup.write("cpuset.cpus", "4-9")?;
+        cgroup.write("cpuset.cpus.partition", "isolated")?;
+        cgroup.write("cgroup.procs", 0).map(|()| Self(cgroup))
+    }
+}
+
+impl Drop for Partition {
+    fn drop(&mut self) {
+        let _ = std::fs::write(self.0.path().with_file_name("cgroup.procs"), "0");
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Case {
     Alone,
@@ -57,6 +82,8 @@ pub enum Case {
     /// `cpu.idle` and HTB.
     ByHand,
     Colo,
+    /// Colo with its own scheduler.
+    Scheduler,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -84,6 +111,8 @@ pub struct Run {
 /// Runs in a [`guest`].
 pub fn measure(Params { layout, case, seed, length, packages }: Params) -> Result<Run> {
     progress(format!("{layout:?} layout, {case:?}, seed {seed}"))?;
+    let is_isolated = std::fs::read_to_string("/proc/cmdline")?.contains("isolcpus");
+    let _partition = (!is_isolated).then(Partition::enter).transpose()?;
     let network = Network::new(Port::default())?;
     let disk = Disk::new(Limit::Rate)?;
     let site = Site::new(layout, &network)?;
@@ -97,11 +126,14 @@ pub fn measure(Params { layout, case, seed, length, packages }: Params) -> Resul
         "[network]\ninterfaces = [\"{UPLINK}\"]\ncapacity = \"{LINK_MBIT}Mbit\"\n{}",
         layout.batch_rule()
     );
-    let agent = (case == Case::Colo).then(|| Agent::start_with(&config, &[], &site.agent));
-    let agent = agent.transpose()?;
-    if agent.is_some() {
-        wait_until_measured(&site.redis.workload)?;
-    }
+    let agent = match case {
+        Case::Colo => {
+            let agent = Agent::start_with(&config, &[], &site.agent)?;
+            wait_until_measured(&site.redis.workload).map(|()| Some(agent))?
+        }
+        Case::Scheduler => Some(scheduler::start_in(&config, (&site.agent).into())?),
+        _ => None,
+    };
 
     let files = nginx::exchanges(nginx)?;
     let scan = (case != Case::Alone).then(|| batch::fill_memory(&site, &disk)).transpose()?;

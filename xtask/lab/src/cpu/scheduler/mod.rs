@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{cpu_time, cpus, threaded::hogs};
 use crate::{
     agent::feature,
-    fixture::{Actor, Agent, Cgroup, agent::batch_rule},
+    fixture::{Actor, Agent, Cgroup, Place, agent::batch_rule},
 };
 
 pub(crate) const CONFIG: &str = "[cpu]\nscheduler = \"colo\"\n";
@@ -18,7 +18,11 @@ const SETTLE: Duration = Duration::from_secs(1);
 
 /// Starts an agent with these rules, and checks that its scheduler runs.
 pub(crate) fn start(rules: &str) -> Result<Agent> {
-    let agent = Agent::start_settled(&format!("{CONFIG}{rules}"))?;
+    start_in(rules, Place::default())
+}
+
+pub(crate) fn start_in(rules: &str, place: Place) -> Result<Agent> {
+    let agent = Agent::start_with(&format!("{CONFIG}{rules}"), &[], place)?.settled()?;
     let state = feature(&agent, "scheduler")?;
     ensure!(state["state"] == "enforced" && is_loaded()?, "{state}");
     Ok(agent)

@@ -116,12 +116,12 @@ test!(
     kernels(SCHED_EXT)
 );
 
-/// The virtual clock does not get through a CPU's start.
 fn a_cpu_goes_and_comes_back_with_no_agent() -> Result<()> {
     let (batch, web) = (Cgroup::with_weight("batch", 100)?, Cgroup::with_weight("web", 100)?);
     web.write("cpu.max", "10000 100000")?;
     start(&batch.batch_rule())?.kill()?;
-    let _pinned = (start_hog(&batch, Some(1))?, start_hog(&batch, Some(1))?, start_hog(&web, Some(1))?);
+    let _pinned =
+        (start_hog(&batch, Some(1))?, start_hog(&batch, Some(1))?, start_hog(&web, Some(1))?);
     let _free = Actor::spawn(hogs, &4, &batch)?;
     for (state, cpus) in [(0, 1.0), (1, 2.0), (0, 1.0), (1, 2.0)] {
         sh(format!("echo {state} > /sys/devices/system/cpu/cpu1/online"))?;
