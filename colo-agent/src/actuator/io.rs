@@ -30,7 +30,7 @@ impl Readiness {
 
 impl Enforcer {
     /// From Linux 6.10, a device's first write to any `io.max` waits until its queue is empty. That
-    /// must not fall to the control loop when the queue is at its longest, so this makes one that
+    /// must not fall to the fast loop when the queue is at its longest, so this makes one that
     /// names no limit, and so changes none.
     pub(super) fn prepare_io_max(&mut self, batch: &Cgroup, devices: impl Iterator<Item = Device>) {
         let devices: BTreeSet<_> = devices.collect();

@@ -97,7 +97,7 @@ fn serve(cpu: u32, kick_rings: &Mutex<KickRings>, alive: &PipeReader) -> Result<
     let page = sysconf(SysconfVar::PAGE_SIZE)?.context("the page size is unknown")?;
     let ring = aya_obj::Map::new_from_params(MapType::RingBuf as u32, 0, 0, page.try_into()?, 0);
     let kick_ring = MapData::create(ring, "colo_kick_ring", None)?;
-    // This waits for an RCU grace period, which is why the control loop does not do it.
+    // This waits for an RCU grace period, which is why the fast loop does not do it.
     kick_rings.lock().unwrap_or_else(PoisonError::into_inner).set(cpu, &kick_ring, 0)?;
 
     let mut kick_ring = RingBuf::try_from(Map::RingBuf(kick_ring))?;

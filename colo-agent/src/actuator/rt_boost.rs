@@ -28,7 +28,7 @@ use crate::{
 };
 
 const PERIOD: Duration = Duration::from_millis(10);
-/// Grants end by themselves if the control loop stops renewing them.
+/// Grants end by themselves if the fast loop stops renewing them.
 const LAPSE: Duration = Duration::from_secs(1);
 /// How long a list of runnable threads is used while one of them still is.
 const RESCAN: Duration = Duration::from_millis(200);

@@ -112,7 +112,7 @@ impl Log {
         }
     }
 
-    /// The control loop shares the tally, so `with` must not wait, nor record an event.
+    /// The fast loop shares the tally, so `with` must not wait, nor record an event.
     pub(crate) fn count<T>(&self, with: impl FnOnce(&mut Tally) -> T) -> T {
         with(&mut self.tally.lock().unwrap_or_else(PoisonError::into_inner))
     }

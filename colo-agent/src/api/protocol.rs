@@ -128,7 +128,7 @@ pub(crate) struct WorkloadStatus {
     /// Whether a batch workload yields the CPU.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cpu: Option<Health>,
-    /// What the control loop is doing to it now.
+    /// What the fast loop is doing to it now.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub measures: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

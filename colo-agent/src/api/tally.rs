@@ -7,7 +7,7 @@ use colo_core::{
     policy::eviction::Cause,
 };
 
-/// What the control loop can do to a workload for a while.
+/// What the fast loop can do to a workload for a while.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Measure {
     Confine,
@@ -74,7 +74,7 @@ impl Tally {
         }] += 1;
     }
 
-    /// Takes the control loop's whole plan. A measure begins once, however often its value moves.
+    /// Takes the fast loop's whole plan. A measure begins once, however often its value moves.
     pub(crate) fn hold(&mut self, plan: &Knobs, members: &Members, took: impl Fn(&str) -> bool) {
         let held =
             plan.iter().filter(|(_, it)| took(&it.workload)).filter_map(|((_, knob), it)| {

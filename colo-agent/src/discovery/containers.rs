@@ -1,4 +1,4 @@
-//! The names and labels of containers, asked of their runtimes off the control loop.
+//! The names and labels of containers, asked of their runtimes off the fast loop.
 //!
 //! The cgroup tree says which containers run, and a runtime is asked only while one of its own
 //! does: connecting would start a socket-activated one. Each runtime has a thread, so one that

@@ -1,4 +1,4 @@
-//! The workloads as the control loop needs them.
+//! The workloads as the fast loop needs them.
 
 use std::{collections::BTreeMap, path::Path, sync::Arc, time::Duration};
 

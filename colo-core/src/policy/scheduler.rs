@@ -30,18 +30,19 @@ pub fn domains(cores: &[Core], offline: &CpuSet) -> Option<Vec<Domain>> {
             .extend(threads.chunks(2).map(Into::into));
     }
     caches.entry((u32::MAX, 0)).or_default().extend(offline.iter().map(|cpu| vec![*cpu]));
-    let mut parts = Vec::new();
+    let mut parts = Vec::<((u32, u32), _)>::new();
     for (place, cores) in caches.iter().filter(|(_, cores)| !cores.is_empty()) {
         let size = cores.len().div_ceil(cores.len().div_ceil(SLOTS / 2));
         parts.extend(cores.chunks(size).map(|cores| (*place, cores)));
     }
-    let domain = |(own, (place, cores)): (usize, &((u32, u32), &[Vec<u32>]))| {
+    let domain = |own: usize| {
+let (place, cores) = &parts[own];
         // Starting from its own index, so that domains do not all turn to the same one first.
         let mut nearest: Vec<_> = (own..parts.len()).chain(0..own).collect();
         nearest.sort_by_key(|other| (parts[*other].0.0 != place.0, parts[*other].0 != *place));
         Domain { cores: cores.to_vec(), nearest }
     };
-    (parts.len() <= MAX_DOMAINS).then(|| parts.iter().enumerate().map(domain).collect())
+    (parts.len() <= MAX_DOMAINS).then(|| (0..parts.len()).map(domain).collect())
 }
 
 /// By cgroup id. Batch workloads share what is left in proportion to their levels.

@@ -115,7 +115,7 @@ pub fn keep_longer(lines: &mut Lines, others: Lines) {
     }
 }
 
-/// What the control loop and the profiler leave for each other, by workload.
+/// What the fast loop and the profiler leave for each other, by workload.
 #[derive(Debug, Default)]
 pub struct Exchange {
     /// Its application's, for a workload that is new.

@@ -36,6 +36,6 @@ pub struct Snapshot {
     pub systemd: Option<u32>,
     /// By path: the batch workloads that are its units, each with its name and its v2 cgroup.
     pub units: BTreeMap<String, (String, Cgroup)>,
-    /// Whether the control loop kicks batch off a CPU that online work waits for.
+    /// Whether the fast loop kicks batch off a CPU that online work waits for.
     pub kicks: bool,
 }
