@@ -26,13 +26,19 @@ pub struct Args {
     scale: u32,
     #[arg(long, default_value = "6.12")]
     kernel: Kernel,
+    /// Run Colo's scheduler, and add ejections and CPU hotplug. It takes Linux 6.18 or 7.3
+    #[arg(long, requires = "kernel")]
+    scheduler: bool,
 }
 
 /// Returns whether every promise was kept.
 pub fn run(args: &Args) -> Result<bool> {
     let seed = args.seed.unwrap_or_else(|| fastrand::u32(..).into());
-    let (params, kernel) = (Params { seed, scale: args.scale }, args.kernel);
-    let again = format!("cargo xtask soak --seed {seed} --scale {} --kernel {kernel}", args.scale);
+    let (params, kernel) =
+        (Params { seed, scale: args.scale, scheduler: args.scheduler }, args.kernel);
+    let flag = if args.scheduler { " --scheduler" } else { "" };
+    let again =
+        format!("cargo xtask soak --seed {seed} --scale {} --kernel {kernel}{flag}", args.scale);
     eprintln!("The seed is {seed}.");
     let passed = endure(params, kernel)?;
     match passed {

@@ -71,10 +71,10 @@ pub(super) fn of_lasting(setting: &Lasting) -> Option<Vec<Event>> {
             events.collect()
         }
         Lasting::Cache { groups, .. } => of_cache(&groups.plan),
-        Lasting::Pacing(Pacing::Whole { plan, links, limits, .. }) => {
+        Lasting::Pacing(Pacing { plan, links, limits, .. }) => {
             of_pacing(plan, links).chain(limits.iter().cloned()).collect()
         }
-        Lasting::Pacing(_) | Lasting::Unchanged(_) => return None,
+        Lasting::Tenants(_) | Lasting::Unchanged(_) => return None,
         Lasting::PodLimits(limits) if limits.are_binding => Vec::new(),
         Lasting::PodLimits(limits) => of_limits(&limits.knobs),
     })

@@ -73,8 +73,16 @@ impl Evictions {
             tick.log.record(Event::warning(message).about(&path).because(evidence));
         }
         for member in std::mem::take(&mut self.drained) {
-            if let Some(victim) = self.evictor.drained(&view, &member.path, DRAIN) {
-                self.begin(tick, enforcer, victim);
+            match self.evictor.cause_of(&member.path) {
+                Some(Cause::Operator) => {}
+                // That eviction may end only one part of it, so the rest waits its turn.
+                Some(_) => self.drained.push(member),
+                None if input.is_any_off && Target::all(&member.cgroup).is_populated() => {
+                    if let Some(victim) = self.evictor.drained(&view, &member.path, DRAIN) {
+                        self.begin(tick, enforcer, victim);
+                    }
+                }
+                None => {}
             }
         }
         self.start(tick, enforcer, &view);
@@ -202,7 +210,12 @@ impl Evictions {
                     let why =
                         refusal.ok().and_then(Result::err).map(|it| it.why).unwrap_or_default();
                     let event = Event::warning("the API server did not evict it");
-                    if !self.say_once(tick, event.about(&member.path).because(&why)) {
+                    let event = event.about(&member.path).because(&why);
+                    if *cause == Cause::Operator {
+                        tick.log.record(event);
+                        continue;
+                    }
+                    if !self.say_once(tick, event) {
                         continue;
                     }
                     (

@@ -76,6 +76,8 @@ pub(crate) enum Lasting {
         _lock: Option<File>,
     },
     Pacing(Pacing),
+    /// The workloads, for whatever pacing is in place.
+    Tenants(Vec<Tenant>),
     PodLimits(PodLimits),
     /// What is in place of this kind stays in place.
     Unchanged(Kind),
@@ -106,15 +108,12 @@ pub(crate) struct CacheGroups {
     pub audit: Option<HashMap<Tid, Level>>,
 }
 
-pub(crate) enum Pacing {
-    /// Only the workloads have changed.
-    Tenants(Vec<Tenant>),
-    Whole {
-        plan: network::Plan,
-        links: Links,
-        tenants: Vec<Tenant>,
-        limits: Vec<Event>,
-    },
+pub(crate) struct Pacing {
+    pub plan: network::Plan,
+    pub links: Links,
+    pub tenants: Vec<Tenant>,
+    /// What a dry run says of the workloads' own limits.
+    pub limits: Vec<Event>,
 }
 
 pub(crate) struct PodLimits {
@@ -155,7 +154,7 @@ impl Kind {
             Lasting::Cache { .. } => Self::Cache,
             Lasting::Pacing(_) => Self::Pacing,
             Lasting::Unchanged(kind) => *kind,
-            Lasting::PodLimits(_) => return None,
+            Lasting::PodLimits(_) | Lasting::Tenants(_) => return None,
         })
     }
 }

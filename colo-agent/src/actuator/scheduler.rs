@@ -11,11 +11,11 @@ use colo_common::{
     btf::{BtfError, Types},
     kernel::sched_ext::{
         self as layout, BATCH_GROUP, Class, Constants, ENUMS, Global, KFUNC_BASE, KFUNCS, NAME,
-        SCX_OPS_ENQ_LAST,
+        SCX_OPS_ENQ_EXITING, SCX_OPS_ENQ_LAST,
     },
 };
 use colo_core::{
-    model::{Event, Health},
+    model::{CpuSet, Event, Health},
     policy::scheduler::{self, Domain},
 };
 
@@ -53,6 +53,8 @@ pub(super) struct Loaded {
     scheduler: Scheduler,
     classes: HashMap<MapData, u64, Class>,
     global: Array<MapData, Global>,
+    /// The CPUs that were offline at the load, so that their cores and caches are not known.
+    unplaced: CpuSet,
     /// What those two hold.
     known: BTreeMap<u64, Class>,
     settings: Global,
@@ -68,12 +70,17 @@ impl Enforcer {
             self.unload_scheduler();
             self.scheduler = Status::Failed(Health::degraded(
                 format!("the kernel unloaded it ({why}), and the stock means have taken over"),
-                "run `colo reload` to load it again",
+                "run `colo reload` to load it again; a stall can come of a real-time thread that never sleeps",
             ));
         }
         let mut loaded = match std::mem::take(&mut self.scheduler) {
-            Status::Loaded(loaded) => loaded,
-            Status::Unloaded => self.load_scheduler(plan)?.into(),
+            Status::Loaded(loaded)
+                if loaded.unplaced.is_empty()
+                    || loaded.unplaced.is_disjoint(&cpu_list("online")) =>
+            {
+                loaded
+            }
+            Status::Loaded(_) | Status::Unloaded => self.load_scheduler(plan)?.into(),
             Status::Failed(health) => {
                 self.scheduler = Status::Failed(health.clone());
                 return Err(health);
@@ -106,7 +113,9 @@ impl Enforcer {
 
     /// Needs no record of it but the pins, so it works for an earlier agent's too.
     pub(super) fn unload_scheduler(&mut self) {
-        self.scheduler = Status::Unloaded;
+        if let Status::Loaded(_) = self.scheduler {
+            self.scheduler = Status::Unloaded;
+        }
         let [link, timers, exit] = [LINK, TIMERS, EXIT].map(|name| pins::pin_dir().join(name));
         if link.exists() {
             let pinned =
@@ -203,7 +212,7 @@ fn topology() -> Result<Vec<Domain>> {
 }
 
 fn load(journal: &mut Journal, plan: &SchedulerPlan) -> Result<Loaded> {
-    let domains = topology()?;
+    let (unplaced, domains) = (cpu_list("possible").without(&cpu_list("online")), topology()?);
     let mut ops = with_kernel_types(|types| {
         let constants = constants(types, domains.len().try_into()?)?;
         // SAFETY: it is all integers of one size, and so has no padding.
@@ -217,7 +226,10 @@ fn load(journal: &mut Journal, plan: &SchedulerPlan) -> Result<Loaded> {
             sleepable: &["init", "init_task"],
             optional: &["cpu_release"],
             kfuncs: (KFUNC_BASE, KFUNCS),
-            members: &[("name", NAME.as_bytes()), ("flags", &SCX_OPS_ENQ_LAST.to_ne_bytes())],
+            members: &[
+                ("name", NAME.as_bytes()),
+                ("flags", &(SCX_OPS_ENQ_LAST | SCX_OPS_ENQ_EXITING).to_ne_bytes()),
+            ],
             globals: &[("CONSTANTS", constants)],
             max_entries: &[("CPUS", bpf::cpus()?.try_into()?)],
         };
@@ -235,6 +247,7 @@ fn load(journal: &mut Journal, plan: &SchedulerPlan) -> Result<Loaded> {
         scheduler: Scheduler::new(maps),
         classes: Map::HashMap(ops.take_map("CLASSES")?).try_into()?,
         global: Map::Array(ops.take_map("GLOBAL")?).try_into()?,
+        unplaced,
         known: BTreeMap::new(),
         settings: Global::default(),
     };

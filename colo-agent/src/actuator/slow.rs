@@ -36,8 +36,7 @@ pub(crate) struct SlowOutcome {
     pub failed: BTreeMap<String, Health>,
     /// By interface index, each with the qdisc that fq has replaced there.
     pub ports: BTreeMap<u32, (PortOutcome, Option<String>)>,
-    /// Whether the plan should be made afresh at once: a cgroup controller has just been enabled,
-    /// or the packet path needs more than was given.
+    /// Whether the plan should be made afresh at once, since a cgroup controller has just been enabled.
     pub is_stale: bool,
     pub scheduler: Option<Result<Scheduler, Health>>,
 }
@@ -52,6 +51,8 @@ pub(crate) struct SlowActuator {
     retiring: Option<Enforcer>,
     /// By controller: what its last plan asked for.
     plans: BTreeMap<usize, (Vec<Kind>, Intentions)>,
+    /// Whether the packet path would not take the last list of workloads.
+    pub has_untold_tenants: bool,
     /// The kinds that are known to be undone.
     undone: BTreeSet<Kind>,
     /// What could not be put back, by the controller whose plan found it, or by `None`.
@@ -79,6 +80,7 @@ impl SlowActuator {
             log: log.clone(),
             retiring: None,
             plans: BTreeMap::new(),
+            has_untold_tenants: false,
             undone: BTreeSet::new(),
             problems: BTreeMap::new(),
         })
@@ -113,12 +115,15 @@ impl SlowActuator {
         events.into_iter().for_each(|events| intentions.replace(events.concat(), &self.log));
 
         let mut outcome = SlowOutcome::default();
-        let is_change =
-            !matches!(plan[..], [Lasting::Unchanged(_) | Lasting::Pacing(Pacing::Tenants(_))]);
+        let is_change = !matches!(plan[..], [Lasting::Unchanged(_) | Lasting::Tenants(_)]);
         for setting in plan {
+            self.has_untold_tenants &= !matches!(setting, Lasting::Pacing(_));
             match (setting, &mut self.enforcer) {
                 (Lasting::PodLimits(limits), _) => {
                     outcome.failed.extend(apply_limits(&limits, &self.log))
+                }
+                (Lasting::Tenants(tenants), Some(enforcer)) => {
+                    self.has_untold_tenants = enforcer.set_tenants(&tenants).is_err()
                 }
                 (setting, Some(enforcer)) => enforcer.apply(setting, &mut outcome),
                 (_, None) => {}
@@ -240,16 +245,13 @@ impl Enforcer {
             Lasting::Cache { mount, groups, _lock } => {
                 outcome.failed.extend(self.apply_cache(&mount, groups))
             }
-            Lasting::Pacing(Pacing::Tenants(tenants)) => {
-                outcome.is_stale |= self.set_tenants(&tenants).is_err()
-            }
-            Lasting::Pacing(Pacing::Whole { plan, links, tenants, .. }) => {
+            Lasting::Pacing(Pacing { plan, links, tenants, .. }) => {
                 let ports = self.apply_network(&plan, &links, &tenants).into_iter();
                 outcome.ports = ports
                     .map(|(index, port)| (index, (port, self.replaced_qdisc(index))))
                     .collect();
             }
-            Lasting::Unchanged(_) | Lasting::PodLimits(_) => {}
+            Lasting::Unchanged(_) | Lasting::PodLimits(_) | Lasting::Tenants(_) => {}
         }
     }
 

@@ -29,12 +29,13 @@ pub(crate) struct Controllers {
     pub fast: Vec<Box<dyn Registered<Fast>>>,
 }
 
-/// Each loop runs its controllers in this order. A starting pod waits for its limits and its rank.
+/// Each loop runs its controllers in this order. A starting pod waits for those up to the scheduler.
 /// Interference comes first in the fast loop, so that its quotas can be told from the others'.
 pub(crate) fn all() -> Controllers {
     Controllers {
         slow: vec![
             register::<_, kubernetes::PodLimits>(),
+            register::<_, network::Tenants>(),
             register::<_, cpu::Ranks>(),
             register::<_, cpu::SchedExt>(),
             register::<_, memory::OomScores>(),

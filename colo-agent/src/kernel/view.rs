@@ -3,6 +3,7 @@
 use std::{
     cell::{OnceCell, RefCell},
     collections::BTreeMap,
+    path::PathBuf,
 };
 
 use anyhow::Result;
@@ -10,8 +11,8 @@ use colo_core::model::Cgroup;
 
 use super::{cgroup::ReadCgroup, memory, usage::CpuTime};
 
-/// Each name with its text. `None` is a file that is gone.
-type Files = Vec<(String, Option<String>)>;
+/// A cgroup's directory, and each file's name with its text. `None` is a file that is gone.
+type Files = (PathBuf, Vec<(String, Option<String>)>);
 
 /// Reads each file when it is first wanted, and only once. So two controllers that want `cpu.stat`
 /// cost one read, and see the same figures. A failed read is not kept.
@@ -73,7 +74,12 @@ impl ReadCgroup for CgroupView<'_> {
 
     fn try_read(&self, file: &str) -> Result<Option<String>> {
         let mut files = self.node.files.borrow_mut();
-        let files = files.entry(self.cgroup.id).or_default();
+        let (dir, files) =
+            files.entry(self.cgroup.id).or_insert_with(|| (self.cgroup.dir.clone(), Vec::new()));
+        // An id is unique only within one hierarchy.
+        if dir.as_os_str() != self.cgroup.dir {
+            return self.cgroup.try_read(file);
+        }
         if let Some((_, text)) = files.iter().find(|(name, _)| name == file) {
             return Ok(text.clone());
         }
@@ -96,5 +102,7 @@ fn a_file_is_read_once_a_view_and_a_failure_is_not_taken_for_gone() {
         std::fs::write(&stat, format!("usage_usec {usage}")).unwrap();
         assert_eq!(node.cpu_usage(&cgroup), Some(1));
     }
+    let elsewhere = Cgroup { dir: cgroup.dir.join("v1"), id: cgroup.id };
+    assert_eq!(node.cpu_usage(&elsewhere), None);
     assert_eq!(NodeView::default().cpu_usage(&cgroup), Some(2));
 }

@@ -165,6 +165,7 @@ impl Engine {
     fn turn_on(&mut self, feature: Option<FeatureName>, caller: Caller) -> Outcome {
         let mut overrides = self.overrides.clone();
         overrides.switch(feature, false);
+        self.actuator.forget_refusals();
         self.commit(overrides, Event::command(switch_command("on", feature)), caller)?;
         Ok(Vec::new())
     }

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     actuator::LastingPlan,
-    controllers::{self, SlowNews, Tick},
+    controllers::{SlowNews, Tick},
     input::Input,
     kernel::{NodeView, traffic::Totals},
 };
@@ -56,8 +56,8 @@ impl Engine {
                     break;
                 }
             }
-            // A starting pod needs its limits and its rank, and need not wait for the rest.
-            if is_due && controller.status().0 == ["cpu"] {
+            // A starting pod needs its limits and its class, and need not wait for the rest.
+            if is_due && controller.status().0 == ["scheduler"] {
                 self.kubernetes
                     .iter()
                     .for_each(|kubernetes| kubernetes.release_pods(&input.members));
@@ -82,7 +82,7 @@ impl Engine {
         for problem in std::mem::replace(&mut self.fast_loop, fast_loop).stop() {
             self.log.record(Event::warning(problem));
         }
-        (self.options.dry_run, self.controllers) = (dry_run, controllers::all().slow);
+        self.options.dry_run = dry_run;
         self.log.record(Event::state(if dry_run {
             "began a dry run"
         } else {

@@ -216,6 +216,10 @@ impl Evictor {
         self.round.get(path).is_some_and(Current::is_terminating)
     }
 
+    pub fn cause_of(&self, path: &str) -> Option<Cause> {
+        self.round.get(path).map(|current| current.victim.cause)
+    }
+
     pub fn stuck(&self) -> &[Member] {
         &self.stuck
     }
@@ -267,7 +271,7 @@ impl Evictor {
         let (member, _) = choice::permitted(view, path, Cause::Operator).ok()?;
         let own =
             member.pod.as_ref().map(|pod| pod.grace_period().min(view.config.max_pod_grace.get()));
-        (!self.round.contains_key(path)).then(|| Victim {
+        Some(Victim {
             member: member.clone(),
             cause: Cause::Operator,
             grace: own.unwrap_or(view.config.grace.get()),
@@ -313,6 +317,15 @@ impl Evictor {
             Step::Spared("`colo on` was run".into())
         } else if let Some(why) = choice::reprieve(view, &current.victim) {
             Step::Spared(why)
+        } else if is_drained {
+            // No need cuts its grace short, and only the API server may end a pod.
+            if now < current.kill_at {
+                return None;
+            } else if !current.victim.is_asked_for {
+                current.killed = true;
+                return Some(Step::Kill(None));
+            }
+            Step::Spared("its grace period is over".into())
         } else {
             // A terminating pod delays nobody, so only a need that its end would help cuts its time short.
             let is_unhurried = current.victim.is_unhurried;

@@ -36,7 +36,7 @@ pub fn domains(cores: &[Core], offline: &CpuSet) -> Option<Vec<Domain>> {
         parts.extend(cores.chunks(size).map(|cores| (*place, cores)));
     }
     let domain = |own: usize| {
-let (place, cores) = &parts[own];
+        let (place, cores) = &parts[own];
         // Starting from its own index, so that domains do not all turn to the same one first.
         let mut nearest: Vec<_> = (own..parts.len()).chain(0..own).collect();
         nearest.sort_by_key(|other| (parts[*other].0.0 != place.0, parts[*other].0 != *place));

@@ -70,6 +70,7 @@ fn classify(task: Task, state: &mut TaskState) {
 pub fn charge(task: Task, state: &mut TaskState, now: u64) {
     let runtime = task.runtime();
     let ran = runtime.wrapping_sub(core::mem::replace(&mut state.runtime, runtime));
+    let ran = if load!(state.is_refused) == 0 { ran } else { 0 };
     state.vtime = state.vtime.wrapping_add(state.scale.vtime(ran));
     state.burst += ran;
     state.pending_running += ran;

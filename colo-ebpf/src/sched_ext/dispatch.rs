@@ -37,7 +37,8 @@ pub fn dispatch(cpu: u32, previous: Task) -> Option<()> {
             return None;
         }
     }
-    if floor::may_be_owed(&place, now) && floor::grant(cpu, now) {
+    let is_reserved = siblings(load!(place.domain.whole)) & place.bit() != 0;
+    if floor::may_be_owed(&place, is_reserved, now) && floor::grant(cpu, is_reserved, now) {
         return None;
     }
     let mut running = None;
@@ -46,7 +47,6 @@ pub fn dispatch(cpu: u32, previous: Task) -> Option<()> {
         account::charge(previous, state, now);
         running = (account::throttled_until(previous, state, now) == 0).then_some(state);
     }
-    let is_reserved = siblings(load!(place.domain.whole)) & place.bit() != 0;
     for class in [Queue::Online, Queue::Batch] {
         if class == Queue::Batch && is_reserved {
             place.cpu.passed_over[1] = u32::MAX;
@@ -156,6 +156,7 @@ fn run_stalled(cpu: u32, now: u64) -> bool {
 #[inline(always)]
 pub fn begin(place: &mut Place, cpu: u32, state: &mut TaskState, now: u64) {
     let (class, bit) = (Queue::for_task(state), place.bit());
+    state.is_refused = 0;
     let (own, latest) = (class.pick(&mut place.cpu.vtime), class.pick(&mut place.domain.vtime));
     // No online task has been waiting for this CPU, so its time catches up with the others'.
     if class == Queue::Online && place.cpu.online_since == 0 && is_before(*own, *latest) {
@@ -200,7 +201,10 @@ pub fn go_idle(place: &mut Place, cpu: u32) {
     publish(&mut place.domain.batch, bit, false);
     publish(&mut place.domain.idle, bit, true);
     let [online, batch] = place.cpu.passed_over;
-    if place.queue(Queue::Online).len() > online || place.queue(Queue::Batch).len() > batch {
+    if Dsq(SCX_DSQ_LOCAL).len() > 0
+        || place.queue(Queue::Online).len() > online
+        || place.queue(Queue::Batch).len() > batch
+    {
         kick(cpu);
     }
 }

@@ -12,8 +12,10 @@ use crate::{
 
 /// For this long a CPU must have run only online work, and a batch task must have waited.
 const STARVED_NS: u64 = 30_000_000;
+/// The same wait, for the other thread of a core that a service wants whole.
+const STARVED_ON_RESERVED_NS: u64 = 500_000_000;
 /// About how often batch is given a turn, and the most that unused turns are saved up for.
-const PERIOD_NS: u64 = 50_000_000;
+pub const PERIOD_NS: u64 = 50_000_000;
 
 /// A turn's length, and how many nanoseconds of waiting pay for each of its microseconds.
 #[inline(always)]
@@ -24,19 +26,20 @@ fn terms() -> Option<(u64, u64)> {
 
 /// Gives this CPU to a starved batch task, if one is owed it.
 #[inline(never)]
-pub fn grant(cpu: u32, now: u64) -> bool {
+pub fn grant(cpu: u32, is_reserved: bool, now: u64) -> bool {
     let (Some(place), Some(due), Some((turn, price))) =
         (Place::of(cpu), FLOOR_DUE.get_ptr_mut(0), terms())
     else {
         return false;
     };
+    let wait = if is_reserved { STARVED_ON_RESERVED_NS } else { STARVED_NS };
     let owed_at = load!(*due);
     if now < owed_at {
         return false;
     }
     place.queue(Queue::Batch).each(|queued| {
         let is_starved = queued.task.may_use(cpu)
-            && task_state(queued.task, 0).is_some_and(|state| state.since + STARVED_NS < now);
+            && task_state(queued.task, 0).is_some_and(|state| state.since + wait < now);
         let next = owed_at.max(now.saturating_sub(PERIOD_NS)) + turn / 1000 * price;
         // SAFETY: it is in a map.
         if is_starved
@@ -51,9 +54,8 @@ pub fn grant(cpu: u32, now: u64) -> bool {
 }
 
 #[inline(always)]
-pub fn may_be_owed(place: &Place, now: u64) -> bool {
-    place.cpu.online_since != 0
-        && place.cpu.online_since + STARVED_NS < now
+pub fn may_be_owed(place: &Place, is_reserved: bool, now: u64) -> bool {
+    (is_reserved || place.cpu.online_since != 0 && place.cpu.online_since + STARVED_NS < now)
         && place.queue(Queue::Batch).len() > 0
 }
 

@@ -25,7 +25,7 @@ use aya_ebpf::{
 };
 use colo_common::kernel::sched_ext::{
     BATCH_GROUP, SCX_DSQ_GLOBAL, SCX_DSQ_LOCAL, SCX_DSQ_LOCAL_ON, SCX_ENQ_PREEMPT, SCX_ENQ_WAKEUP,
-    is_before, siblings,
+    SCX_SLICE_DFL, is_before, siblings,
 };
 
 use crate::{
@@ -151,7 +151,14 @@ fn running(ctx: Context) -> i32 {
     let (Some(state), Some(mut place)) = (account::classified(task, now), Place::of(cpu)) else {
         return 0;
     };
-    if task.slice() == TOKEN_SLICE || account::throttled_until(task, state, now) != 0 {
+    // What it has run under a real-time policy is no quota's.
+    state.runtime = task.runtime();
+    // The kernel queues a task that cannot migrate by itself, with its default slice, and would do
+    // so again at once. The tick stops that one.
+    let is_throttled =
+        task.slice() != SCX_SLICE_DFL && account::throttled_until(task, state, now) != 0;
+    state.is_refused = (is_throttled || task.slice() == TOKEN_SLICE).into();
+    if state.is_refused != 0 {
         // The kick has the CPU choose again, so it need not be announced.
         publish(&mut place.domain.idle, 1 << (place.cpu.slot % 64), false);
         kick(cpu);
@@ -189,7 +196,20 @@ fn tick(ctx: Context) -> i32 {
     let (Some(state), Some(place)) = (account::classified(task, now), Place::of(task.cpu())) else {
         return 0;
     };
+    state.is_refused = 0;
     account::charge(task, state, now);
+    let (bit, idle) = (place.bit(), load!(place.domain.idle) & load!(place.domain.online));
+    if idle != 0 && place.queue(Queue::Online).len() > place.cpu.passed_over[0] {
+        kick(cpu_at(&place.domain.cpus, idle & idle.wrapping_neg()));
+    }
+    // Batch that may run only beside this task still needs its floor, and that CPU has no tick.
+    if load!(place.domain.whole) & bit != 0
+        && idle & siblings(bit) != 0
+        && now >= place.cpu.next_sibling_kick
+    {
+        place.cpu.next_sibling_kick = now + floor::PERIOD_NS;
+        kick(cpu_at(&place.domain.cpus, siblings(bit)));
+    }
     let must_yield = state.is_batch()
         && place.cpu.floor_since == 0
         && (place.queue(Queue::Online).len() > 0
@@ -219,7 +239,10 @@ fn update_idle(ctx: Context) -> i32 {
 
 /// A real-time task has taken the CPU, so what waits for it looks for another.
 #[inline(always)]
-fn cpu_release(_: Context) -> i32 {
+fn cpu_release(ctx: Context) -> i32 {
+    if let Some(place) = Place::of(ctx.arg(0)) {
+        place.cpu.online_since = 0;
+    }
     kernel::reenqueue_local();
     0
 }

@@ -77,6 +77,8 @@ pub struct TaskState {
     pub has_quota: u32,
     /// 0 until `has_quota` and `scale` have been found for its present class.
     pub is_weighed: u64,
+    /// Not 0 while it is on a CPU only to be taken off again. That switch is not charged to it.
+    pub is_refused: u64,
     pub scale: Scale,
     pub vtime: u64,
     /// When it woke or was last accounted for, and its runtime then.

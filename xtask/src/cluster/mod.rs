@@ -60,7 +60,7 @@ impl Cluster {
 
     /// Also builds the agent, and fetches what a node is made of.
     pub fn with_node(profile: Profile) -> Result<Self> {
-        let lab = Lab::prepare(profile, &[Kernel::V6_12])?;
+        let lab = Lab::prepare(profile, &[Kernel::V6_12, Kernel::V7_3])?;
         guest::disk::DEBIAN_12.fetch()?;
         let cluster = Self::prepare(profile)?;
         let binaries = cluster.binaries.path().to_owned();

@@ -1,6 +1,6 @@
 //! Makes batch the OOM killer's first choice.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use colo_core::{
     model::{Feature, FeatureName, Health},
@@ -19,6 +19,8 @@ const RECHECK: Duration = Duration::from_secs(4);
 #[derive(Default)]
 pub(in crate::controllers) struct OomScores {
     next_recheck: Duration,
+    /// By workload. What failed is tried again only at a recheck, so it is kept until then.
+    failed: BTreeMap<String, Health>,
 }
 
 impl Controller<Slow> for OomScores {
@@ -37,11 +39,13 @@ impl Controller<Slow> for OomScores {
         let recheck = tick.now >= self.next_recheck;
         if recheck {
             self.next_recheck = tick.now + members.stretch(RECHECK);
+            self.failed.clear();
         }
         plan.push(Lasting::OomVictims { cgroups, recheck });
     }
 
     fn report(&mut self, outcome: &SlowOutcome, _: &mut SlowReport) -> Status {
-        Health::of_paths(&outcome.failed).map(Health::into_degraded).into()
+        self.failed.extend(outcome.failed.clone());
+        Health::of_paths(&self.failed).map(Health::into_degraded).into()
     }
 }

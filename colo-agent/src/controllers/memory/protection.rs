@@ -49,7 +49,7 @@ impl Controller<Slow> for Protection {
             let age = tick.now - *at;
             then == members && (age < REVIEW || (age < members.stretch(REVIEW) && is_calm()))
         };
-        tick.news.is_due && !self.reviewed.as_ref().is_some_and(is_current)
+        tick.news.is_afresh || tick.news.is_due && !self.reviewed.as_ref().is_some_and(is_current)
     }
 
     fn plan(&mut self, tick: &mut Tick<Slow>, plan: &mut LastingPlan) {

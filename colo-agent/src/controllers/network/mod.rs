@@ -3,6 +3,9 @@
 mod capacity;
 mod entries;
 mod reports;
+mod tenants;
+
+pub(super) use self::tenants::Tenants;
 
 use std::{
     collections::BTreeMap,
@@ -43,8 +46,6 @@ pub(super) struct Network {
     /// As of the last plan: the count of configs, and what there was to hold back.
     reloads: u64,
     needs: Option<Needs>,
-    /// Whether the packet path would not take the last list of workloads.
-    is_stale: bool,
     /// Why no link is looked at, if none is.
     inactive: Option<Health>,
     /// Why what arrives is left alone, if it is.
@@ -111,7 +112,7 @@ impl Controller<Slow> for Network {
             self.capacities.observe(rates, *congestion, is_limited);
         }
         let is_new_need =
-            self.needs.replace(needs) != Some(needs) || std::mem::take(&mut self.is_stale);
+            self.needs.replace(needs) != Some(needs) || tick.actuator.has_untold_tenants;
         if is_new_need || news.network == Some(Change::DefaultRoute) {
             self.routes_read = None;
         }
@@ -129,7 +130,7 @@ impl Controller<Slow> for Network {
                 Lasting::Pacing,
             )
         } else if news.are_tenants_new {
-            Lasting::Pacing(Pacing::Tenants(news.tenants.to_vec()))
+            Lasting::Unchanged(Kind::Pacing)
         } else {
             return plan.push(Lasting::Unchanged(Kind::Pacing));
         });
@@ -143,7 +144,6 @@ impl Controller<Slow> for Network {
     }
 
     fn report(&mut self, outcome: &SlowOutcome, report: &mut SlowReport) -> Status {
-        self.is_stale = outcome.is_stale;
         if let Some(mut links) = self.planned.take() {
             for (index, link) in &mut links {
                 let Some((port, replaced)) =
@@ -203,7 +203,7 @@ impl Network {
                 )
             })
         });
-        Ok(Pacing::Whole { plan, links, tenants: tenants.to_vec(), limits: limits.collect() })
+        Ok(Pacing { plan, links, tenants: tenants.to_vec(), limits: limits.collect() })
     }
 
     fn is_on(&self, direction: Direction) -> bool {

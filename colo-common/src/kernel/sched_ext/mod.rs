@@ -73,7 +73,9 @@ enums!(
     SCX_ENQ_WAKEUP = 1,
     SCX_EXIT_UNREG = 64,
     SCX_KICK_PREEMPT = 2,
+    SCX_OPS_ENQ_EXITING = 4,
     SCX_OPS_ENQ_LAST = 2,
+    SCX_SLICE_DFL = 20_000_000,
     SCX_TASK_QUEUED = 1,
 );
 
@@ -183,6 +185,7 @@ pub struct Cpu {
     pub passed_over: [u32; 2],
     pub next_balance: u64,
     pub next_stall_check: u64,
+    pub next_sibling_kick: u64,
     _gap: [u64; 8],
 }
 

@@ -333,3 +333,26 @@ proptest! {
         prop_assert!(sizes.iter().all(|size| freed * 10 >= amount && freed - size < amount));
     }
 }
+
+#[test]
+fn a_drain_keeps_each_grace_period_whatever_is_needed_and_never_kills_a_pod() {
+    for (mut node, last) in [
+        (Node::new(), Step::Kill(None)),
+        (Node::of_pods(&[]), Step::Spared("its grace period is over".into())),
+    ] {
+        let needs = [urgent(0)];
+        let view = |seconds| View {
+            now: Duration::from_secs(seconds),
+            config: &node.config,
+            members: &node.members,
+            needs: &needs,
+            off: true,
+            is_populated: &|_| true,
+        };
+        let victim = node.evictor.drained(&view(0), "a", "asked").unwrap();
+        node.evictor.is_draining = true;
+        node.evictor.begin(Duration::ZERO, victim);
+        let steps = [2, 60].map(|seconds| node.evictor.advance(&view(seconds), "a", Fate::Alive));
+        assert_eq!(steps, [None, Some(last)]);
+    }
+}

@@ -46,6 +46,11 @@ impl Run {
             Fault::Hang => self.hang().map(|()| "hangs"),
             Fault::NoDescriptors => self.take_descriptors().map(|()| "spells with no descriptors"),
             Fault::LockWait => self.contend_for_lock().map(|()| "waits for batch's lock"),
+            Fault::Ejection => self.eject().map(|()| "ejections of the scheduler"),
+            Fault::Hotplug => {
+                sh("cd /sys/devices/system/cpu/cpu1; echo 0 > online; sleep 0.3; echo 1 > online")
+                    .map(|_| "CPUs taken offline")
+            }
             Fault::Kill(volley) => return self.kill(volley),
         }?;
         *self.figures.faults.entry(kind.into()).or_default() += 1;
@@ -88,6 +93,17 @@ impl Run {
         let set = ClockId::CLOCK_REALTIME.now()?.tv_sec();
         ensure!((wanted..wanted + 60).contains(&set), "the clock did not jump");
         Ok(())
+    }
+
+    fn eject(&mut self) -> Result<()> {
+        let mut log = Tail::from_now()?;
+        fs::write("/proc/sysrq-trigger", "S")?;
+        log.wait_for("the stock means have taken over")?;
+        ensure!(
+            restraint::of_cgroup(&self.site.hog.path()).contains(&"cpu.idle"),
+            "batch is not idle"
+        );
+        colo("reload")?.success().map(drop)
     }
 
     fn turn_off_and_on(&mut self) -> Result<()> {

@@ -14,7 +14,7 @@ mod site;
 mod subject;
 mod tests;
 mod wire;
-mod work;
+pub(crate) mod work;
 
 use std::{
     collections::BTreeMap,
@@ -92,7 +92,7 @@ struct Run {
 /// Fails at the first broken promise, but for leaks, which are in the figures.
 pub fn soak(params: Params) -> Result<Figures> {
     let plan = Plan::new(params);
-    let mut run = Run::start(params.seed)?;
+    let mut run = Run::start(params)?;
     run.stage("warm-up", &plan.warm_up, plan.churn)?;
     run.stage("calm", &plan.calm, plan.churn)?;
     if params.floods() {
@@ -108,8 +108,9 @@ pub fn soak(params: Params) -> Result<Figures> {
 scenario!(soak);
 
 impl Run {
-    fn start(seed: u64) -> Result<Self> {
-        let (mut site, config) = (Site::new()?, Config::default());
+    fn start(Params { seed, scheduler, .. }: Params) -> Result<Self> {
+        let (mut site, config) =
+            (Site::new()?, Config { has_scheduler: scheduler, ..Config::default() });
         ensure!(
             !site.is_paced() && site.restraints()?.is_empty(),
             "batch is held back with no agent"

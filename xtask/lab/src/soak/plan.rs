@@ -19,6 +19,8 @@ pub struct Params {
     pub seed: u64,
     /// In percent of the full run.
     pub scale: u32,
+    /// Whether Colo's scheduler runs, and is ejected, while a CPU comes and goes.
+    pub scheduler: bool,
 }
 
 impl Params {
@@ -64,6 +66,9 @@ pub(super) enum Fault {
     Hang,
     NoDescriptors,
     LockWait,
+    /// The kernel unloads the scheduler, and `colo reload` loads it again.
+    Ejection,
+    Hotplug,
     Kill(Volley),
 }
 
@@ -133,9 +138,20 @@ impl Plan {
         let warm_up =
             [rare(random, params.scale / 100), common(random, params.scale / 50)].concat();
         // `colo off` replaces the maps, which would hide what had leaked in them.
-        let calm = [rare(random, params.scaled(2)), common(random, params.scaled(8))].concat();
+        let of_scheduler = [Fault::Ejection, Fault::Hotplug].repeat(if params.scheduler {
+            params.scaled(8) as usize
+        } else {
+            0
+        });
+        let calm = [
+            rare(random, params.scaled(2)),
+            of_scheduler.clone(),
+            common(random, params.scaled(8)),
+        ]
+        .concat();
         let mut storm =
-            [common(random, params.scale / 50), volleys(random, params.kills())].concat();
+            [common(random, params.scale / 50), of_scheduler, volleys(random, params.kills())]
+                .concat();
         random.shuffle(&mut storm);
         let faults = u32::try_from(warm_up.len() + calm.len() + storm.len()).unwrap_or(u32::MAX);
         Self { warm_up, calm, storm, churn: params.churned().div_ceil(faults) }
@@ -191,7 +207,7 @@ mod tests {
 
     #[test]
     fn a_plan_follows_its_seed_and_has_the_promised_numbers() {
-        let plan = |seed| Plan::new(Params { seed, scale: 100 });
+        let plan = |seed| Plan::new(Params { seed, scale: 100, scheduler: seed % 2 == 0 });
         assert_eq!(plan(1).storm, plan(1).storm);
         assert_ne!(plan(1).storm, plan(2).storm);
         for Plan { warm_up, calm, storm, churn } in (0..50).map(plan) {

@@ -26,6 +26,7 @@ pub(super) struct Config {
     pub swing_is_batch: bool,
     /// Memory counts as running out once half of it is used.
     pub squeezed: bool,
+    pub has_scheduler: bool,
 }
 
 impl Config {
@@ -34,6 +35,7 @@ impl Config {
             true => "class = 'batch', evict = 'never', egress = '1Mbit'",
             false => "class = 'online'",
         };
+        let scheduler = if self.has_scheduler { "colo" } else { "stock" };
         let evict_below = if self.squeezed { 50 } else { 8 };
         replace_config(&format!(
             "workload = [
@@ -46,7 +48,7 @@ impl Config {
              ]
              network = {{ interfaces = ['steady', 'shaky'], capacity = '1Gbit', batch_max = '{CEILING}' }}
              ingress.batch_max = '{CEILING}'
-             cpu = {{ burst = '50%', turbo = 2 }}
+             cpu = {{ burst = '50%', turbo = 2, scheduler = '{scheduler}' }}
              interference.learn = '5s'
              memory.evict_below = '{evict_below}%'
              eviction = {{ grace = '200ms', cool_down = '1s', max_per_hour = 3600 }}"
@@ -131,6 +133,9 @@ impl Site {
             if !["cpu.idle", SCHED_IDLE].iter().all(|it| held.contains(it)) {
                 return Ok(Some(format!("a batch workload has only {held:?}")));
             }
+        }
+        if config.has_scheduler && !crate::cpu::scheduler::is_loaded()? {
+            return Ok(Some("the scheduler is not loaded".into()));
         }
         if self.web.read("memory.low").ok().is_none_or(|low| low == "0") {
             return Ok(Some("online memory is not protected".into()));

@@ -12,7 +12,7 @@ use crate::{
 };
 
 fn a_short_soak_breaks_no_promise() -> Result<()> {
-    let figures = super::soak(Params { seed: 1, scale: 1 })?;
+    let figures = super::soak(Params { seed: 1, scale: 1, scheduler: false })?;
     let baseline = &figures.holdings[0].1;
     let leaks = figures.holdings.iter().flat_map(|(_, later)| later.leaks(baseline));
     ensure!(leaks.count() == 0, "{:?}", figures.holdings);
@@ -55,7 +55,7 @@ fn a_canary_notices_each_kind_of_harm() -> Result<()> {
 test!(a_canary_notices_each_kind_of_harm, kernels(NEWEST));
 
 fn a_soak_fails_if_online_work_is_taken_for_batch_or_anything_leaks() -> Result<()> {
-    let mut run = Run::start(1)?;
+    let mut run = Run::start(Params { seed: 1, scale: 1, scheduler: false })?;
     run.weigh("baseline")?;
     let baseline = run.figures.holdings[0].1.clone();
     // The agent rightly holds an entry for each, but to the count they are leaks.

@@ -53,7 +53,7 @@ pub(super) fn toil(Duty { busy_ms, rest_ms, writes }: Duty) -> Result<()> {
 role!(toil);
 
 /// Takes so many MiB, is ready, and holds them.
-pub(super) fn hold(mib: u64) -> Result<()> {
+pub(crate) fn hold(mib: u64) -> Result<()> {
     let mut held = vec![0_u8; usize::try_from(mib << 20)?];
     held.iter_mut().step_by(4096).for_each(|byte| *byte = 1);
     actor::ready();

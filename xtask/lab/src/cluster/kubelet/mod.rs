@@ -25,9 +25,15 @@ use super::{
     Steps,
     node::{Driver, Setup},
 };
+use crate::harness::Kernel;
 
-const CGROUPFS: Setup =
-    Setup { driver: Driver::Cgroupfs, nri: false, jvm: false, eviction_hard: 0 };
+const CGROUPFS: Setup = Setup {
+    kernel: Kernel::V6_12,
+    driver: Driver::Cgroupfs,
+    nri: false,
+    jvm: false,
+    eviction_hard: 0,
+};
 const SYSTEMD: Setup = Setup { driver: Driver::Systemd, nri: true, ..CGROUPFS };
 
 const LOW: Batch = Batch { limit_millicores: 250, ..Batch::new("low", 1) };
@@ -90,6 +96,23 @@ fn a_node_evicts_a_culprit_drains_and_is_upgraded() -> Result<()> {
     steps.finish()
 }
 crate::cluster_test!(a_node_evicts_a_culprit_drains_and_is_upgraded, node(), long(), timeout(600));
+
+fn pods_keep_their_limits_under_colos_scheduler() -> Result<()> {
+    let mut steps = Steps::default();
+    let setup = Setup { kernel: Kernel::V7_3, ..CGROUPFS };
+    let Some(site) = &open(&mut steps, setup, Scheduler::Native, &[LOW, HIGH]) else {
+        return steps.finish();
+    };
+    steps.run("a CPU limit holds, and batch yields", || {
+        site.with_config(&[("cpu.scheduler", "'colo'")], || {
+            let loaded = site.node.sh("cat /sys/kernel/sched_ext/root/ops")?;
+            anyhow::ensure!(loaded.trim() == "colo", "the scheduler is {loaded}");
+            isolation::cpu_limit(site).and_then(|()| isolation::holds(site))
+        })
+    });
+    steps.finish()
+}
+crate::cluster_test!(pods_keep_their_limits_under_colos_scheduler, node(), long(), timeout(600));
 
 fn a_node_lends_and_is_restored_under_systemd() -> Result<()> {
     let mut steps = Steps::default();

@@ -54,6 +54,7 @@ pub enum Driver {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
+    pub kernel: Kernel,
     pub driver: Driver,
     pub nri: bool,
     /// Whether the images have `/jvm/bin/java`.
@@ -98,7 +99,7 @@ impl Node {
             Driver::Cgroupfs => Flavour::Plain,
             Driver::Systemd => Flavour::Systemd,
         };
-        let spec = Spec { flavour, memory_mib: 3072, ..Spec::new(Kernel::V6_12) };
+        let spec = Spec { flavour, memory_mib: 3072, ..Spec::new(setup.kernel) };
         let job = Job { timeout: sandbox.job.timeout, ..Job::new(serve, &())? };
         let escape = |path: &Path| path.to_string_lossy().replace(',', ",,");
         let (disk, logs) = (escape(&disk::make(parts, setup)?), escape(&sandbox.logs));

@@ -132,6 +132,31 @@ fn a_cpu_goes_and_comes_back_with_no_agent() -> Result<()> {
 }
 test!(a_cpu_goes_and_comes_back_with_no_agent, kernels(SCHED_EXT));
 
+/// Neither an exit nor time at real-time priority may leave a debt that is never repaid.
+fn a_limited_cgroup_goes_on_after_real_time_and_its_processes_can_exit() -> Result<()> {
+    let (batch, web) = (Cgroup::with_weight("batch", 100)?, Cgroup::with_weight("web", 100)?);
+    let _agent = start(&batch.batch_rule())?;
+    let mut large = Actor::spawn(crate::soak::work::hold, &200, &web)?;
+    large.wait_ready()?;
+    let _hog = start_hog(&web, None)?;
+    web.write("cpu.max", "5000 100000")?;
+    let threads = web.read("cgroup.threads")?.replace('\n', " ");
+    sh(format!(
+        "for t in {threads}; do chrt -f -p 1 $t; done; sleep 1; for t in {threads}; do chrt -o -p 0 $t; done"
+    ))?;
+    let used = usage(&[&web], SECOND)?[0];
+    ensure!(is_near(used, 0.05, 0.3), "it uses {used} CPUs");
+    web.write("cgroup.kill", 1)?;
+    wait_until("they have exited", || Ok(web.stat("cgroup.events", "populated")? == 0))
+}
+test!(
+    a_limited_cgroup_goes_on_after_real_time_and_its_processes_can_exit,
+    virtual_clock(),
+    cpus(4),
+    kernels(SCHED_EXT),
+    long()
+);
+
 fn after_an_ejection_the_stock_means_take_over() -> Result<()> {
     let tree = Layout::Sibling.build()?;
     let agent = start(&tree.batch.batch_rule())?;
