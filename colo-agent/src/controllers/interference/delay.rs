@@ -39,10 +39,11 @@ impl Delays {
         let input = tick.input;
         let has_scheduler =
             input.scheduler.as_ref().is_some_and(|scheduler| scheduler.is_running());
-        if has_scheduler != self.has_scheduler {
+        // A loader cannot be stopped, and would go on unseen beside the next one.
+        if has_scheduler != self.has_scheduler && !self.watch.is_loading() {
             *self = Self { has_scheduler, ..Self::default() };
         }
-        let (mut waits, occupancy) = self.watch.tick(tick, !has_scheduler, plan);
+        let (mut waits, occupancy) = self.watch.tick(tick, !self.has_scheduler, plan);
         if has_scheduler {
             return self.affinity.refresh_if_due(tick);
         }

@@ -112,6 +112,10 @@ impl Watch {
         Some(watching.probe.escaped.clone())
     }
 
+    pub(super) fn is_loading(&self) -> bool {
+        matches!(self, Self::Loading(thread) if !thread.is_finished())
+    }
+
     /// Whether run-queue delay is measured, or is about to be.
     pub(super) fn has_probe(&self) -> bool {
         matches!(self, Self::On(_) | Self::Loading(_))
