@@ -26,6 +26,8 @@ pub(crate) struct Input {
     pub own: Option<String>,
     /// Colo's scheduler, if it has been loaded. The kernel may have unloaded it since.
     pub scheduler: Option<Scheduler>,
+    /// Whether the config asks for Colo's scheduler, and the first try to load it is not over.
+    pub awaits_scheduler: bool,
     pub io: Watched,
     /// `Some` on a Kubernetes node.
     pub kubernetes: Option<KubernetesInput>,

@@ -51,6 +51,8 @@ pub(crate) struct SlowReport {
     pub scheduler: Option<Scheduler>,
     pub io: Watched,
     pub network: NetworkReport,
+    /// Whether every controller has had its first turn.
+    pub has_run: bool,
 }
 
 #[derive(Default)]

@@ -2,6 +2,7 @@
 
 use clap::ValueEnum;
 use colo_core::{
+    config::Scheduler,
     model::{FeatureName, Health, cgroup},
     profile::application,
 };
@@ -34,6 +35,7 @@ impl Engine {
             is_any_off: self.overrides.is_any_off(),
             own: self.own_workload(),
             scheduler: self.slow.scheduler.clone(),
+            awaits_scheduler: self.config.cpu.scheduler == Scheduler::Colo && !self.slow.has_run,
             io: self.slow.io.clone(),
             kubernetes: self.kubernetes.as_ref().map(|kubernetes| kubernetes.input(config, mount)),
         }

@@ -63,6 +63,7 @@ impl Engine {
                     .for_each(|kubernetes| kubernetes.release_pods(&input.members));
             }
         }
+        self.slow.has_run = true;
         self.actuator.finish_pass();
     }
 

@@ -37,6 +37,10 @@ impl Delays {
     /// The `boosted` workloads ran ahead of online work by Colo's own doing, and are not blamed.
     pub(super) fn tick(&mut self, tick: &Tick, boosted: &[String], plan: &mut TransientPlan) {
         let input = tick.input;
+        // Linux 6.18 takes seconds to verify the whole probe, most of which would then go unused.
+        if input.awaits_scheduler {
+            return;
+        }
         let has_scheduler =
             input.scheduler.as_ref().is_some_and(|scheduler| scheduler.is_running());
         // A loader cannot be stopped, and would go on unseen beside the next one.
