@@ -2,13 +2,17 @@
 
 use std::{
     collections::BTreeMap,
-    fs,
-    os::fd::{AsFd, AsRawFd},
+    fs, iter,
+    os::{
+        fd::{AsFd, AsRawFd},
+        unix::fs::MetadataExt,
+    },
     path::Path,
 };
 
 use anyhow::{Context, Result};
 use aya::maps::{MapInfo, MapType, loaded_maps};
+use colo_common::kernel::sched_ext::BATCH_GROUP;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -76,7 +80,7 @@ impl Holdings {
             (Holding::Watches, details.map(|it| it.matches("inotify wd:").count()).sum()),
             (Holding::Threads, threads.len() - kick_threads),
             (Holding::Children, offspring.sum()),
-            (Holding::MapEntries, hash_maps().map(|map| entries(&map)).sum()),
+            (Holding::MapEntries, hash_maps().map(|map| retained(&map)).sum()),
             (Holding::Maps, maps.saturating_sub(kick_threads)),
             (Holding::Programs, programs),
             (Holding::Links, links.saturating_sub(kicking)),
@@ -116,7 +120,7 @@ pub(super) fn bpf_objects() -> [usize; 3] {
 
 /// The names of the maps that have no room for a workload. One keeps a place for "none".
 pub(super) fn full_maps() -> Vec<String> {
-    let full = hash_maps().filter(|map| entries(map) + 1 >= map.max_entries() as usize);
+    let full = hash_maps().filter(|map| keys(map).len() + 1 >= map.max_entries() as usize);
     full.map(|map| map.name_as_str().unwrap_or_default().to_owned()).collect()
 }
 
@@ -126,20 +130,41 @@ fn hash_maps() -> impl Iterator<Item = MapInfo> {
     loaded_maps().flatten().filter(is_hash)
 }
 
+/// The scheduler's entry for a cgroup is made when that first runs, so it counts only once the cgroup is gone.
+fn retained(map: &MapInfo) -> usize {
+    let mut keys = keys(map);
+    if map.name_as_str() == Some("GROUPS") {
+        let ids = cgroup_ids(Path::new("/sys/fs/cgroup"));
+        let live = ids.iter().flat_map(|id| [*id, id | BATCH_GROUP].map(u64::to_ne_bytes));
+        live.for_each(|live| keys.retain(|key| *key != live));
+    }
+    keys.len()
+}
+
+fn cgroup_ids(cgroup: &Path) -> Vec<u64> {
+    let Some(own) = cgroup.metadata().ok().filter(fs::Metadata::is_dir) else { return Vec::new() };
+    let below = children(cgroup).unwrap_or_default();
+    below.iter().flat_map(|child| cgroup_ids(child)).chain([own.ino()]).collect()
+}
+
 /// aya can list only a map whose types it knows.
-fn entries(map: &MapInfo) -> usize {
+fn keys(map: &MapInfo) -> Vec<Vec<u8>> {
     const BPF_MAP_GET_NEXT_KEY: libc::c_int = 4;
-    let Ok(fd) = map.fd() else { return 0 };
-    let mut key = vec![0_u8; map.key_size() as usize];
-    let (fd, key) = (fd.as_fd().as_raw_fd().cast_unsigned().into(), key.as_mut_ptr() as u64);
-    let has_next = |index: &u32| {
-        let attr: [u64; 3] = [fd, if *index == 0 { 0 } else { key }, key];
+    let Ok(fd) = map.fd() else { return Vec::new() };
+    let after = |last: Option<&Vec<u8>>| {
+        let mut key = vec![0_u8; map.key_size() as usize];
+        let last = last.map_or(0, |last| last.as_ptr() as u64);
+        let attr: [u64; 3] =
+            [fd.as_fd().as_raw_fd().cast_unsigned().into(), last, key.as_mut_ptr() as u64];
         // SAFETY: the kernel reads `attr` and a key, and writes a key, for which there is room.
-        unsafe {
-            libc::syscall(libc::SYS_bpf, BPF_MAP_GET_NEXT_KEY, &attr, size_of_val(&attr)) == 0
-        }
+        let result = unsafe {
+            libc::syscall(libc::SYS_bpf, BPF_MAP_GET_NEXT_KEY, &attr, size_of_val(&attr))
+        };
+        (result == 0).then_some(key)
     };
-    (0..map.max_entries()).take_while(has_next).count()
+    iter::successors(after(None), |last| after(Some(last)))
+        .take(map.max_entries() as usize)
+        .collect()
 }
 
 fn journal_entries() -> Result<usize> {

@@ -194,7 +194,8 @@ pub fn log_of(pod: &Value) -> Result<String> {
 fn serve((): ()) -> Result<()> {
     let listener = remote::listen()?;
     sh(format!(
-        "modprobe -a virtio_net virtio_blk crc32c_generic ext4
+        "modprobe -q crc32c_generic || true # ext4 needs it before Linux 6.14, which dropped it.
+         modprobe -a virtio_net virtio_blk ext4
          ip address add {NODE_ADDRESS}/24 dev eth0; ip link set eth0 up; ip link set lo up
          ip route add default via {ADDRESS}"
     ))?;
