@@ -41,8 +41,8 @@ pub fn grant(cpu: u32, is_reserved: bool, now: u64) -> bool {
         let is_starved = queued.task.may_use(cpu)
             && task_state(queued.task, 0).is_some_and(|state| state.since + wait < now);
         let next = owed_at.max(now.saturating_sub(PERIOD_NS)) + turn / 1000 * price;
-        // SAFETY: it is in a map.
         if is_starved
+            // SAFETY: it is in a map.
             && unsafe { atomic_cxchg::<_, { SeqCst }, { SeqCst }>(due, owed_at, next) }.1
             && queued.move_to(Dsq(SCX_DSQ_LOCAL), turn)
         {

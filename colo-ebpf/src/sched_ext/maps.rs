@@ -127,19 +127,20 @@ pub fn task_state(task: Task, flags: u64) -> Option<&'static mut TaskState> {
 /// Reads a field that other CPUs write, or that the verifier is to know nothing of.
 #[macro_export]
 macro_rules! load {
-    ($place:expr) => {
+    ($place:expr) => {{
+        let place = &raw const $place;
         // SAFETY: it is an integer in a map.
-        unsafe { (&raw const $place).read_volatile() }
-    };
+        unsafe { place.read_volatile() }
+    }};
 }
 
 /// Writes a field that the compiler must not keep in a register.
 #[macro_export]
 macro_rules! store {
     ($place:expr, $value:expr) => {{
-        let value = $value;
+        let (value, place) = ($value, &raw mut $place);
         // SAFETY: it is made of integers, in a map.
-        unsafe { (&raw mut $place).write_volatile(value) }
+        unsafe { place.write_volatile(value) }
     }};
 }
 
