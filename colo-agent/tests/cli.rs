@@ -71,7 +71,9 @@ fn check_prints_the_settings_as_understood() {
         "ingress": {
             "enabled": true, "capacity": null, "batch_min": "10%", "batch_max": "100%", "links": {},
         },
-        "cpu": {"enabled": true, "burst": "0%", "turbo": 1.0, "safe_load": "60%"},
+        "cpu": {
+            "enabled": true, "scheduler": "stock", "burst": "0%", "turbo": 1.0, "safe_load": "60%",
+        },
         "interference": {
             "enabled": true, "tolerance": "2%", "floor": "10%", "learn": "10m", "headroom": "100%",
             "idle_search": true, "confine_kernel_threads": false,
