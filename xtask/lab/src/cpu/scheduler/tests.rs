@@ -236,6 +236,7 @@ fn batch_leaves_whole_cores_and_work_spreads_over_caches() -> Result<()> {
 }
 test!(
     batch_leaves_whole_cores_and_work_spreads_over_caches,
+    long(),
     virtual_clock(),
     cpus(8),
     topology("sockets=2,cores=2,threads=2"),
