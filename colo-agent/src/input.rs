@@ -64,6 +64,11 @@ impl Input {
         self.why_off(feature).is_some()
     }
 
+    /// Whether batch answers for harm to this online workload.
+    pub(crate) fn protects(&self, member: &Member) -> bool {
+        self.own.as_ref() != Some(&member.path) && member.options.is_protected()
+    }
+
     pub(crate) fn kubepods(&self) -> Option<&Cgroup> {
         self.kubernetes.as_ref()?.kubepods.as_ref()
     }

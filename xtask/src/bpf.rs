@@ -14,7 +14,7 @@ use sha2::{Digest, Sha256};
 
 use crate::host::{self, root, target};
 
-const OBJECTS: [&str; 3] = ["colo", "sched", "sched_ext"];
+const OBJECTS: [&str; 4] = ["colo", "sched", "sched_ext", "latency"];
 const DIRECTORY: &str = "colo-agent/bpf";
 const HASH: &str = "colo-agent/bpf/sources.sha256";
 const SOURCES: [&str; 4] =

@@ -5,7 +5,8 @@ mod segments;
 mod writer;
 
 use std::{
-    path::Path,
+    fs,
+    path::{Path, PathBuf},
     sync::{
         Arc, Mutex, PoisonError,
         mpsc::{self, SyncSender},
@@ -15,6 +16,7 @@ use std::{
 
 use colo_core::{
     model::{Event, Kind},
+    policy::measures::Victims,
     text::plain,
 };
 use jiff::Timestamp;
@@ -26,8 +28,13 @@ use super::tally::Tally;
 
 /// The most that the record keeps of each of an event's texts.
 const MAX_TEXT_BYTES: usize = 4096;
+const MAX_VICTIMS: usize = 16;
 /// Past this many, events that wait for standard error are kept in the record alone.
 const MAX_UNTOLD: usize = 256;
+
+fn running_file(state_dir: &Path) -> PathBuf {
+    dir(state_dir).join("running")
+}
 
 /// Writes the event to standard error.
 fn tell(event: &Event) {
@@ -49,6 +56,11 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
+    /// When it first and last happened.
+    pub(crate) fn span(&self) -> (Timestamp, Timestamp) {
+        self.repeats.map_or((self.time, self.time), |repeats| (repeats.first, repeats.last))
+    }
+
     fn now(event: Event) -> Self {
         Self { time: Timestamp::now(), event, repeats: None }
     }
@@ -69,6 +81,8 @@ pub(crate) struct Log {
     /// Where events go on their way to standard error, if not straight there.
     echo: Option<SyncSender<Event>>,
     tally: Arc<Mutex<Tally>>,
+    /// Those of the present plan and of the last, whose measures are being lifted.
+    victims: Arc<Mutex<[Victims; 2]>>,
 }
 
 impl Log {
@@ -77,7 +91,30 @@ impl Log {
     pub(crate) fn open(state_dir: &Path) -> Self {
         let writer = Writer::start(segments::dir(state_dir))
             .inspect_err(|error| tracing::warn!("no events will be kept: {error}"));
-        Self { writer: writer.ok().map(Arc::new), ..Self::default() }
+        let log = Self { writer: writer.ok().map(Arc::new), ..Self::default() };
+        if let Ok(agent) = fs::read_to_string(running_file(state_dir)) {
+            let event =
+                Event::warning(format!("colo-agent crashed, or was killed: {}", agent.trim()));
+            log.record(event.because("it left no record of stopping, as after a power cut too"));
+            Self::set_running(state_dir, false);
+        }
+        log
+    }
+
+    /// Leaves a file while an agent runs, by which whoever next opens the record knows of a crash.
+    pub(crate) fn set_running(state_dir: &Path, is_running: bool) {
+        let (file, pid) = (running_file(state_dir), std::process::id());
+        let _ = match is_running {
+            true => fs::create_dir_all(dir(state_dir))
+                .and_then(|()| fs::write(file, format!("pid {pid}"))),
+            false => fs::remove_file(file),
+        };
+    }
+
+    /// From now on, an action on one of these batch workloads names those for whose sake it is.
+    pub(crate) fn set_victims(&self, victims: Victims) {
+        let mut both = self.victims.lock().unwrap_or_else(PoisonError::into_inner);
+        both[1] = std::mem::replace(&mut both[0], victims);
     }
 
     /// As [`Self::open`], and keeps its events for [`Self::collected`].
@@ -95,6 +132,15 @@ impl Log {
 
     /// Never waits for the record's disk.
     pub(crate) fn record(&self, mut event: Event) {
+        if let Some(job) = event
+            .workload
+            .as_ref()
+            .filter(|_| event.kind == Kind::Action && event.victims.is_empty())
+        {
+            let both = self.victims.lock().unwrap_or_else(PoisonError::into_inner);
+            let victims = both.iter().find_map(|victims| victims.get(job));
+            event.victims = victims.into_iter().flatten().take(MAX_VICTIMS).cloned().collect();
+        }
         self.count(|tally| tally.events[event.kind as usize] += 1);
         match &self.echo {
             Some(echo) => drop(echo.try_send(event.clone())),

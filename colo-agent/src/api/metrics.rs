@@ -1,13 +1,18 @@
-//! The agent's Prometheus metrics. No label names a workload, so their number has a fixed bound.
+//! The agent's Prometheus metrics. The number of series has a fixed bound.
 
+pub(crate) mod access;
 pub(crate) mod http;
 mod page;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::BTreeMap, fmt};
+use std::{cmp::Reverse, collections::BTreeMap, fmt};
 
-use colo_core::model::{ByClass, Feature, Kind, State, Traffic};
+use colo_core::model::{
+    ByClass, Feature, Kind, State, Traffic,
+    latency::{Latency, Standing},
+};
+use colo_core::text::plain;
 use procfs::{WithCurrentSystemInfo, process::Process};
 use prometheus_client::{
     collector::Collector,
@@ -23,6 +28,15 @@ use super::{
 
 /// The first so many, by name, have series.
 const MAX_INTERFACES: usize = 64;
+/// So do this many services: those with an objective, and then the busiest.
+const MAX_SERVICES: usize = 64;
+
+#[derive(Debug)]
+pub(crate) struct Service {
+    pub name: String,
+    pub latency: Latency,
+    pub standing: Option<Standing>,
+}
 
 /// All that one scrape tells.
 #[derive(Debug, Default)]
@@ -34,6 +48,8 @@ pub(crate) struct Scrape {
     pub is_config_rejected: bool,
     pub warnings: usize,
     pub not_undone: usize,
+    /// Empty for a caller who may not see them.
+    pub services: Vec<Service>,
 }
 
 impl Collector for Scrape {
@@ -44,6 +60,7 @@ impl Collector for Scrape {
         actions(&self.tally, page)?;
         resources(&self.usage, page)?;
         network(&self.usage, page)?;
+        services(&self.services, page)?;
         lending(&self.usage, page)
     }
 }
@@ -160,6 +177,35 @@ fn network(usage: &Snapshot, page: &mut Page) -> fmt::Result {
     page.counter("colo_network_packets", "Packets passed.", each(|it| it.packets))?;
     page.counter("colo_network_marks", "Packets marked as congested.", each(|it| it.marks))?;
     page.counter("colo_network_drops", "Packets dropped.", each(|it| it.drops))
+}
+
+fn services(all: &[Service], page: &mut Page) -> fmt::Result {
+    let mut all: Vec<_> = all.iter().collect();
+    all.sort_by_key(|service| (service.standing.is_none(), Reverse(service.latency.requests)));
+    // The encoder escapes nothing, and two series must not have one name.
+    let escape = |name: &str| plain(name).replace('\\', "\\\\").replace('"', "\\\"");
+    let all = all.into_iter().take(MAX_SERVICES).rev();
+    let named: BTreeMap<_, _> = all.map(|service| (escape(&service.name), service)).collect();
+    let named = named.iter().map(|(name, service)| (name.as_str(), *service));
+
+    let rates = by("workload", named.clone().map(|(name, it)| (name, it.latency.per_second())));
+    page.gauge("colo_requests_per_second", "Requests timed, over the last minute.", rates)?;
+    let latencies = named.clone().flat_map(|(name, Service { latency, .. })| {
+        [("50", latency.p50_ns), ("99", latency.p99_ns)].into_iter().filter_map(move |(at, ns)| {
+            Some((vec![("workload", name), ("percentile", at)], ns? as f64 / 1e9))
+        })
+    });
+    page.gauge("colo_request_latency_seconds", "Their latency.", latencies)?;
+    let missed = named.filter_map(|(name, service)| match service.standing? {
+        Standing::Kept => Some((name, 0.0)),
+        Standing::Searching | Standing::NotBatch | Standing::AtFloor => Some((name, 1.0)),
+        _ => None,
+    });
+    page.gauge(
+        "colo_objective_missed",
+        "1 or 0, once an objective is judged.",
+        by("workload", missed),
+    )
 }
 
 fn lending(usage: &Snapshot, page: &mut Page) -> fmt::Result {

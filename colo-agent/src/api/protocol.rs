@@ -2,10 +2,17 @@
 //!
 //! The reports are also what `--json` prints, so their field names are a promise to users.
 
-use colo_common::units::{Class, Level};
+use std::{collections::BTreeMap, ops::RangeInclusive};
+
+use colo_common::units::{Class, Level, Span};
 use colo_core::{
     config::{CostModel, Limits},
-    model::{Delay, Feature, FeatureName, Health, Traffic, overrides::Caps},
+    model::{
+        Delay, Feature, FeatureName, Health, Traffic,
+        latency::{Latency, Objective, Standing},
+        overrides::Caps,
+    },
+    policy::latency::{history::Minute, verify},
 };
 use serde::{Deserialize, Serialize};
 
@@ -19,6 +26,16 @@ pub(crate) enum Request {
     Profile {
         application: Option<String>,
     },
+    /// What a workload has lately gone through.
+    Recent {
+        cgroup: String,
+    },
+    /// With no workloads, of all that have requests. It goes on while its progress is asked for.
+    Verify {
+        length: Span,
+        workloads: Vec<String>,
+    },
+    VerifyProgress,
     Reload,
     /// Moves the calling process into a new batch cgroup.
     Run {
@@ -69,7 +86,10 @@ pub(crate) enum Request {
 
 impl Request {
     pub(crate) fn is_read_only(&self) -> bool {
-        matches!(self, Self::Status | Self::NetShow | Self::Usage | Self::Profile { .. })
+        matches!(
+            self,
+            Self::Status | Self::NetShow | Self::Usage | Self::Profile { .. } | Self::Recent { .. }
+        )
     }
 }
 
@@ -80,6 +100,8 @@ pub(crate) enum Response {
     Net(NetReport),
     Usage(Box<super::usage::Snapshot>),
     Profiles(Box<super::profile::Profiles>),
+    Recent(Recent),
+    Verify(Progress),
     /// The change is in force, but for whatever `notes` say.
     Done {
         notes: Vec<String>,
@@ -92,6 +114,22 @@ pub(crate) enum Response {
     Failed {
         message: String,
     },
+}
+
+pub(crate) const VERIFY_LENGTHS: RangeInclusive<Span> = Span::seconds(10)..=Span::seconds(7200);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Progress {
+    Running { seconds: f64 },
+    Done(Box<verify::Report>),
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Recent {
+    pub minutes: Vec<Minute>,
+    /// By online workload: the minutes in which it waited longest behind this one.
+    pub victims: BTreeMap<String, Vec<Minute>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -111,6 +149,16 @@ pub(crate) struct Status {
     /// The run-time changes that outrank the config, each as the command that made it.
     pub overrides: Vec<String>,
     pub warnings: Vec<String>,
+    /// Whether the caller may not see request latency.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub hides_latency: bool,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct ObjectiveStatus {
+    #[serde(flatten)]
+    pub objective: Objective,
+    pub state: Standing,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -133,6 +181,11 @@ pub(crate) struct WorkloadStatus {
     pub measures: Vec<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub delay: Option<Delay>,
+    /// Of an online workload, while requests are timed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub latency: Option<Latency>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub objective: Option<ObjectiveStatus>,
     /// Only under Colo's scheduler, where `cpu.stat` does not count it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub throttled: Option<colo_core::model::Throttled>,

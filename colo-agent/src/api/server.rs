@@ -4,7 +4,7 @@ use std::{
     collections::VecDeque,
     fs::{self, Permissions},
     os::{
-        fd::{AsFd, OwnedFd},
+        fd::{AsFd, AsRawFd, OwnedFd},
         unix::fs::{FileTypeExt, PermissionsExt},
     },
     path::Path,
@@ -18,7 +18,8 @@ use std::{
 use anyhow::{Context, Result, ensure};
 use nix::{
     poll::{PollFd, PollFlags, PollTimeout, poll},
-    unistd::User,
+    sys::socket::{getsockopt, sockopt::PeerCredentials},
+    unistd::{Group, User},
 };
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
@@ -38,6 +39,9 @@ const UNPRIVILEGED_CALLS: usize = 8;
 const UNPRIVILEGED_PAUSE: Duration = Duration::from_millis(250);
 /// Past this many of root's connections, the oldest that has sent no request is closed.
 const MAX_CONNECTIONS: usize = 128;
+const LATENCY_GROUP: &str = "colo";
+/// The kernel's `NGROUPS_MAX`.
+const MAX_GROUPS: u32 = 65_536;
 
 /// Who is asking, as the kernel vouches.
 #[derive(Clone, Copy, Debug)]
@@ -81,6 +85,25 @@ pub(crate) struct Call {
 }
 
 impl Call {
+    /// Whether the caller is root, or was in the group `colo` when it connected.
+    pub(crate) fn may_see_latency(&self) -> bool {
+        let group = || Group::from_name(LATENCY_GROUP).ok().flatten();
+        self.caller.uid == 0
+            || group().is_some_and(|group| self.groups().contains(&group.gid.as_raw()))
+    }
+
+    fn groups(&self) -> Vec<u32> {
+        let (mut groups, mut bytes) = (vec![0_u32; MAX_GROUPS as usize], MAX_GROUPS * 4);
+        let (socket, to) = (self.connection.as_raw_fd(), groups.as_mut_ptr().cast());
+        // SAFETY: `to` has room for `bytes`, and both outlive the call. nix lacks this option.
+        let failed = unsafe {
+            libc::getsockopt(socket, libc::SOL_SOCKET, libc::SO_PEERGROUPS, to, &raw mut bytes)
+        };
+        groups.truncate(if failed == 0 { bytes as usize / 4 } else { 0 });
+        groups.extend(getsockopt(&self.connection, PeerCredentials).map(|peer| peer.gid()));
+        groups
+    }
+
     /// Whether the caller has given up, and so takes the call to have failed.
     pub(crate) fn is_abandoned(&self) -> bool {
         // With no event asked for, only a hang-up or an error is reported.

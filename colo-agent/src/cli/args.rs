@@ -9,7 +9,7 @@ use colo_core::{
     model::{FeatureName, overrides::Cap},
 };
 
-use super::{events::Filter, manual::Shell, replay};
+use super::{events::Filter, explain, manual::Shell, replay, verify};
 use crate::paths;
 
 const AFTER_HELP: &str = "\
@@ -20,6 +20,8 @@ Examples:
   colo net set eth0 --batch-max 2Gbit               cap batch on one link
   colo top                                          watch who uses what, and who waits
   colo events --since 2h                            see what Colo did, and why
+  colo verify                                       measure what batch costs each service
+  colo explain nginx                                ask what happened to one workload
   colo off                                          lift all enforcement, until `colo on`
 
 Exit codes: 0 done, 1 failed, 2 wrong usage or input.";
@@ -41,7 +43,7 @@ pub(super) struct Args {
     #[arg(long, global = true, help_heading = GLOBAL, value_name = "PATH", default_value = paths::SOCKET)]
     pub socket: PathBuf,
 
-    /// The agent's state, for `restore`, `events` and `top`
+    /// The agent's state, for `restore`, `events`, `explain` and `top`
     #[arg(long, global = true, help_heading = GLOBAL, value_name = "DIR", default_value = paths::STATE_DIR)]
     pub state_dir: PathBuf,
 }
@@ -75,6 +77,15 @@ pub(super) enum Command {
 
     /// Show what was done, why and by whom, oldest first; needs no agent
     Events(Filter),
+
+    /// Tell what one service or job went through, and why
+    Explain(explain::Options),
+
+    /// Measure how much batch slows each service
+    ///
+    /// Batch is held back for half a second in about every second, and each service's requests
+    /// with and without it are compared. Ctrl-C ends the experiment within five seconds.
+    Verify(verify::Options),
 
     /// Lift enforcement until `colo on`; it outlasts agent restarts
     Off {

@@ -1,11 +1,16 @@
 //! `colo events`: streams the record from disk, so it needs no agent and little memory.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     io::{self, Write},
     path::Path,
 };
 
-use colo_core::{config::cgroup_path, model::cgroup, text::plain};
+use colo_core::{
+    config::cgroup_path,
+    model::{Event, cgroup, names},
+    text::plain,
+};
 use jiff::{Timestamp, ZonedDateTime, tz::TimeZone};
 
 use super::{
@@ -13,7 +18,11 @@ use super::{
     output::{self, Output},
     when,
 };
-use crate::api::events::{Entry, Reader};
+use crate::api::{
+    client,
+    events::{Entry, Reader},
+    protocol::{Request, Response, WorkloadStatus},
+};
 
 #[derive(clap::Args)]
 pub(super) struct Filter {
@@ -25,24 +34,21 @@ pub(super) struct Filter {
     #[arg(long, value_name = "TIME", value_parser = moment, allow_hyphen_values = true)]
     until: Option<Timestamp>,
 
-    /// Only this workload: its cgroup, a cgroup above it, its last component, or a container's name
-    #[arg(long, value_name = "CGROUP", value_parser = cgroup_path)]
+    /// Only events about this workload or for its sake: its name, its cgroup, or a cgroup above it
+    #[arg(long, value_name = "NAME", value_parser = cgroup_path)]
     workload: Option<String>,
 }
 
-fn moment(text: &str) -> Result<Timestamp, String> {
+pub(super) fn moment(text: &str) -> Result<Timestamp, String> {
     when::parse(text, &ZonedDateTime::now())
 }
 
 impl Filter {
-    fn admits(&self, entry: &Entry) -> bool {
-        let (first, last) = entry.repeats.map_or((entry.time, entry.time), |r| (r.first, r.last));
+    /// `paths` are those of the workloads that have the wanted name.
+    fn admits(&self, entry: &Entry, paths: &BTreeSet<String>) -> bool {
+        let (first, last) = entry.span();
         let is_about = |wanted: &String| {
-            let path = entry.event.workload.as_deref();
-            entry.event.name.as_ref() == Some(wanted)
-                || path.is_some_and(|path| {
-                    cgroup::is_within(path, wanted) || cgroup::name(path) == wanted
-                })
+            subjects(&entry.event).any(|it| is_wanted(it, wanted) || paths.contains(it.0))
         };
         self.since.is_none_or(|since| last >= since)
             && self.until.is_none_or(|until| first <= until)
@@ -50,7 +56,79 @@ impl Filter {
     }
 }
 
-pub(super) fn show(state_dir: &Path, filter: &Filter, output: Output) -> Result<(), Failure> {
+/// The path and any other name of the workload that an event is about, and of its victims.
+pub(super) fn subjects(event: &Event) -> impl Iterator<Item = (&str, Option<&str>)> {
+    let own = event.workload.as_deref().map(|path| (path, event.name.as_deref()));
+    own.into_iter().chain(event.victims.iter().map(|path| (path.as_str(), None)))
+}
+
+fn is_wanted((path, name): (&str, Option<&str>), wanted: &str) -> bool {
+    cgroup::is_within(path, wanted) || names::is_named(path, name, wanted)
+}
+
+/// Workloads on the record, by path, from which to suggest a name.
+#[derive(Default)]
+pub(super) struct Known(BTreeMap<String, Option<String>>);
+
+impl Known {
+    const MOST: usize = 8192;
+
+    pub(super) fn add(&mut self, event: &Event) {
+        for (path, name) in subjects(event).take(Self::MOST.saturating_sub(self.0.len())) {
+            let known = self.0.entry(path.into()).or_default();
+            *known = name.map(Into::into).or(known.take());
+        }
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (&str, Option<&str>)> + Clone {
+        self.0.iter().map(|(path, name)| (path.as_str(), name.as_deref()))
+    }
+}
+
+fn unreadable(state_dir: &Path, error: io::Error) -> Failure {
+    let dir = state_dir.display();
+    Failure::failed(format!("cannot read the record in {dir}: {error}; check it, as root"))
+}
+
+pub(super) fn for_each(state_dir: &Path, mut take: impl FnMut(Entry)) -> Result<(), Failure> {
+    let mut read = || {
+        let Some(mut reader) = Reader::open(state_dir)? else { return Ok(()) };
+        while let Some(entry) = reader.next_entry()? {
+            take(entry);
+        }
+        Ok(())
+    };
+    read().map_err(|error| unreadable(state_dir, error))
+}
+
+/// The paths of the workloads of this name, whether they are there now or on the record. Most events
+/// give only a path. It is an error if there is none.
+fn paths_of(wanted: &str, socket: &Path, state_dir: &Path) -> Result<BTreeSet<String>, Failure> {
+    let (mut known, mut paths, mut is_found) = (Known::default(), BTreeSet::new(), false);
+    let mut note = |(path, name): (&str, Option<&str>)| {
+        is_found |= is_wanted((path, name), wanted);
+        if name.is_some_and(|name| names::is_named("", Some(name), wanted)) {
+            paths.insert(path.to_owned());
+        }
+    };
+    for_each(state_dir, |entry| {
+        subjects(&entry.event).for_each(&mut note);
+        known.add(&entry.event);
+    })?;
+    if let Ok(Response::Status(status)) = client::call(socket, &Request::Status) {
+        for WorkloadStatus { cgroup, name, .. } in status.workloads {
+            note((&cgroup, name.as_deref()));
+            known.0.insert(cgroup, name);
+        }
+    }
+    is_found.then_some(paths).ok_or_else(|| Failure::invalid(names::unknown(wanted, known.iter())))
+}
+
+pub(super) fn show(
+    (socket, state_dir): (&Path, &Path),
+    filter: &Filter,
+    output: Output,
+) -> Result<(), Failure> {
     let zone = TimeZone::system();
     if let Some((since, until)) = filter.since.zip(filter.until)
         && since > until
@@ -60,10 +138,9 @@ pub(super) fn show(state_dir: &Path, filter: &Filter, output: Output) -> Result<
             "--since ({since}) is after --until ({until}); swap them, or add the dates"
         )));
     }
-    let unreadable = |error: io::Error| {
-        let dir = state_dir.display();
-        Failure::failed(format!("cannot read the record in {dir}: {error}; check it, as root"))
-    };
+    let paths = filter.workload.as_ref().map(|wanted| paths_of(wanted, socket, state_dir));
+    let paths = paths.transpose()?.unwrap_or_default();
+    let unreadable = |error| unreadable(state_dir, error);
     let mut reader = Reader::open(state_dir).map_err(unreadable)?;
     let mut notes = Vec::new();
     let (mut shown, mut stopped) = (0_u64, Ok(()));
@@ -73,7 +150,7 @@ pub(super) fn show(state_dir: &Path, filter: &Filter, output: Output) -> Result<
         }
         while let Some(next) = reader.as_mut().and_then(|reader| reader.next_entry().transpose()) {
             match next {
-                Ok(entry) if filter.admits(&entry) => {
+                Ok(entry) if filter.admits(&entry, &paths) => {
                     if output.json {
                         let json = output::escape_json(&serde_json::to_string(&entry)?);
                         write!(out, "{}\n  {json}", if shown == 0 { "" } else { "," })?;
@@ -109,11 +186,11 @@ pub(super) fn show(state_dir: &Path, filter: &Filter, output: Output) -> Result<
     stopped.map_err(unreadable)
 }
 
-fn local(time: Timestamp, zone: &TimeZone) -> String {
+pub(super) fn local(time: Timestamp, zone: &TimeZone) -> String {
     time.to_zoned_datetime(zone.clone()).strftime("%F %T %:z").to_string()
 }
 
-fn line(entry: &Entry, zone: &TimeZone) -> String {
+pub(super) fn line(entry: &Entry, zone: &TimeZone) -> String {
     let repeats = entry.repeats.map(|repeats| {
         let [first, last] = [repeats.first, repeats.last].map(|time| local(time, zone));
         match repeats.times {

@@ -4,8 +4,11 @@ mod args;
 mod delays;
 mod disk_model;
 mod events;
+mod explain;
+mod files;
 #[cfg(test)]
 mod fuzz;
+mod latencies;
 mod manual;
 mod net;
 mod off;
@@ -15,6 +18,7 @@ mod profile;
 mod replay;
 mod settings;
 mod top;
+mod verify;
 mod views;
 mod when;
 
@@ -79,7 +83,13 @@ fn execute(args: Args) -> Result<(), Failure> {
     let request = match args.command {
         Command::Doctor => return doctor(output),
         Command::Check { file } => return check(&file, output),
-        Command::Events(filter) => return events::show(&args.state_dir, &filter, output),
+        Command::Events(filter) => {
+            return events::show((&args.socket, &args.state_dir), &filter, output);
+        }
+        Command::Explain(options) => {
+            return explain::run((&args.socket, &args.state_dir), options, output);
+        }
+        Command::Verify(options) => return verify::run(&args.socket, options, output),
         Command::Top => return top::run(&args.socket, &args.state_dir, output),
         Command::Replay(options) => return replay::run(&options, output),
         Command::Restore { transient } => return restore(&args.state_dir, transient, output),
@@ -136,10 +146,17 @@ fn present(response: Response, output: Output) -> Result<(), Failure> {
         Response::Status(status) => output.report(&status, views::status),
         Response::Net(report) => output.report(&report, net::view),
         Response::Profiles(report) => output.report(&*report, profile::all),
-        Response::Usage(_) => Err(Failure::failed("the agent answered another request")),
         Response::Done { notes } => output.done(&notes),
-        Response::Invalid { message } => Err(Failure::invalid(message)),
-        Response::Failed { message } => Err(Failure::failed(message)),
+        other => Err(refusal(other)),
+    }
+}
+
+/// For any answer but the one that was expected.
+fn refusal(response: Response) -> Failure {
+    match response {
+        Response::Invalid { message } => Failure::invalid(message),
+        Response::Failed { message } => Failure::failed(message),
+        _ => Failure::failed("the agent answered another request"),
     }
 }
 

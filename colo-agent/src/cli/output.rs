@@ -55,6 +55,10 @@ impl Progress {
         Self { due: io::stderr().is_terminal().then(|| Mutex::new(Instant::now())) }
     }
 
+    pub(super) fn is_shown(&self) -> bool {
+        self.due.is_some()
+    }
+
     pub(super) fn show(&self, text: &str) {
         if let Some(Ok(mut due)) = self.due.as_ref().map(Mutex::lock)
             && Instant::now() >= *due

@@ -3,6 +3,7 @@
 use colo_core::text::plain;
 use unicode_width::UnicodeWidthStr;
 
+const WIDTH: usize = 80;
 /// One very long name overflows its own row instead of widening every other.
 const MAX_COLUMN_WIDTH: usize = 72;
 /// The steps of a sparkline.
@@ -21,6 +22,14 @@ pub(super) struct Page(String);
 impl Page {
     pub(super) fn line(&mut self, text: &str) {
         self.0.push_str(plain(text).trim_end());
+        self.0.push('\n');
+    }
+
+    /// Sentences, wrapped between words to fit a terminal.
+    pub(super) fn paragraph(&mut self, text: &str) {
+        let layout = textwrap::Options::new(WIDTH).subsequent_indent("  ").break_words(false);
+        let layout = layout.word_splitter(textwrap::WordSplitter::NoHyphenation);
+        self.0.push_str(&textwrap::fill(&plain(text), layout));
         self.0.push('\n');
     }
 

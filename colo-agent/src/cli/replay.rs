@@ -1,6 +1,5 @@
 //! `colo replay`: the agent's forecaster, with a recorded trace in place of the machine.
 
-mod files;
 mod nodes;
 mod report;
 mod score;
@@ -16,12 +15,12 @@ use std::{
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use colo_common::units::Share;
 use colo_core::config::{self, miss_rate};
-use files::Target;
 use nodes::{Node, Plan};
 use report::Report;
 
 use super::{
     Failure,
+    files::{Draft, Target},
     output::{self, Output, Progress},
 };
 use crate::replay::{Column, DateOrder, Input, Trace};
@@ -110,7 +109,7 @@ pub(super) fn run(options: &Options, output: Output) -> Result<(), Failure> {
         bounds.map(|to| to.draft(|out| write_bounds(out, &trace, &nodes))).transpose()?,
         picture.map(|to| to.draft(|out| svg::draw(out, &trace, &nodes))).transpose()?,
     ];
-    drafts.into_iter().flatten().try_for_each(files::Draft::publish)?;
+    drafts.into_iter().flatten().try_for_each(Draft::publish)?;
 
     output.report(&report, Report::view)?;
     if !output.json {

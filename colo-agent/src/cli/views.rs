@@ -61,6 +61,7 @@ pub(super) fn status(status: &Status) -> Page {
         "Throttled by a CPU quota, since the scheduler was loaded:",
         &throttled.collect::<Vec<_>>(),
     );
+    super::latencies::table(&mut page, status);
     super::delays::table(&mut page, &status.workloads);
     page.list("Run-time changes, which outrank the config:", &status.overrides);
     page.list("Warnings:", &status.warnings);

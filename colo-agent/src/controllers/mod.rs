@@ -8,6 +8,7 @@ mod interface;
 mod interference;
 mod io;
 mod kubernetes;
+mod latency;
 mod memory;
 mod network;
 mod report;
@@ -19,6 +20,7 @@ use self::{
 };
 pub(crate) use self::{
     interface::{Registered, Status, Survey},
+    latency::{SharedLatency, Verify},
     network::survey as survey_links,
     report::{FastReport, SlowReport, Summary},
     tick::{Cadence, Fast, FastNews, Slow, SlowNews, TICK, Tick},
@@ -30,7 +32,7 @@ pub(crate) struct Controllers {
 }
 
 /// Each loop runs its controllers in this order. A starting pod waits for those up to the scheduler.
-/// Interference comes first in the fast loop, so that its quotas can be told from the others'.
+/// Latency and interference come first in the fast loop, so that their quotas can be told from the others'.
 pub(crate) fn all() -> Controllers {
     Controllers {
         slow: vec![
@@ -45,6 +47,7 @@ pub(crate) fn all() -> Controllers {
             register::<_, network::Network>(),
         ],
         fast: vec![
+            register::<_, latency::Latency>(),
             register::<_, interference::Interference>(),
             register::<_, kubernetes::PodLimits>(),
             register::<_, kubernetes::Watermarks>(),

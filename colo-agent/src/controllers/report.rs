@@ -6,7 +6,10 @@ use std::{
 };
 
 use colo_common::cluster::Load;
-use colo_core::model::{Feature, Health};
+use colo_core::model::{
+    Feature, Health,
+    latency::{Objective, Standing},
+};
 
 use super::{Cadence, Registered, Status};
 use crate::{
@@ -27,6 +30,8 @@ pub(crate) struct FastReport {
     pub behind: BTreeMap<String, Vec<String>>,
     /// Batch workloads that are proven to raise some workload's CPI.
     pub culprits: BTreeSet<String>,
+    /// By path.
+    pub objectives: BTreeMap<String, (Objective, Standing)>,
     /// Whether a CPU peak is forecast.
     pub expects_peak: bool,
     /// What is being done to each workload, in words.

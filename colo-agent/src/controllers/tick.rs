@@ -12,7 +12,7 @@ use colo_core::{
     profile::baseline::Exchange,
 };
 
-use super::{FastReport, SlowReport};
+use super::{FastReport, SharedLatency, SlowReport};
 use crate::{
     actuator::{
         FastActuator, FastOutcome, LastingPlan, Originals, SlowActuator, SlowOutcome, TransientPlan,
@@ -73,6 +73,7 @@ pub(crate) struct FastNews {
     pub on_memory_stall: Option<Arc<dyn Fn() + Send + Sync>>,
     pub outlook: Option<Outlook>,
     pub baselines: Arc<Mutex<Exchange>>,
+    pub latency: SharedLatency,
 }
 
 #[derive(Clone, Copy)]

@@ -8,7 +8,10 @@
 //! What is done to a cgroup is done to all below it. So one that holds online work is never batch:
 //! it is *split*, and its other children are batch in its place.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use colo_common::{
     kernel::{MAX_DEPTH, MAX_WORKLOADS},
@@ -47,6 +50,8 @@ pub(crate) struct Kubelet<'a> {
     pub pods: &'a Pods,
     /// `None` while pods are only to be named, whatever they ask for.
     pub config: Option<&'a config::Kubernetes>,
+    /// Those in which a pod's annotations may set an objective.
+    pub namespaces: &'a BTreeSet<String>,
 }
 
 impl Kubelet<'_> {
@@ -166,6 +171,16 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
             self.found
                 .warnings
                 .extend(asking.iter().flat_map(|(pod, config)| pod.warnings(config)));
+            let objectives =
+                asking.zip(kubelet).map(|((pod, _), it)| pod.objectives(it.namespaces));
+            match objectives.filter(|_| class.is_some_and(|(level, _)| level.is_none())) {
+                Some(Ok((slowdown, latency))) => {
+                    (options.slowdown, options.latency) =
+                        (options.slowdown.or(slowdown), options.latency.or(latency));
+                }
+                Some(Err(why)) => self.found.warnings.push(why),
+                None => {}
+            }
             let workload = class.map(|(level, source)| Workload {
                 path: path.clone(),
                 id,

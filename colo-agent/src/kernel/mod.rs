@@ -11,6 +11,7 @@ pub(crate) mod file;
 pub(crate) mod host;
 pub(crate) mod io;
 pub(crate) mod knob_reader;
+pub(crate) mod latency;
 pub(crate) mod links;
 pub(crate) mod locks;
 pub(crate) mod memory;

@@ -1,5 +1,9 @@
 //! What single threads are doing.
 
+use std::fmt::Display;
+
+use colo_core::model::{Members, cgroup};
+
 use crate::kernel::file::{self, lines_after};
 
 /// `/proc/ID/stat` would add up all the threads of its process.
@@ -53,4 +57,12 @@ fn a_name_cannot_pass_for_a_state() {
     let fields: Vec<_> = (4..=52).map(|field| field.to_string()).collect();
     assert_eq!(parse_stat(&format!("7 (a) R (b) D {}", fields.join(" "))), Some(('D', 39)));
     assert!(runnable_on(nix::unistd::gettid().as_raw()).is_some());
+}
+
+/// The path of the workload that holds a thread, or a process by its name under `/proc`.
+pub(crate) fn workload_of(task: impl Display, members: &Members) -> Option<String> {
+    let membership = file::read(format!("/proc/{task}/cgroup"))?;
+    let own = file::lines_after(&membership, "0::/").next()?;
+    let mut around = [own].into_iter().chain(cgroup::ancestors(own));
+    around.find(|path| members.get(path).is_some()).map(Into::into)
 }

@@ -4,7 +4,8 @@ use colo_common::units::{Class, Level};
 use colo_core::{
     config::{self, Limits},
     model::{
-        BATCH_SLICE, Cgroup, Event, FeatureName, Overrides, State, cgroup,
+        BATCH_SLICE, Cgroup, Event, FeatureName, Overrides, State, Workload, cgroup,
+        latency::Standing,
         overrides::{self, MAX_CLASSES, shell_word},
     },
     text::plain,
@@ -13,7 +14,7 @@ use colo_core::{
 use super::engine::{Engine, Stale};
 use crate::{
     api::{
-        protocol::{Mode, Request, Response, Status, WorkloadStatus},
+        protocol::{Mode, ObjectiveStatus, Request, Response, Status, WorkloadStatus},
         server::{Call, Caller},
     },
     controllers::FastReport,
@@ -46,9 +47,17 @@ impl Engine {
         if call.is_abandoned() {
             return;
         }
+        let shows_latency = call.request.is_read_only() && call.may_see_latency();
         let Call { request, caller, reply, .. } = call;
         let outcome = match request {
-            Request::Status => return drop(reply.send(Response::Status(self.status()))),
+            Request::Status => {
+                return drop(reply.send(Response::Status(self.status(shows_latency))));
+            }
+            Request::Recent { cgroup } => {
+                return drop(reply.send(Response::Recent(self.recent(&cgroup, shows_latency))));
+            }
+            Request::Verify { length, workloads } => self.start_verify(length, &workloads, caller),
+            Request::VerifyProgress => return drop(reply.send(self.verify_progress(caller))),
             Request::NetShow => return drop(reply.send(Response::Net(self.net_report()))),
             Request::Usage => return drop(reply.send(Response::Usage(self.usage().into()))),
             Request::Profile { application } => return self.profiler.query(application, reply),
@@ -78,8 +87,13 @@ impl Engine {
         }));
     }
 
-    fn status(&self) -> Status {
-        let FastReport { delays, mut measures, mut behind, .. } = self.fast_loop.report();
+    fn status(&self, shows_latency: bool) -> Status {
+        let FastReport { delays, mut measures, mut behind, objectives, .. } =
+            self.fast_loop.report();
+        let latency = |workload: &Workload| {
+            let is_shown = shows_latency && workload.level.is_none() && workload.options.is_timed();
+            is_shown.then(|| self.latency.lock().history.latest(&workload.path)).flatten()
+        };
         let throttled =
             self.slow.scheduler.as_ref().map(|scheduler| scheduler.throttled()).unwrap_or_default();
         let workloads = self.inventory.workloads.iter().map(|workload| WorkloadStatus {
@@ -91,6 +105,15 @@ impl Engine {
             cpu: workload.level.map(|_| self.rank_health(&workload.path)),
             measures: measures.remove(&workload.path).unwrap_or_default(),
             delay: delays.as_ref().zip(workload.id).and_then(|(delays, id)| delays.of(id)),
+            latency: latency(workload),
+            objective: workload.options.objective().filter(|_| workload.level.is_none()).map(
+                |objective| {
+                    let state = objectives
+                        .get(&workload.path)
+                        .map_or(Standing::NotEnforced, |(_, state)| *state);
+                    ObjectiveStatus { objective, state }
+                },
+            ),
             throttled: workload.id.and_then(|id| throttled.get(&id).copied()),
             behind: behind.remove(&workload.path).unwrap_or_default(),
         });
@@ -102,6 +125,7 @@ impl Engine {
             workloads: workloads.collect(),
             overrides: self.overrides.describe(),
             warnings: self.warnings(),
+            hides_latency: !shows_latency,
         }
     }
 

@@ -23,7 +23,7 @@ use super::{Options, fast_loop::FastLoop, kubernetes::Kubernetes, metrics::Expor
 use crate::{
     actuator::{self, Heap, SlowActuator},
     api::events::Log,
-    controllers::{FastReport, Registered, Slow, SlowReport},
+    controllers::{FastReport, Registered, SharedLatency, Slow, SlowReport},
     discovery::{self, Containers, Rules, Tree, Vitals, Watcher},
     history::Profiler,
     kernel::{
@@ -103,6 +103,7 @@ pub(super) struct Engine {
     pub census: super::usage::Census,
     pub exporter: Exporter,
     pub baselines: Arc<Mutex<Exchange>>,
+    pub latency: SharedLatency,
     /// The fast loop's, as of the last pass.
     pub report: FastReport,
     /// Why the config file is not the one in force.
@@ -125,13 +126,14 @@ impl Engine {
         let log = Log::open(&options.state_dir);
         let actuator = SlowActuator::open(lock, &options.state_dir, options.dry_run, &log)?;
         let hierarchies = Hierarchies::find()?;
-        let baselines = Arc::default();
+        let (baselines, latency) = (Arc::default(), SharedLatency::default());
         Ok(Self {
             actuator,
             fast_loop: FastLoop::start(
                 options.dry_run,
                 &log,
                 Arc::clone(&baselines),
+                latency.clone(),
                 kubernetes.as_ref().map(Kubernetes::api),
             )?,
             profiler: Profiler::start(
@@ -141,6 +143,7 @@ impl Engine {
                 &log,
             )?,
             baselines,
+            latency,
             mode_problem: None,
             reloads: 0,
             started: Instant::now(),
@@ -183,6 +186,7 @@ impl Engine {
             "colo-agent {} started{mode}",
             env!("CARGO_PKG_VERSION")
         )));
+        Log::set_running(&self.options.state_dir, true);
         self.reconcile(Stale::ALL);
         notify(&[NotifyState::Ready]);
 
@@ -250,6 +254,7 @@ impl Engine {
         }
         let how = if keep { ", leaving protection in force" } else { "" };
         self.log.record(Event::state(format!("colo-agent stopped{how}")));
+        Log::set_running(&self.options.state_dir, false);
         problems.extend(self.mode_problem);
         if let Some(it) = self.kubernetes.filter(|_| problems.is_empty()) {
             drop(self.log);
@@ -367,7 +372,7 @@ impl Engine {
             config: &self.config.workloads,
             vitals: &self.vitals.1,
             containers: &self.containers.current(),
-            kubelet: self.kubernetes.as_ref().and_then(|it| it.kubelet(&self.config.kubernetes)),
+            kubelet: self.kubernetes.as_ref().and_then(|it| it.kubelet(&self.config)),
         };
         discovery::classify(&rules, |path| self.tree.list(path))
     }

@@ -18,7 +18,9 @@ use colo_core::{model::Member, policy::lend::Outlook, profile::baseline::Exchang
 use crate::{
     actuator::{ApiServer, Context, FastActuator, TransientPlan},
     api::events::Log,
-    controllers::{self, Fast, FastNews, FastReport, Registered, Summary, TICK, Tick},
+    controllers::{
+        self, Fast, FastNews, FastReport, Registered, SharedLatency, Summary, TICK, Tick,
+    },
     input::Input,
     kernel::NodeView,
 };
@@ -51,6 +53,7 @@ impl FastLoop {
         dry_run: bool,
         log: &Log,
         baselines: Arc<Mutex<Exchange>>,
+        latency: SharedLatency,
         api: Option<ApiServer>,
     ) -> Result<Self> {
         let (log, echo) = log.detached()?;
@@ -58,7 +61,8 @@ impl FastLoop {
         let (actuator, waker, shared) =
             (FastActuator::open(dry_run, &log, api)?, outbox.clone(), Arc::clone(&report));
         let wake = Arc::new(move || drop(waker.send(Message::Stall)));
-        let news = FastNews { on_memory_stall: Some(wake), baselines, ..FastNews::default() };
+        let news =
+            FastNews { on_memory_stall: Some(wake), baselines, latency, ..FastNews::default() };
         let run = move || {
             Loop { controllers: controllers::all().fast, actuator, news, log }.run(&inbox, &shared)
         };
@@ -149,6 +153,7 @@ impl Loop {
 
         let mut tick = Tick::new(now, input, node, actuator, log, &*news);
         controllers.iter_mut().for_each(|controller| _ = controller.plan(&mut tick, &mut plan));
+        log.set_victims(std::mem::take(&mut plan.victims));
         let next = tick
             .next
             .min(now + TICK)

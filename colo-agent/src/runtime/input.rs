@@ -3,7 +3,7 @@
 use clap::ValueEnum;
 use colo_core::{
     config::Scheduler,
-    model::{FeatureName, Health, cgroup},
+    model::{FeatureName, Health},
     profile::application,
 };
 
@@ -11,7 +11,7 @@ use super::engine::Engine;
 use crate::{
     history::{ProfilerInput, Subject},
     input::Input,
-    kernel::file,
+    kernel::threads::workload_of,
 };
 
 impl Engine {
@@ -65,10 +65,7 @@ impl Engine {
 
     /// The path of the workload that holds the agent.
     pub(super) fn own_workload(&self) -> Option<String> {
-        let membership = file::read("/proc/self/cgroup")?;
-        let own = file::lines_after(&membership, "0::/").next()?;
-        let mut around = [own].into_iter().chain(cgroup::ancestors(own));
-        around.find(|path| self.members.get(path).is_some()).map(Into::into)
+        workload_of("self", &self.members)
     }
 
     /// Why the operator wants a feature to change nothing, if so.

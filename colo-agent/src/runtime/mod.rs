@@ -6,6 +6,7 @@ mod fast_loop;
 mod health;
 mod input;
 pub(crate) mod kubernetes;
+mod latency;
 mod limits;
 mod metrics;
 mod slow_loop;

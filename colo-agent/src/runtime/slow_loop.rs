@@ -78,7 +78,8 @@ impl Engine {
 
     fn switch_mode(&mut self) -> Result<()> {
         let (dry_run, api) = (!self.options.dry_run, self.kubernetes.as_ref().map(Kubernetes::api));
-        let start = || FastLoop::start(dry_run, &self.log, Arc::clone(&self.baselines), api);
+        let (baselines, latency) = (Arc::clone(&self.baselines), self.latency.clone());
+        let start = || FastLoop::start(dry_run, &self.log, baselines, latency, api);
         let fast_loop = self.actuator.switch_mode(start)?;
         for problem in std::mem::replace(&mut self.fast_loop, fast_loop).stop() {
             self.log.record(Event::warning(problem));

@@ -25,6 +25,10 @@ pub const LEVEL: &str = "colo.dev/level";
 /// On a pod: the application whose profile it shares.
 pub const APP: &str = "colo.dev/app";
 
+/// Annotations of an online pod: its objectives for p99.
+pub const SLOWDOWN: &str = "colo.dev/slowdown";
+pub const LATENCY: &str = "colo.dev/latency";
+
 /// On a pod: its `PodGroup`.
 pub const GROUP: &str = "scheduling.x-k8s.io/pod-group";
 /// The scheduling gate of a member that has affinity, until what it needs has a node.

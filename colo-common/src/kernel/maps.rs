@@ -138,7 +138,7 @@ mod pod {
         )*};
     }
     pod!(super::LinkConfig, super::LinkState, super::LinkLocal, super::Counters, super::super::Tag);
-    pod!(super::super::Limit, super::Congestion);
+    pod!(super::super::Limit, super::Congestion, super::super::latency::Counts);
     pod!(
         super::super::sched_ext::Constants,
         super::super::sched_ext::Domain,

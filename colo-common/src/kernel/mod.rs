@@ -6,6 +6,7 @@
 mod arrivals;
 mod clock;
 pub mod delay;
+pub mod latency;
 mod lease;
 mod limit;
 mod maps;

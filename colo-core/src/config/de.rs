@@ -151,6 +151,13 @@ pub(super) fn seconds<'de, D: Deserializer<'de>, const LOW: u16, const HIGH: u16
     within(value, Span::seconds(LOW)..=Span::seconds(HIGH))
 }
 
+pub(super) fn absolute<'de, D: Deserializer<'de>>(
+    value: D,
+) -> Result<std::path::PathBuf, D::Error> {
+    let usage = "give a path that starts with /";
+    with(value, |text| text.starts_with('/').then(|| text.into()).ok_or(usage))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

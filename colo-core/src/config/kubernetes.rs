@@ -3,7 +3,7 @@
 use std::{collections::BTreeSet, path::PathBuf};
 
 use colo_common::units::{Room, Share, Span};
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
 
 use super::{ConfigError, Section, de};
 
@@ -26,7 +26,7 @@ pub struct Kubernetes {
     pub batch_memory: Option<Room>,
     pub peers: BTreeSet<Peer>,
     pub bandwidth_annotations: bool,
-    #[serde(deserialize_with = "absolute")]
+    #[serde(deserialize_with = "de::absolute")]
     pub nri_socket: PathBuf,
 }
 
@@ -107,11 +107,6 @@ impl Kubernetes {
         check(["memory_scheduling_mark", "memory_eviction_mark"], memory)?;
         Ok(read)
     }
-}
-
-fn absolute<'de, D: Deserializer<'de>>(value: D) -> Result<PathBuf, D::Error> {
-    let usage = "give a path that starts with /";
-    de::with(value, |text| text.starts_with('/').then(|| text.into()).ok_or(usage))
 }
 
 #[cfg(test)]

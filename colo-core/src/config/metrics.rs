@@ -1,6 +1,9 @@
 //! `[metrics]`: where Prometheus scrapes the agent.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::{
+    net::{IpAddr, Ipv4Addr, SocketAddr},
+    path::PathBuf,
+};
 
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -12,16 +15,23 @@ pub struct Metrics {
     pub enabled: bool,
     #[serde(deserialize_with = "address")]
     pub listen: SocketAddr,
+    /// Holds the bearer token with which other machines may read the series that name a workload.
+    #[serde(deserialize_with = "file")]
+    pub token_file: Option<PathBuf>,
 }
 
 impl Default for Metrics {
     fn default() -> Self {
-        Self { enabled: true, listen: (Ipv4Addr::LOCALHOST, 9465).into() }
+        Self { enabled: true, listen: (Ipv4Addr::LOCALHOST, 9465).into(), token_file: None }
     }
 }
 
 fn address<'de, D: Deserializer<'de>>(value: D) -> Result<SocketAddr, D::Error> {
     de::with(value, listen_address)
+}
+
+fn file<'de, D: Deserializer<'de>>(value: D) -> Result<Option<PathBuf>, D::Error> {
+    de::absolute(value).map(Some)
 }
 
 /// Brackets may hold either kind of address, since a pod's spec cannot know which its node has.

@@ -14,6 +14,7 @@ mod ingress;
 mod interference;
 mod io;
 mod kubernetes;
+mod latency;
 mod memory;
 mod metrics;
 mod network;
@@ -41,6 +42,7 @@ pub use ingress::Ingress;
 pub use interference::Interference;
 pub use io::{CostModel, Io};
 pub use kubernetes::{Kubernetes, Peer};
+pub use latency::Latency;
 pub use memory::Memory;
 pub use metrics::Metrics;
 pub use metrics::listen_address;
@@ -61,6 +63,7 @@ pub struct Config {
     pub ingress: Ingress,
     pub cpu: Cpu,
     pub interference: Interference,
+    pub latency: Latency,
     pub cache: Cache,
     pub io: Io,
     pub memory: Memory,
@@ -121,6 +124,7 @@ impl Config {
             ingress,
             cpu: root.section("cpu", Section::take)?,
             interference: root.section("interference", Section::take)?,
+            latency: root.section("latency", Latency::read)?,
             cache: root.section("cache", Section::take)?,
             io: root.section("io", Io::read)?,
             memory: root.section("memory", Memory::read)?,

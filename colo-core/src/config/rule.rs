@@ -133,6 +133,9 @@ impl Rule {
                 let problem = "only batch has levels; remove the level, or set class = \"batch\"";
                 return Err(section.error("level", problem));
             }
+            (None, None) if options.slowdown.is_some() || options.latency.is_some() => {
+                Class::Online
+            }
             (None, None) => {
                 let problem = "the rule has no class; add class = \"batch\" or class = \"online\"";
                 return Err(section.error(selector.key(), problem));

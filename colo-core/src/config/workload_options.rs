@@ -4,11 +4,12 @@ use std::{fmt, str::FromStr};
 
 use colo_common::{
     kernel::Direction,
-    units::{Class, Rate},
+    units::{Class, Latency, Rate, Share, Slowdown},
 };
 use serde::{Deserialize, Serialize};
 
 use super::{ConfigError, Section, de};
+use crate::model::latency::Objective;
 
 /// When a batch workload may be killed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -54,6 +55,10 @@ pub struct WorkloadOptions {
     pub egress: Option<Rate>,
     #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "de::optional")]
     pub ingress: Option<Rate>,
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "de::optional")]
+    pub slowdown: Option<Slowdown>,
+    #[serde(skip_serializing_if = "Option::is_none", deserialize_with = "de::optional")]
+    pub latency: Option<Latency>,
 }
 
 impl WorkloadOptions {
@@ -69,6 +74,33 @@ impl WorkloadOptions {
     /// Whether this online workload wants the SMT siblings of its CPUs free of batch.
     pub fn wants_whole_cores(&self) -> bool {
         self.whole_cores.unwrap_or(false)
+    }
+
+    /// What this online workload's p99 is to be kept within.
+    pub fn objective(&self) -> Option<Objective> {
+        let slowdown = match self.slowdown {
+            Some(Slowdown::AtMost(share)) => Some(share),
+            Some(Slowdown::Any) | None => None,
+        };
+        (slowdown.is_some() || self.latency.is_some())
+            .then_some(Objective { slowdown, latency: self.latency })
+    }
+
+    /// Whether batch answers for what it makes this online workload wait.
+    pub fn is_protected(&self) -> bool {
+        self.slowdown != Some(Slowdown::Any)
+    }
+
+    /// Whether this online workload's requests are timed.
+    pub fn is_timed(&self) -> bool {
+        self.is_protected() || self.latency.is_some()
+    }
+
+    /// How long this online workload may wait behind batch. The default tolerance of 2% is meant for
+    /// a slowdown of 5%, and a looser objective raises it in proportion.
+    pub fn tolerance(&self, general: Share) -> Share {
+        let own = self.objective().and_then(|objective| objective.slowdown?.of(40).try_into().ok());
+        own.map_or(general, |percent| general.max(Share::percent(percent)))
     }
 
     /// The most that this workload may send or receive.
@@ -87,6 +119,8 @@ impl WorkloadOptions {
             ("evict", self.evict.is_some(), Class::Batch),
             ("pause", self.pause.is_some(), Class::Batch),
             ("whole_cores", self.whole_cores.is_some(), Class::Online),
+            ("slowdown", self.slowdown.is_some(), Class::Online),
+            ("latency", self.latency.is_some(), Class::Online),
         ];
         keys.into_iter().filter(|(_, given, of)| *given && *of != class).try_for_each(
             |(key, _, of)| {

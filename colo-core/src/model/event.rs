@@ -36,6 +36,9 @@ pub struct Event {
     pub message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub evidence: Option<String>,
+    /// The online workloads for whose sake it was done.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub victims: Vec<String>,
     /// Who asked for it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub by: Option<String>,
@@ -43,7 +46,15 @@ pub struct Event {
 
 impl Event {
     fn new(kind: Kind, message: String) -> Self {
-        Self { kind, workload: None, name: None, message, evidence: None, by: None }
+        Self {
+            kind,
+            workload: None,
+            name: None,
+            message,
+            evidence: None,
+            victims: Vec::new(),
+            by: None,
+        }
     }
 
     pub fn action(message: impl Into<String>) -> Self {

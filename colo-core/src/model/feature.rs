@@ -20,6 +20,7 @@ pub enum FeatureName {
     Memory,
     Io,
     Forecast,
+    Latency,
 }
 
 impl FeatureName {
@@ -34,6 +35,7 @@ impl FeatureName {
             Self::Memory => config.memory.enabled,
             Self::Io => config.io.enabled,
             Self::Forecast => config.forecast.enabled,
+            Self::Latency => config.latency.enabled,
         }
     }
 }

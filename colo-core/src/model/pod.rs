@@ -7,7 +7,7 @@ use std::{
 
 use colo_common::{
     cluster::{self, Amounts, names, parse_quantity},
-    units::{Class, Level, Rate},
+    units::{Class, Latency, Level, Rate, Slowdown},
 };
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
@@ -19,6 +19,8 @@ use crate::{
 
 const EGRESS: &str = "kubernetes.io/egress-bandwidth";
 const INGRESS: &str = "kubernetes.io/ingress-bandwidth";
+/// No objective takes more characters.
+const MAX_OBJECTIVE: usize = 64;
 const DEFAULT_GRACE_SECONDS: u32 = 30;
 
 /// It holds whatever any config could ask about. It is stored, so a new field needs a default.
@@ -53,6 +55,9 @@ pub struct Pod {
     /// Its bandwidth annotations, in bits a second. One that is no rate is 0.
     pub egress: Option<u64>,
     pub ingress: Option<u64>,
+    /// Its annotations of objectives, as they are written.
+    pub slowdown: Option<String>,
+    pub latency: Option<String>,
     pub has_ended: bool,
     /// The name of its pod group.
     pub group: Option<String>,
@@ -73,6 +78,8 @@ impl Pod {
             !is_online && given.any(|it| it.eq_ignore_ascii_case(value))
         };
         let rate = |key| annotations.get(key).map(|it| parse_quantity(it.trim(), 0).unwrap_or(0));
+        let objective =
+            |key| annotations.get(key).map(|text| text.chars().take(MAX_OBJECTIVE).collect());
         let containers = pod.spec.containers.iter().chain(&pod.spec.init_containers);
         let limits = containers.clone().map(|container| container.resources.limits.batch());
         let least = limits.reduce(|a, b| a.zip(b, u64::min)).unwrap_or_default();
@@ -108,6 +115,8 @@ impl Pod {
             grace: grace.and_then(|seconds| seconds.try_into().ok()),
             egress: rate(EGRESS),
             ingress: rate(INGRESS),
+            slowdown: objective(names::SLOWDOWN),
+            latency: objective(names::LATENCY),
             has_ended: pod.has_ended(),
             group: pod.group().map(Into::into),
             is_spare: annotations.get(names::SPARE).is_some_and(|it| it == "true"),
@@ -145,6 +154,26 @@ impl Pod {
             ingress: rate(self.ingress),
             ..WorkloadOptions::default()
         }
+    }
+
+    /// The objectives in its annotations. The error says why they do not count, and the fix.
+    pub fn objectives(
+        &self,
+        namespaces: &BTreeSet<String>,
+    ) -> Result<(Option<Slowdown>, Option<Latency>), String> {
+        let refusal =
+            |why: String| format!("the pod {} has no objective, since {why}", self.title());
+        if (self.slowdown.is_some() || self.latency.is_some())
+            && !namespaces.contains(&self.namespace)
+        {
+            return Err(refusal("its namespace is not among `namespaces` under [latency]".into()));
+        }
+        let slowdown = self.slowdown.as_deref().map(str::parse).transpose();
+        let latency = self.latency.as_deref().map(str::parse).transpose();
+        Ok((
+            slowdown.map_err(|error| refusal(format!("{} is wrong: {error}", names::SLOWDOWN)))?,
+            latency.map_err(|error| refusal(format!("{} is wrong: {error}", names::LATENCY)))?,
+        ))
     }
 
     /// What it asks for that is not applied, each with the fix.

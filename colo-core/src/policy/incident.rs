@@ -18,6 +18,7 @@ mod watch;
 use std::{collections::BTreeMap, time::Duration};
 
 pub use self::bisection::Suspect;
+pub(super) use self::bisection::{Bisection, Stage, names};
 use self::{
     experiment::{Experiment, Hypothesis, Proof, Verdict},
     hold::Hold,
@@ -107,6 +108,11 @@ impl Incidents {
         }
     }
 
+    /// Drops the experiment in progress, since another spoils it.
+    pub fn interrupt(&mut self) {
+        self.experiment = None;
+    }
+
     /// States all that is wanted now.
     pub fn state(&self, settings: &Settings, measures: &mut ControlPlan) {
         for (source, hold) in &self.holds {
@@ -114,12 +120,14 @@ impl Incidents {
                 measures.culprits.extend(hold.culprits());
             }
             hold.throttle(settings.floor, measures);
+            hold.culprits().for_each(|culprit| measures.blame(&culprit, &source.workload));
             // No sample counts during an experiment, so a recovery would go unseen.
             if self.experiment.is_none() {
                 hold.ask_for_eviction(measures);
             }
         }
         self.experiment.iter().for_each(|experiment| experiment.state(settings, measures));
+        measures.has_experiment |= self.experiment.is_some();
     }
 
     /// When [`Self::step`] must be called, for a pause to end on time.
@@ -245,7 +253,7 @@ impl Incidents {
             watch.forgive();
             ""
         };
-        let (name, culprits) = (source.signal.name(), bisection::names(&proof.culprits));
+        let (name, culprits) = (source.signal.name(), names(&proof.culprits));
         let event = Event::warning(format!("its {name} is raised by {culprits}{how}"));
         self.events.push(event.about(&source.workload).because(&proof.evidence));
     }

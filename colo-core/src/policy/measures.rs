@@ -23,6 +23,9 @@ pub type HostPlan = BTreeMap<HostKnob, (String, String)>;
 /// By workload path: millicores, and the evidence.
 pub type Quotas = BTreeMap<String, (u64, String)>;
 
+/// By the path of a batch workload: those of the online workloads that it has harmed.
+pub type Victims = BTreeMap<String, BTreeSet<String>>;
+
 /// Each request is kept by workload path, with its evidence.
 #[derive(Debug, Default)]
 pub struct ControlPlan {
@@ -31,10 +34,18 @@ pub struct ControlPlan {
     /// On memory, in bytes.
     caps: BTreeMap<String, (u64, String)>,
     pub pauses: BTreeMap<String, String>,
+    /// On each disk, in bytes a second. The disk's own controller applies them.
+    pub disk_limits: BTreeMap<String, (u64, String)>,
+    /// The online workloads for whose sake each is held back.
+    pub victims: Victims,
     /// Victims that somebody else froze.
     pub thaws: BTreeSet<String>,
     /// Those that hold a lock which online work wants.
     pub released: BTreeSet<String>,
+    /// The same, with those that have had all the help that they may.
+    pub lock_holders: BTreeSet<String>,
+    /// Whether an experiment is in progress, which a second one would spoil.
+    pub has_experiment: bool,
     /// Those that are proven to raise some workload's CPI, and so lose cache too.
     pub culprits: BTreeSet<String>,
     /// The evidence for some suppression in force, whether it takes cores or sets a quota.
@@ -94,6 +105,16 @@ impl ControlPlan {
         if self.caps.get(path).is_none_or(|(other, _)| bytes < *other) {
             self.caps.insert(path.into(), (bytes, evidence.into()));
         }
+    }
+
+    pub fn limit_disk(&mut self, path: &str, rate: u64, evidence: &str) {
+        if self.disk_limits.get(path).is_none_or(|(other, _)| rate < *other) {
+            self.disk_limits.insert(path.into(), (rate, evidence.into()));
+        }
+    }
+
+    pub fn blame(&mut self, culprit: &str, victim: &str) {
+        self.victims.entry(culprit.into()).or_default().insert(victim.into());
     }
 
     pub fn pause(&mut self, path: &str, evidence: &str) {

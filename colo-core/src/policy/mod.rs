@@ -13,6 +13,7 @@ pub mod idle_search;
 pub mod incident;
 pub mod inversion;
 pub mod io;
+pub mod latency;
 pub mod lend;
 pub mod limits;
 pub mod measures;

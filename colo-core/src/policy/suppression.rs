@@ -56,6 +56,8 @@ struct Suppression {
     /// In millicores, each lower than the last.
     quotas: Vec<u64>,
     evidence: String,
+    /// The online workload whose harm caused its last step.
+    victim: String,
     patience: Duration,
     /// When it next gets a step back or, if it is free, is forgotten.
     due: Duration,
@@ -182,7 +184,7 @@ impl CpuSuppression {
             }
             suppression.quotas.push((quota / 2).max(node.floor));
         }
-        suppression.evidence = harm.evidence(waited);
+        (suppression.evidence, suppression.victim) = (harm.evidence(waited), harm.victim.clone());
         true
     }
 
@@ -203,6 +205,7 @@ impl CpuSuppression {
                 (suppression.is_easing, suppression.strikes) = (true, 0);
                 suppression.due = now + if suppression.is_free() { PROBATION } else { STEP_BACK };
             }
+            measures.blame(path, &suppression.victim);
             if !suppression.is_easing {
                 measures.harm = Some(suppression.evidence.clone());
             }

@@ -12,6 +12,7 @@ pub mod harness;
 mod host;
 pub mod incident;
 pub mod io;
+pub mod latency;
 pub mod memory;
 pub mod net;
 pub mod package;

@@ -4,4 +4,5 @@
 
 pub mod density;
 pub mod incident;
+pub mod latency;
 pub mod peak;

@@ -13,6 +13,7 @@ mod extender;
 mod groups;
 mod ingress;
 mod io;
+mod latency;
 mod lending;
 mod links;
 mod memory;
@@ -60,6 +61,11 @@ const SUITES: &[Suite] = &[
     ("scheduler-alone", scheduler::alone),
     ("scheduler-shares", scheduler::shares),
     ("scheduler-floor", scheduler::floor),
+    ("latency", latency::accuracy),
+    ("latency-cost", latency::cost),
+    ("verify", latency::verify),
+    ("objectives", latency::objectives),
+    ("native-objective", latency::native_objective),
     ("density", density::run),
     ("cost", cost::run),
     ("native-cost", cost::native),

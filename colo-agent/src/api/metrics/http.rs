@@ -1,10 +1,10 @@
 //! Serves `GET /metrics`, once a connection. No caller can make the agent wait, or keep it busy.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use axum::{
-    Router,
-    http::{StatusCode, header},
+    Extension, Router,
+    http::{HeaderMap, StatusCode, header},
     response::{IntoResponse, Response},
     routing::get,
 };
@@ -25,7 +25,7 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
 
-use super::Scrape;
+use super::{Scrape, access::Access};
 
 pub(super) const MAX_HEAD: usize = 8 << 10;
 const MAX_HEADERS: usize = 64;
@@ -43,20 +43,25 @@ pub(crate) type Reply = oneshot::Sender<Scrape>;
 pub(crate) async fn serve(
     listener: TcpListener,
     ask: impl Fn(Reply) + Clone + Send + Sync + 'static,
+    access: Access,
 ) {
     let refuse_method = async || (StatusCode::METHOD_NOT_ALLOWED, "use GET\n");
     let router = Router::new()
-        .route("/metrics", get(move || scrape(ask)).fallback(refuse_method))
+        .route(
+            "/metrics",
+            get(move |Extension(peer), headers| scrape(ask, access, peer, headers))
+                .fallback(refuse_method),
+        )
         .fallback(async || (StatusCode::NOT_FOUND, "the metrics are at /metrics\n"));
     let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
     loop {
         let place = Arc::clone(&places).acquire_owned().await;
-        let Ok((stream, _)) = listener.accept().await else {
+        let Ok((stream, peer)) = listener.accept().await else {
             // Out of descriptors, most likely.
             sleep(PAUSE).await;
             continue;
         };
-        let router = router.clone();
+        let router = router.clone().layer(Extension(peer.ip()));
         tokio::spawn(async move {
             converse(stream, router).await;
             drop(place);
@@ -87,11 +92,18 @@ async fn converse(mut stream: TcpStream, router: Router) {
     sleep_until(until).await;
 }
 
-async fn scrape(ask: impl Fn(Reply)) -> Response {
+async fn scrape(ask: impl Fn(Reply), access: Access, peer: IpAddr, headers: HeaderMap) -> Response {
+    let credentials =
+        headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let token = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+    let sees_services = access.allows(peer, token.map(|(_, token)| token.trim())).await;
     let (reply, answer) = oneshot::channel();
     ask(reply);
     let scrape = timeout(FOR_ENGINE, answer).await.ok().and_then(Result::ok);
-    let page = scrape.and_then(|scrape| scrape.into_text().ok());
+    let page = scrape.and_then(|mut scrape| {
+        scrape.services.retain(|_| sees_services);
+        scrape.into_text().ok()
+    });
     page.map(|page| ([(header::CONTENT_TYPE, CONTENT_TYPE)], page))
         .ok_or((StatusCode::SERVICE_UNAVAILABLE, "the agent is stuck, or stopping: see its log\n"))
         .into_response()

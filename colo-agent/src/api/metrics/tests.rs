@@ -43,7 +43,9 @@ fn full() -> Scrape {
         ..Snapshot::default()
     };
     let features = vec![Feature { name: "cpu".into(), health: Health::degraded("a", "b") }];
-    Scrape { usage, features, ..Scrape::default() }
+    let latency = Latency { p50_ns: Some(1000), p99_ns: Some(2000), ..Latency::default() };
+    let services = vec![Service { name: "web".into(), latency, standing: Some(Standing::Kept) }];
+    Scrape { usage, features, services, ..Scrape::default() }
 }
 
 #[test]
@@ -106,10 +108,14 @@ async fn only_a_scrape_reaches_the_engine_and_a_silent_caller_delays_nobody() {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
     let (asked, scrapes) = std::sync::mpsc::channel();
-    tokio::spawn(http::serve(listener, move |reply: http::Reply| {
-        asked.send(()).unwrap();
-        drop(reply.send(full()));
-    }));
+    tokio::spawn(http::serve(
+        listener,
+        move |reply: http::Reply| {
+            asked.send(()).unwrap();
+            drop(reply.send(full()));
+        },
+        access::Access::default(),
+    ));
     let mut silent = TcpStream::connect(address).await.unwrap();
     let large = format!("GET /metrics HTTP/1.1\r\na: {}\r\n\r\n", "a".repeat(http::MAX_HEAD));
     for (request, status, part) in [

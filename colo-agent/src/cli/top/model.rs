@@ -6,7 +6,7 @@ use std::{
 };
 
 use colo_common::units::Class;
-use colo_core::model::{ByClass, Delay, State, Traffic, Waits};
+use colo_core::model::{ByClass, Delay, State, Traffic, Waits, latency::Latency};
 use jiff::Timestamp;
 use serde::Serialize;
 
@@ -16,7 +16,7 @@ use crate::{
         protocol::{LinkReport, Status},
         usage::{Snapshot, Stalls},
     },
-    cli::delays,
+    cli::{delays, latencies},
 };
 
 /// Rates span this many samples, which keeps rows from trading places every second.
@@ -41,6 +41,8 @@ pub(super) struct Report<'a> {
     /// `None` while run-queue delay is not measured.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub waits: Option<Vec<Wait<'a>>>,
+    /// By the cgroup of each workload that has had requests.
+    latency: BTreeMap<&'a str, Latency>,
     events: &'a [Entry],
 }
 
@@ -130,6 +132,10 @@ impl Model {
             resources: resources(&first.usage, &last.usage, seconds),
             waits: (first.usage.delay.is_some() && last.usage.delay.is_some())
                 .then(|| self.waits(first)),
+            latency: latencies::services(&last.status)
+                .into_iter()
+                .filter_map(|(it, _)| Some((it.cgroup.as_str(), it.latency?)))
+                .collect(),
             events: last.events.as_deref().unwrap_or_default(),
         })
     }

@@ -27,7 +27,10 @@ use crate::{
         events::Entry,
         protocol::{Mode, Status},
     },
-    cli::page::{BARS, or_dash, shorten},
+    cli::{
+        latencies,
+        page::{BARS, or_dash, shorten},
+    },
 };
 
 const PLAIN: Style = Style::new();
@@ -59,6 +62,7 @@ pub(super) fn lines(
     let names = Names::of(status);
     let mut tables = vec![
         resources(report.as_ref().map_or(&[][..], |it| &it.resources[..]), model, width),
+        requests(status, &names, width),
         waits(report.as_ref().map(|it| it.waits.as_deref()), &names, width),
         measures(status, &names, width),
         events(model, &names, width),
@@ -278,6 +282,25 @@ fn waits(all: Option<Option<&[Wait]>>, names: &Names, width: usize) -> Table {
     };
     let rows = all.flatten().unwrap_or_default().iter().map(row).collect();
     Table { columns, rows, or_else: or_else.into(), counts_rest: true }
+}
+
+fn requests(status: &Status, names: &Names, width: usize) -> Table {
+    let (name, figure) = (name_width(width), 9);
+    let other = from(60, width, figure);
+    let rows = latencies::services(status).into_iter().map(|(workload, latency)| {
+        let cells = [names.fit(&workload.cgroup, name)]
+            .into_iter()
+            .chain(latencies::cells(workload, latency));
+        cells.map(|cell| text(cell, PLAIN)).collect()
+    });
+    let columns = vec![
+        Column::left(if name < 22 { "REQUESTS" } else { "REQUESTS, LAST MINUTE" }, name),
+        Column::right("A SECOND", other),
+        Column::right("P50", other),
+        Column::right("P99", figure),
+        Column::left("", rest(width, &[name, other, other, figure])),
+    ];
+    Table { columns, rows: rows.collect(), or_else: String::new(), counts_rest: true }
 }
 
 fn measures(status: &Status, names: &Names, width: usize) -> Table {

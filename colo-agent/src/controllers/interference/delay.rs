@@ -51,6 +51,9 @@ impl Delays {
         if has_scheduler {
             return self.affinity.refresh_if_due(tick);
         }
+        if !waits.is_empty() {
+            tick.news.latency.lock().history.add_waits(&waits);
+        }
         self.lately.add(waits.clone());
         waits.values_mut().for_each(|waits| waits.retain(|path, _| !boosted.contains(path)));
         self.observe(tick, waits);
@@ -58,8 +61,10 @@ impl Delays {
         self.host.tick(tick, occupancy.as_ref(), &self.affinity, plan);
         self.health = self.affinity.confine(tick, plan);
 
-        let tolerance = input.config.interference.tolerance;
-        let harms = self.victims.iter().filter_map(|(path, window)| window.harm(path, tolerance));
+        let harms = self.victims.iter().filter_map(|(path, window)| {
+            let options = input.members.get(path)?.options;
+            window.harm(path, options.tolerance(input.config.interference.tolerance))
+        });
         let harms: Vec<_> = harms.collect();
         let node = Node {
             members: &input.members,

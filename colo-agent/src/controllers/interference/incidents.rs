@@ -87,13 +87,19 @@ impl Incidents {
 
         let cpi = samplers.survey.iter().flat_map(Survey::samples);
         let cpi = cpi.map(|(workload, sample)| (Source { workload, signal: Signal::Cpi }, sample));
-        for (source, sample) in cpi.chain(samplers.stalls.samples(now, has_probe)) {
+        // Another experiment's pauses colour the samples too.
+        let samples = cpi.chain(samplers.stalls.samples(now, has_probe));
+        for (source, sample) in samples.filter(|_| !plan.has_experiment) {
             self.policy.observe(now, &source, sample, &settings);
         }
         let had_experiment = self.policy.on_experiment().is_some();
         let survey = samplers.survey.as_ref().ok();
         let mut kernel = Kernel { members: &input.members, survey, marks: &mut samplers.marks };
-        self.policy.step(now, &settings, &mut kernel);
+        if plan.has_experiment {
+            self.policy.interrupt();
+        } else {
+            self.policy.step(now, &settings, &mut kernel);
+        }
 
         let is_new_experiment = !had_experiment && self.policy.on_experiment().is_some();
         if now >= samplers.next_selection || tick.news.is_new_input || is_new_experiment {
@@ -150,9 +156,10 @@ fn select_workloads(
 fn victims(input: &Input) -> BTreeMap<String, Cgroup> {
     let batch = input.members.batch();
     let around_batch: BTreeSet<_> = batch.flat_map(|(it, _)| cgroup::ancestors(&it.path)).collect();
-    let online = input.members.online().filter(|member| {
-        input.own.as_ref() != Some(&member.path) && !around_batch.contains(&*member.path)
-    });
+    let online = input
+        .members
+        .online()
+        .filter(|member| input.protects(member) && !around_batch.contains(&*member.path));
     online.map(|member| (member.path.clone(), member.cgroup.clone())).collect()
 }
 

@@ -1,6 +1,6 @@
 //! Keeps online work from waiting long for batch: boosts starved jobs, and the holders of locks.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use colo_core::{model::FeatureName, policy::inversion::HOLDER_MILLICORES};
 
@@ -58,6 +58,10 @@ impl Inversions {
                 self.boosted.push(path);
             }
         }
+    }
+
+    pub(super) fn lock_holders(&self) -> BTreeSet<String> {
+        self.locks.holders().map(|(path, ..)| path.clone()).collect()
     }
 
     /// An agent whose pod requests no CPU has the least weight, and is needed most on a full node.

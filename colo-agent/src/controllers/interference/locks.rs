@@ -13,7 +13,7 @@ use crate::{
     controllers::{TICK, Tick},
     kernel::{
         locks::{self, Holder, Lock},
-        threads::waits_for_lock,
+        threads::{waits_for_lock, workload_of},
     },
 };
 
@@ -33,6 +33,7 @@ struct Want {
     waiter: Option<i32>,
     first_tried: Duration,
     last_tried: Duration,
+    last_tried_by: i32,
     holders: BTreeMap<String, Holder>,
     /// When its holder is next looked for, and the pause after that.
     search: (Duration, Duration),
@@ -63,15 +64,16 @@ impl Locks {
     ) -> Vec<String> {
         self.follow(tick, waits);
         self.search(tick);
-        let holders = self.wants.values().flat_map(|want| &want.holders);
+        let holders = self.holders().map(|(path, holder, by)| (path.clone(), (holder.clone(), by)));
         let holders: BTreeMap<_, _> = holders.collect();
-        for (path, holder) in &holders {
-            if self.budgets.entry((*path).clone()).or_default().is_whole() {
+        for (path, (holder, wanted_by)) in &holders {
+            if self.budgets.entry(path.clone()).or_default().is_whole() {
                 let event = Event::action(
                     "released and boosted it until it unlocks, for up to 10 s a minute",
                 );
                 let why = format!("online work waits for its lock on {}", holder.file_name());
-                actions.push(event.about(path).because(why));
+                let victims = Vec::from_iter(workload_of(*wanted_by, &tick.input.members));
+                actions.push(Event { victims, ..event.about(path).because(why) });
             }
         }
         let mut helped = Vec::new();
@@ -84,10 +86,18 @@ impl Locks {
         helped
     }
 
+    /// The path of each batch workload that holds a wanted lock, and the last thread to want it.
+    pub(super) fn holders(&self) -> impl Iterator<Item = (&String, &Holder, i32)> {
+        let wants = self.wants.values();
+        wants.flat_map(|want| {
+            want.holders.iter().map(|(path, holder)| (path, holder, want.last_tried_by))
+        })
+    }
+
     fn follow(&mut self, tick: &Tick, waits: Vec<(u32, LockWait)>) {
         let now = tick.now;
         for (thread, wait) in waits.into_iter().take(MAX_WANTS.saturating_sub(self.wants.len())) {
-            let thread = Some(thread.cast_signed());
+            let (last_tried_by, thread) = (thread.cast_signed(), Some(thread.cast_signed()));
             self.wants
                 .values_mut()
                 .filter(|it| it.waiter == thread)
@@ -96,10 +106,11 @@ impl Locks {
                 waiter: None,
                 first_tried: now,
                 last_tried: now,
+                last_tried_by,
                 holders: BTreeMap::new(),
                 search: (now, TICK),
             });
-            want.last_tried = now;
+            (want.last_tried, want.last_tried_by) = (now, last_tried_by);
             if wait.is_blocked != 0 && !want.waiter.is_some_and(waits_for_lock) {
                 want.waiter = thread;
             }

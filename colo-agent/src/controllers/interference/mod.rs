@@ -52,6 +52,7 @@ impl Controller<Fast> for Interference {
         self.incidents.tick(tick, self.delays.watch.has_probe(), plan);
         plan.excuse(|path| tick.actuator.outcome().unthrottled.contains(path));
         plan.interference_quotas = plan.quotas.clone();
+        plan.lock_holders = self.inversions.lock_holders();
     }
 
     /// What has been learnt of each workload is kept.

@@ -178,9 +178,9 @@ impl Watching {
     fn follow(&mut self, input: &Input) {
         self.paths = input.members.iter().map(|it| (it.cgroup.id, it.path.clone())).collect();
         let batch = input.members.batch().map(|(member, _)| WorkloadId::batch(member.cgroup.id));
-        let online = input.members.online().map(|member| match &input.own {
-            Some(own) if *own == member.path => WorkloadId::bystander(member.cgroup.id),
-            _ => WorkloadId::protected(member.cgroup.id),
+        let online = input.members.online().map(|member| match input.protects(member) {
+            true => WorkloadId::protected(member.cgroup.id),
+            false => WorkloadId::bystander(member.cgroup.id),
         });
         let told = self.probe.set_floor(input.config.interference.floor.of(1000));
         let told = told.and(self.probe.set_workloads(batch.chain(online)));

@@ -66,6 +66,8 @@ pub(in crate::controllers) struct Limits {
     /// By online cgroup id: the milliseconds for which it had been blocked on IO, at its last IO.
     blocked: BTreeMap<u64, u64>,
     contests: BTreeMap<Device, Contest>,
+    /// By path: the rates that objectives ask for, each with its evidence.
+    asked: BTreeMap<String, (u64, String)>,
     knobs: Knobs,
     waiters: Blocked,
     /// Whether they are lifted, since online work is blocked behind them.
@@ -94,7 +96,8 @@ impl Controller<Fast> for Limits {
         if is_due {
             self.sample(tick);
         }
-        if is_due || tick.news.is_new_input {
+        if is_due || tick.news.is_new_input || plan.disk_limits != self.asked {
+            self.asked.clone_from(&plan.disk_limits);
             self.knobs = self.limits(tick);
         }
         self.gives_way = self.waiters.tick(tick, !self.knobs.is_empty(), &mut plan.actions);
@@ -202,13 +205,21 @@ impl Limits {
         let mut rates = BTreeMap::new();
         for disk in disks {
             let Some(contest) = self.contests.get(&disk.device) else { continue };
-            let Some((rate, why)) = contest.limiter.limit(&tick.input.config.io) else { continue };
+            let shared = contest.limiter.limit(&tick.input.config.io);
             let (sharers, levels) = contest.sharers(batch);
             for member in sharers {
-                let part = (rate / levels * level(member)).max(LEAST.0);
+                let part = shared.map(|(rate, why)| {
+                    (
+                        rate / levels * level(member),
+                        format!("{why}; from here the rate follows that latency"),
+                    )
+                });
+                let asked = self.asked.get(&member.path).cloned();
+                let Some((part, why)) = part.into_iter().chain(asked).min() else { continue };
+                let part = part.max(LEAST.0);
                 for device in contest.devices(member) {
-                    let candidate = (part, member, disk, why);
-                    let held = rates.entry((&member.path, device)).or_insert(candidate);
+                    let candidate = (part, member, disk, why.clone());
+                    let held = rates.entry((&member.path, device)).or_insert(candidate.clone());
                     if part < held.0 {
                         *held = candidate;
                     }
@@ -234,7 +245,7 @@ impl Limits {
                         workload: member.path.clone(),
                         value: most.to_string(),
                         action: action.clone(),
-                        evidence: format!("{why}; from here the rate follows that latency"),
+                        evidence: why.clone(),
                     };
                     knobs.insert((member.cgroup.clone(), knob), setting);
                 }

@@ -160,7 +160,12 @@ fn pods_are_workloads_and_only_started_willing_ones_are_batch() {
             config: &config.workloads,
             vitals: &Vitals::default(),
             containers: &Catalog::default(),
-            kubelet: Some(Kubelet { root: "k8s/kubepods", pods: &pods, config: asks }),
+            kubelet: Some(Kubelet {
+                root: "k8s/kubepods",
+                pods: &pods,
+                config: asks,
+                namespaces: &["shop".into()].into(),
+            }),
         };
         let found = classify(&rules, |parent| children(&leaves, parent));
         let levels = levels(&found)

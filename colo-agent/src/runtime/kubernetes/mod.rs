@@ -153,9 +153,10 @@ impl Kubernetes {
         !self.known.is_restoring() && (self.known.has_lent || (config.enabled && is_rehearsing))
     }
 
-    pub(super) fn kubelet<'a>(&'a self, config: &'a config::Kubernetes) -> Option<Kubelet<'a>> {
+    pub(super) fn kubelet<'a>(&'a self, all: &'a config::Config) -> Option<Kubelet<'a>> {
+        let (config, namespaces) = (&all.kubernetes, &all.latency.namespaces);
         let config = self.has_batch(config).then_some(config);
-        Some(Kubelet { root: self.root.as_deref()?, pods: &self.known.pods, config })
+        Some(Kubelet { root: self.root.as_deref()?, pods: &self.known.pods, config, namespaces })
     }
 
     /// After an uninstall nobody is left to tidy up.

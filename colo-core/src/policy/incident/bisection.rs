@@ -11,8 +11,6 @@ use std::{
 
 use crate::model::{Members, cgroup};
 
-/// Below this many millicores, a workload is idle.
-const BUSY: u64 = 5;
 /// Enough to find one in thousands. After that, all who are left are taken together.
 const MAX_TESTS: u32 = 32;
 const NAMED: usize = 5;
@@ -25,6 +23,9 @@ pub struct Suspect {
 }
 
 impl Suspect {
+    /// Below this many millicores, a workload is idle.
+    pub const BUSY: u64 = 5;
+
     /// The busy batch workloads, the first to blame first. `uses` are in millicores, by path.
     pub fn among(members: &Members, uses: &BTreeMap<String, u64>) -> Vec<Self> {
         // A workload that holds others is busy only if its own processes are.
@@ -40,7 +41,7 @@ impl Suspect {
         let busy = members.batch().filter_map(|(member, level)| {
             let (total, own) = (*uses.get(&member.path)?, *own.get(&member.path)?);
             // The cgroups are read one after the other, so a large total leaves a small error.
-            (own >= BUSY.max(total / 50) && !around_online.contains(&*member.path))
+            (own >= Self::BUSY.max(total / 50) && !around_online.contains(&*member.path))
                 .then_some((member, level, total))
         });
         let mut busy: Vec<_> = busy.collect();
@@ -54,7 +55,7 @@ impl Suspect {
     }
 }
 
-pub(super) fn names(suspects: &[Suspect]) -> String {
+pub(in crate::policy) fn names(suspects: &[Suspect]) -> String {
     let named: Vec<_> = suspects.iter().take(NAMED).map(|suspect| &*suspect.path).collect();
     match suspects.len() - named.len() {
         0 => named.join(", "),
@@ -63,7 +64,7 @@ pub(super) fn names(suspects: &[Suspect]) -> String {
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(in crate::policy) enum Stage {
     #[default]
     Everyone,
     Narrowing,
@@ -72,7 +73,7 @@ pub(super) enum Stage {
 }
 
 #[derive(Default)]
-pub(super) struct Bisection {
+pub(in crate::policy) struct Bisection {
     pub stage: Stage,
     /// Those whom the present test stops.
     pub stopped: Vec<Suspect>,
@@ -85,12 +86,12 @@ pub(super) struct Bisection {
 }
 
 impl Bisection {
-    pub(super) fn of(suspects: Vec<Suspect>) -> Self {
+    pub(in crate::policy) fn of(suspects: Vec<Suspect>) -> Self {
         Self { stopped: suspects.clone(), held: suspects, ..Self::default() }
     }
 
     /// Takes the result of the present test, and sets up the next.
-    pub(super) fn narrow(&mut self, recovered: bool) {
+    pub(in crate::policy) fn narrow(&mut self, recovered: bool) {
         let spared = std::mem::take(&mut self.spared);
         match self.stage {
             Stage::Everyone => self.to_spare.push_back(self.held.clone()),

@@ -10,7 +10,7 @@ use super::{
     bisection::{self, Bisection, Stage, Suspect},
 };
 use crate::{
-    policy::measures::ControlPlan,
+    policy::{latency::windows::hold_back, measures::ControlPlan},
     profile::{baseline::Line, signal::Source},
 };
 
@@ -173,11 +173,8 @@ impl Experiment {
         }
         let evidence = format!("an experiment: {}", self.hypothesis);
         for Suspect { path, may_pause, .. } in &self.bisection.stopped {
-            if *may_pause {
-                measures.pause(path, &evidence);
-            } else {
-                measures.throttle(path, settings.floor, &evidence);
-            }
+            hold_back(measures, path, *may_pause, settings.floor, &evidence);
+            measures.blame(path, &self.hypothesis.source.workload);
         }
     }
 

@@ -34,12 +34,17 @@ fn actions_and_commands_are_on_record_after_a_crash() -> Result<()> {
     ensure!(evidence.to_string().contains("batch"), "{action}");
 
     ensure!(events("--since 1h")? == all);
-    for filter in ["--until 1h", "--since 2999-01-01", "--workload no-such"] {
+    for filter in ["--until 1h", "--since 2999-01-01"] {
         ensure!(events(filter)?.is_empty(), "`{filter}` let events through");
     }
     colo("events")?.exits(0, &["batch", "40"])?;
     colo("events --since whenever")?.exits(2, &["whenever"])?;
+    colo("events --workload bacth")?.exits(2, &["did you mean batch?"])?;
+    colo("explain batch")?.exits(0, &["No agent is running", "did not pause"])?;
     colo("restore")?.success()?;
+    host.enforce()?.stop()?;
+    host.enforce()?.stop()?;
+    ensure!(colo("events")?.success()?.matches("colo-agent crashed").count() == 1);
     let restore = find(&events("")?.into(), "message", "colo restore")?;
     ensure!(restore["by"].to_string().contains("root"), "nobody is named in {restore}");
     Ok(())

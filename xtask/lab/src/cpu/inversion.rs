@@ -27,9 +27,9 @@ fn holder((): ()) -> Result<()> {
 }
 crate::role!(holder);
 
-fn waiter((): ()) -> Result<()> {
+pub(crate) fn waiter(lock: String) -> Result<()> {
     actor::ready();
-    Ok(File::open(LOCK)?.lock()?)
+    Ok(File::open(lock)?.lock()?)
 }
 crate::role!(waiter);
 
@@ -44,7 +44,7 @@ pub(crate) fn time_to_finish(
     let _hogs = Actor::spawn(hogs, &(2 * cpus()?), online)?;
     thread::sleep(Duration::from_millis(500));
     let start = now();
-    let waiter = is_lock_wanted.then(|| Actor::spawn(waiter, &(), online)).transpose()?;
+    let waiter = is_lock_wanted.then(|| Actor::spawn(waiter, &LOCK.into(), online)).transpose()?;
     job.stop()?;
     drop(waiter);
     Ok(now() - start)
@@ -114,7 +114,7 @@ fn no_thread_stays_real_time_when_the_agent_is_killed_in_a_boost() -> Result<()>
     nix::fcntl::fcntl(&file, nix::fcntl::FcntlArg::F_SETFD(nix::fcntl::FdFlag::empty()))?;
     let job = super::start_hog(&tree.batch, Some(1))?;
     drop(file);
-    let _waiter = Actor::spawn(waiter, &(), &tree.service)?;
+    let _waiter = Actor::spawn(waiter, &LOCK.into(), &tree.service)?;
     wait_within(Duration::from_secs(8), "the agent is stopped in a boost", || {
         agent.signal(Signal::SIGCONT)?;
         thread::sleep(Duration::from_millis(33));

@@ -34,6 +34,10 @@ impl Job {
             timeout: Self::DEFAULT_TIMEOUT,
         })
     }
+
+    pub fn timeout(self, seconds: u64) -> Self {
+        Self { timeout: Duration::from_secs(seconds), ..self }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -100,12 +100,12 @@ impl Disk {
         )
     }
 
-    fn read(&self, file: &str) -> Result<String> {
+    pub(crate) fn read(&self, file: &str) -> Result<String> {
         Ok(fs::read_to_string(format!("/sys/block/{NAME}/{file}"))?.trim().to_owned())
     }
 
     /// The bytes that it has written.
-    fn written(&self) -> Result<f64> {
+    pub(crate) fn written(&self) -> Result<f64> {
         self.bytes(6)
     }
 
@@ -123,7 +123,7 @@ impl Disk {
     }
 
     /// Returns once its IO reaches the disk. That goes to the second GiB of `device`.
-    fn start_bulk(&self, cgroup: &Cgroup, device: &str, bulk: Bulk) -> Result<Process> {
+    pub(crate) fn start_bulk(&self, cgroup: &Cgroup, device: &str, bulk: Bulk) -> Result<Process> {
         let how = match bulk {
             Bulk::DirectWrites => "--rw=write --ioengine=libaio --direct=1",
             Bulk::BufferedWrites => "--rw=write --ioengine=psync",

@@ -4,7 +4,7 @@
 
 use std::{
     collections::VecDeque,
-    io::{self, IoSliceMut, Write},
+    io::{self, IoSliceMut, Read, Write},
     net::{SocketAddr, TcpStream},
     os::fd::{AsFd, AsRawFd},
     time::Duration,
@@ -46,6 +46,19 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
+    /// Sends the request, and waits for the right answer.
+    pub(super) fn make(&self, stream: &mut (impl Read + Write), buffer: &mut [u8]) -> Result<()> {
+        stream.write_all(&self.request)?;
+        let mut length = 0;
+        while self.judge(&buffer[..length]).is_none() {
+            let read = stream.read(&mut buffer[length..])?;
+            ensure!(read > 0, "the server hung up");
+            length += read;
+        }
+        ensure!(self.judge(&buffer[..length]) == Some(true), "a wrong answer");
+        Ok(())
+    }
+
     /// Whether the answer is right. `None` while there is more to come.
     pub(super) fn judge(&self, received: &[u8]) -> Option<bool> {
         let body = if self.is_http { nginx::body(received)? } else { received };

@@ -11,6 +11,7 @@ mod nginx;
 pub mod postgres;
 mod redis;
 pub mod saturated;
+pub mod timed;
 
 use std::{io, path::PathBuf, time::Duration};
 

@@ -19,6 +19,10 @@ use crate::{
 };
 
 const PORT: u16 = 80;
+pub(super) const TLS_PORT: u16 = 443;
+pub(super) const HOST: &str = "lab";
+/// In DER.
+pub(super) const CERTIFICATE: &str = "/tmp/www.der";
 const ROOT: &str = "/tmp/www";
 /// Of each kind.
 const FILES: usize = 16;
@@ -44,6 +48,9 @@ pub(super) fn start(
     }
     let (config, log) = (format!("{ROOT}/nginx.conf"), format!("{ROOT}/access.log"));
     fs::write(&log, "")?;
+    let identity = rcgen::generate_simple_self_signed([HOST.into()])?;
+    fs::write(CERTIFICATE, identity.cert.der())?;
+    fs::write(format!("{ROOT}.pem"), identity.cert.pem() + &identity.signing_key.serialize_pem())?;
     fs::write(
         &config,
         format!(
@@ -53,7 +60,8 @@ pub(super) fn start(
                  sendfile on; tcp_nopush on; gzip on; access_log {log};
                  keepalive_requests 1000000;
                  types {{ text/html html; image/png png; }}
-                 server {{ listen {PORT} reuseport; root {ROOT}; }}
+                 ssl_protocols TLSv1.3; ssl_certificate {ROOT}.pem; ssl_certificate_key {ROOT}.pem;
+                 server {{ listen {PORT} reuseport; listen {TLS_PORT} ssl reuseport; root {ROOT}; }}
              }}"
         ),
     )?;
@@ -76,7 +84,7 @@ fn page(words: &[String], length: usize, random: &mut Rng) -> String {
 
 fn get(file: &str, connection: &str) -> Vec<u8> {
     format!(
-        "GET /{file} HTTP/1.1\r\nHost: lab\r\nAccept-Encoding: gzip\r\n\
+        "GET /{file} HTTP/1.1\r\nHost: {HOST}\r\nAccept-Encoding: gzip\r\n\
          Connection: {connection}\r\n\r\n"
     )
     .into()

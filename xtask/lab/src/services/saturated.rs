@@ -1,14 +1,13 @@
 //! Each service by itself, asked as fast as it answers by clients on the same CPUs.
 
 use std::{
-    io::{Read, Write},
     net::{SocketAddr, TcpStream},
     path::PathBuf,
     thread,
     time::Duration,
 };
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use fastrand::Rng;
 
 use super::{Layout, clients::Exchange, layout::Site, nginx, postgres, redis};
@@ -60,14 +59,7 @@ fn ask((service, address, files): (usize, SocketAddr, Vec<Exchange>)) -> Result<
                 1 => nginx::choose(files, &mut random),
                 _ => postgres::exchange(&mut random),
             };
-            stream.write_all(&exchange.request)?;
-            let mut length = 0;
-            while exchange.judge(&buffer[..length]).is_none() {
-                let read = stream.read(&mut buffer[length..])?;
-                ensure!(read > 0, "the server hung up");
-                length += read;
-            }
-            ensure!(exchange.judge(&buffer[..length]) == Some(true), "a wrong answer");
+            exchange.make(&mut stream, &mut buffer)?;
             answered += u32::from((start..start + LENGTH).contains(&now()));
         }
         Ok(answered)
