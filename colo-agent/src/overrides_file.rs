@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use colo_core::model::Overrides;
+use colo_core::model::{FeatureName, Overrides};
 
 use crate::store::{self, LoadError};
 
-/// Format 3 adds disks' models to format 2, and is written only while there are some.
+/// Format 3 adds disks' models and the feature `latency` to format 2, and is written only for those.
 const FORMAT: u32 = 3;
 
 pub(crate) fn load(state_dir: &Path) -> Result<Overrides> {
@@ -33,7 +33,11 @@ pub(crate) fn save(overrides: &Overrides, state_dir: &Path) -> Result<()> {
     } else {
         store::save(
             &path(state_dir),
-            if overrides.models.is_empty() { 2 } else { FORMAT },
+            if overrides.models.is_empty() && !overrides.names(FeatureName::Latency) {
+                2
+            } else {
+                FORMAT
+            },
             overrides,
         )
     }

@@ -78,6 +78,7 @@ fn check_prints_the_settings_as_understood() {
             "enabled": true, "tolerance": "2%", "floor": "10%", "learn": "10m", "headroom": "100%",
             "idle_search": true, "confine_kernel_threads": false,
         },
+        "latency": {"enabled": true, "always": false, "namespaces": []},
         "cache": {
             "enabled": true, "memory_capacity": null,
             "l3": ["20%", "30%", "40%", "50%", "60%"], "l3_floor": "10%",
@@ -96,7 +97,7 @@ fn check_prints_the_settings_as_understood() {
             "hold": "10s", "batch_cpu": null, "batch_memory": null, "peers": [],
             "bandwidth_annotations": false, "nri_socket": "/run/nri/nri.sock",
         },
-        "metrics": {"enabled": true, "listen": "127.0.0.1:9465"},
+        "metrics": {"enabled": true, "listen": "127.0.0.1:9465", "token_file": null},
         "workloads": [
             {"cgroup": "jobs/keep", "class": "online", "ingress": 8_000_000},
             {"cgroup": "jobs/*", "class": "batch", "level": 3},

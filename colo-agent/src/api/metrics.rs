@@ -182,11 +182,10 @@ fn network(usage: &Snapshot, page: &mut Page) -> fmt::Result {
 fn services(all: &[Service], page: &mut Page) -> fmt::Result {
     let mut all: Vec<_> = all.iter().collect();
     all.sort_by_key(|service| (service.standing.is_none(), Reverse(service.latency.requests)));
-    // The encoder escapes nothing, and two series must not have one name.
-    let escape = |name: &str| plain(name).replace('\\', "\\\\").replace('"', "\\\"");
+    // Two series must not have one name.
     let all = all.into_iter().take(MAX_SERVICES).rev();
-    let named: BTreeMap<_, _> = all.map(|service| (escape(&service.name), service)).collect();
-    let named = named.iter().map(|(name, service)| (name.as_str(), *service));
+    let named: BTreeMap<_, _> = all.map(|service| (plain(&service.name), service)).collect();
+    let named = named.iter().map(|(name, service)| (&**name, *service));
 
     let rates = by("workload", named.clone().map(|(name, it)| (name, it.latency.per_second())));
     page.gauge("colo_requests_per_second", "Requests timed, over the last minute.", rates)?;

@@ -45,6 +45,11 @@ impl Overrides {
         self.all_off || self.off.contains(&feature)
     }
 
+    /// Whether the stored file has this feature's name.
+    pub fn names(&self, feature: FeatureName) -> bool {
+        self.off.contains(&feature)
+    }
+
     pub fn is_any_off(&self) -> bool {
         self.all_off || !self.off.is_empty()
     }

@@ -13,3 +13,14 @@ rules:
     resources: [podgroups]
     verbs: [{{ $verbs }}]
 {{- end }}
+---
+# Bind it to Prometheus's account.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: colo-metrics-reader
+  labels:
+    {{- include "colo.labels" (list $ "agent") | nindent 4 }}
+rules:
+  - nonResourceURLs: [/metrics/workloads]
+    verbs: [get]

@@ -8,6 +8,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{
@@ -19,7 +20,7 @@ use crate::{
     cpu::{start_hog, work::sleeper},
     fixture::{
         Actor, Agent, Cgroup, Machine, Process, Undo, colo,
-        http::{get, sample},
+        http::{get, get_with_token, sample},
         now, sh, wait_until, wait_within,
     },
     harness::NEWEST,
@@ -55,7 +56,9 @@ fn requests_are_timed_as_their_clients_time_them_and_streams_are_not() -> Result
         ask_once(address, 30_000)?;
     }
     thread::sleep(3 * SECOND);
-    let (own, _) = (latencies(&site.clients.stop()?, start..now()), thread::sleep(2 * SECOND));
+    let times = site.clients.stop()?;
+    thread::sleep(2 * SECOND);
+    let own = latencies(&times, start..now());
     let latency = |cgroup| anyhow::Ok(status_of(&agent, cgroup)?["latency"].take());
     let is_near = |latency: &Value, key: &str, truth: f64| {
         latency[key].as_f64().is_some_and(|found| (found / truth - 1.0).abs() < 0.06)
@@ -65,7 +68,9 @@ fn requests_are_timed_as_their_clients_time_them_and_streams_are_not() -> Result
         let truth = percentile(&own, percent);
         ensure!(is_near(&found, key, truth.as_nanos() as f64), "{found}, against {truth:?}");
     }
-    ensure!(is_near(&found, "requests", own.len() as f64 * 1.05), "{found}, against {}", own.len());
+    // It began before `start`, and after the clients did.
+    let requests = usize::deserialize(&found["requests"])?;
+    ensure!((own.len()..times.len()).contains(&requests), "{found}, against {}", own.len());
     let found = latency(&brief)?;
     ensure!(found["requests"] == 20 && is_near(&found, "p50_ns", 30e6), "{found}");
     let found = latency(&feed)?;
@@ -101,11 +106,7 @@ fn latency_is_only_for_root_the_group_loopback_and_the_token() -> Result<()> {
     let series = r#"colo_request_latency_seconds{workload="we\"b",percentile="99"}"#;
     ensure!((0.005..0.006).contains(&sample(&get("127.0.0.1:9465", "/metrics")?, series)?));
     for (token, sees) in [("secret", true), ("guess", false)] {
-        let (mut stream, mut page) = (TcpStream::connect("192.0.2.1:9465")?, String::new());
-        stream.write_all(
-            format!("GET /metrics HTTP/1.0\r\nAuthorization: Bearer {token}\r\n\r\n").as_bytes(),
-        )?;
-        stream.read_to_string(&mut page)?;
+        let page = get_with_token("192.0.2.1:9465", "/metrics", token)?;
         ensure!(page.contains("colo_workloads") && page.contains("workload=") == sees, "{page}");
     }
     agent.stop()
@@ -219,5 +220,6 @@ test!(
     an_objective_gives_batch_the_most_that_keeps_it,
     virtual_clock(),
     kernels(NEWEST),
+    long(),
     timeout(300)
 );

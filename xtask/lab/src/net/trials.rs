@@ -98,7 +98,7 @@ pub fn restart(hand_over: bool) -> Result<Restart> {
     let bed = Bed::new()?;
     let args: &[&str] = if hand_over { &["--keep-on-exit"] } else { &[] };
     let agent = Agent::start_with(&config(""), args, Place::default())?;
-    let window = Time::soon().lasting(ms(1500));
+    let window = Time::soon().lasting(ms(5000));
     let batch = bed.out().send(&bed.batch, Load::FLOOD, window)?;
     let online = bed.out().send(&bed.online, Load::udp(70), window)?;
 

@@ -128,6 +128,7 @@ pub fn measure(packages: PathBuf) -> Result<Vec<Compared>> {
     let (_postgres, of_postgres) = postgres::start(&packages, &site.postgres, &network)?;
     let (files, mut roots) = (&nginx::exchanges(of_nginx)?, RootCertStore::empty());
     roots.add(std::fs::read(nginx::CERTIFICATE)?.into())?;
+    #[expect(deprecated, reason = "it is the provider that the workspace links")]
     let tls = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into());
     let tls = Arc::new(
         tls.with_safe_default_protocol_versions()?

@@ -18,6 +18,8 @@ use crate::{
     fixture::http,
 };
 
+const READER: &str = "prometheus";
+const AUDIENCE: &str = "colo-metrics";
 const FOR_LOAD: &str = r#"colo_evictions_total{cause="load"}"#;
 
 fn target(pod: &Value, host: &str) -> Result<String> {
@@ -31,6 +33,17 @@ fn agent(site: &Site) -> Result<String> {
     target(&pod, pod["status"]["podIP"].as_str().context("the agent has no address")?)
 }
 
+/// Of a service account, which may read workloads' names only if it is [`READER`].
+fn token(site: &Site, account: &str, audience: &str) -> Result<String> {
+    let kubectl = |line: String| site.plane.kubectl(&Vec::from_iter(line.split(' ')));
+    // These fail if they have been made already.
+    kubectl(format!("create serviceaccount {account}"))?;
+    kubectl(format!(
+        "create clusterrolebinding reader --clusterrole=colo-metrics-reader --serviceaccount=default:{READER}"
+    ))?;
+    Ok(kubectl(format!("create token {account} --audience={audience}"))?.success()?.trim().into())
+}
+
 pub fn are_scraped(site: &Site) -> Result<()> {
     // The extender runs in the sandbox, in its pod's place.
     let scheduler = site.own_pods("scheduler")?.pop().context("there is no scheduler")?;
@@ -42,7 +55,7 @@ pub fn are_scraped(site: &Site) -> Result<()> {
     monitoring::page_is_well_formed(&agent)?;
     monitoring::page_is_well_formed(&extender)?;
 
-    let prometheus = Prometheus::start(&[&agent, &extender])?;
+    let prometheus = Prometheus::start(&[&agent, &extender], &token(site, READER, AUDIENCE)?)?;
     let _load = site.pod(HIGH.name)?.remote.start(hog, &None)?.ready()?;
     let probe = Batch::new("probe", 3).pod();
     let peer = site.pod(PEER)?;
@@ -53,6 +66,11 @@ pub fn are_scraped(site: &Site) -> Result<()> {
     };
     monitoring::dashboard_has_data(&prometheus, &agent, stir)?;
     monitoring::alerts_have_data(&prometheus)?;
+    for token in [String::new(), token(site, "stranger", AUDIENCE)?, token(site, READER, "other")?]
+    {
+        let page = http::get_with_token(&agent, "/metrics", &token)?;
+        ensure!(!page.contains("workload="), "a caller with no right saw a workload's name");
+    }
     for truth in [
         r#"irate(colo_cpu_seconds_total{class="batch"}[1m]) > 0.3 < 1.5"#,
         r#"colo_network_bytes_total{class="batch", direction="egress"} > 0"#,

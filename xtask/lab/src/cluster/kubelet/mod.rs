@@ -4,6 +4,7 @@ pub mod bench;
 pub mod demo;
 mod eviction;
 mod faults;
+mod guide;
 mod interference;
 mod isolation;
 mod lending;
@@ -96,6 +97,13 @@ fn a_node_evicts_a_culprit_drains_and_is_upgraded() -> Result<()> {
     steps.finish()
 }
 crate::cluster_test!(a_node_evicts_a_culprit_drains_and_is_upgraded, node(), long(), timeout(600));
+
+fn the_guide_works_as_written() -> Result<()> {
+    let site = Site::start(CGROUPFS, Scheduler::Native)?;
+    guide::is_followed(&site)?;
+    guide::objective_counts_only_where_listed(&site)
+}
+crate::cluster_test!(the_guide_works_as_written, node(), long(), timeout(600));
 
 fn pods_keep_their_limits_under_colos_scheduler() -> Result<()> {
     let mut steps = Steps::default();

@@ -58,6 +58,11 @@ pub fn config(changes: &[(&str, &str)]) -> String {
     text
 }
 
+/// Emulated code takes about ten times as long, and the timed steps need a prompt agent.
+pub fn prompt_agent() -> Value {
+    json!({"resources": {"requests": {"cpu": "500m"}}})
+}
+
 pub struct Site {
     pub plane: ControlPlane,
     pub node: Node,
@@ -90,12 +95,17 @@ impl Site {
     }
 
     pub fn install(&self, config: &str) -> Result<()> {
-        // Emulated code takes about ten times as long, and the timed steps need a prompt agent.
-        self.install_with(config, json!({"resources": {"requests": {"cpu": "500m"}}}))
+        self.install_with(config, prompt_agent())
     }
 
     /// `agent` has the chart's values under that key.
     pub fn install_with(&self, config: &str, agent: Value) -> Result<()> {
+        self.helm(&["install", "colo", CHART, &self.values(config, agent)?])?.success()?;
+        self.await_install()
+    }
+
+    /// Helm's flag for the lab's values.
+    pub fn values(&self, config: &str, agent: Value) -> Result<String> {
         let image = |name: &str| {
             let (repository, tag) = name.split_once(':').unwrap_or_default();
             json!({"repository": repository, "tag": tag, "pullPolicy": "Never"})
@@ -110,8 +120,10 @@ impl Site {
             values["scheduler"]["nodeSelector"] = json!({"lab": "nowhere"});
             values["webhook"] = json!({"host": "127.0.0.1"});
         }
-        let values = format!("--values={}", write("values.json", &values.to_string())?.display());
-        self.helm(&["install", "colo", CHART, &values])?.success()?;
+        Ok(format!("--values={}", write("values.json", &values.to_string())?.display()))
+    }
+
+    pub fn await_install(&self) -> Result<()> {
         if self.scheduler == Scheduler::Native {
             self.extender.replace(Some(chart::start_extender(&self.plane)?));
             self.servers.borrow_mut().push(chart::start_scheduler(&self.plane)?);

@@ -19,11 +19,11 @@ pub struct Prometheus {
 
 impl Prometheus {
     /// Returns once every target has been scraped.
-    pub fn start(targets: &[&str]) -> Result<Self> {
+    pub fn start(targets: &[&str], token: &str) -> Result<Self> {
         let config = json!({
             "global": {"scrape_interval": "2s", "evaluation_interval": "2s"},
             "rule_files": [root().join(ALERTS)],
-            "scrape_configs": [{"job_name": "any", "static_configs": [{"targets": targets}]}],
+            "scrape_configs": [{"job_name": "any", "authorization": {"credentials": token}, "static_configs": [{"targets": targets}]}],
         });
         let mut command = Command::new("prometheus");
         command.arg("--config.file").arg(write("prometheus.yaml", &config.to_string())?);
