@@ -461,6 +461,13 @@ rules:
   - apiGroups: [""]
     resources: [pods/eviction, events]
     verbs: [create]
+  # To learn whether a scraper's token may read the series that name a pod.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
   - apiGroups: [colo.dev]
     resources: [nodereports]
     verbs: [get, create]
@@ -539,6 +546,20 @@ rules:
   - apiGroups: [scheduling.x-k8s.io]
     resources: [podgroups]
     verbs: [get, list, watch]
+---
+# Source: colo/templates/user-rbac.yaml
+# Bind it to Prometheus's account.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: colo-metrics-reader
+  labels:
+    app.kubernetes.io/name: colo
+    app.kubernetes.io/component: agent
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - nonResourceURLs: [/metrics/workloads]
+    verbs: [get]
 ---
 # Source: colo/templates/agent-rbac.yaml
 apiVersion: rbac.authorization.k8s.io/v1
