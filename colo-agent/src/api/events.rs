@@ -139,7 +139,11 @@ impl Log {
         {
             let both = self.victims.lock().unwrap_or_else(PoisonError::into_inner);
             let victims = both.iter().find_map(|victims| victims.get(job));
-            event.victims = victims.into_iter().flatten().take(MAX_VICTIMS).cloned().collect();
+            // The job may be under another measure too, whose evidence is not about them.
+            let is_cited =
+                |victim: &&String| event.evidence.as_ref().is_none_or(|it| it.contains(*victim));
+            let victims = victims.into_iter().flatten().filter(is_cited);
+            event.victims = victims.take(MAX_VICTIMS).cloned().collect();
         }
         self.count(|tally| tally.events[event.kind as usize] += 1);
         match &self.echo {

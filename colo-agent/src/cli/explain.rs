@@ -158,7 +158,7 @@ pub(super) fn run(
         ));
     }
     sentences.extend(match (is_online, measures.0.is_empty()) {
-        (true, true) => Some("Colo held no batch back for its sake.".into()),
+        (true, true) => Some("No measure against batch names it. Those for memory or a disk name nobody: see `colo events`.".into()),
         (false, true) => Some("Colo did not pause, throttle, limit or evict it.".into()),
         (_, false) => None,
     });
@@ -254,8 +254,10 @@ fn waits(workload: &WorkloadStatus, minutes: &[Minute]) -> Vec<String> {
             format_latency(worst.waited_ns),
             clock(worst),
         ),
-        None if workload.delay.is_some() => "It did not wait for a CPU behind batch.".into(),
-        None => "Its waits for a CPU are not being measured.".into(),
+        None if workload.delay.is_some() && workload.latency.is_some() => {
+            "It did not wait for a CPU behind batch.".into()
+        }
+        None => "No waits for a CPU behind batch are on record.".into(),
     };
     let others = workload.delay.as_ref().map(|delay| {
         let [online, quota] = [delay.online.total_ns, delay.quota.total_ns].map(format_latency);

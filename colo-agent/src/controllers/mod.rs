@@ -32,7 +32,7 @@ pub(crate) struct Controllers {
 }
 
 /// Each loop runs its controllers in this order. A starting pod waits for those up to the scheduler.
-/// Latency and interference come first in the fast loop, so that their quotas can be told from the others'.
+/// Latency comes first in the fast loop, so that interference and the disk know of its plan.
 pub(crate) fn all() -> Controllers {
     Controllers {
         slow: vec![

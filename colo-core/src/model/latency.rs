@@ -172,7 +172,7 @@ pub enum Standing {
     Searching,
     /// It misses with batch held back too.
     NotBatch,
-    /// It misses although its culprits are at their floors.
+    /// It misses even when its culprits are at their floors.
     AtFloor,
     TooFewRequests,
     NotMeasured,
@@ -187,7 +187,7 @@ impl std::fmt::Display for Standing {
             Self::Kept => "kept",
             Self::Searching => "missed, and batch is being limited",
             Self::NotBatch => "missed, but not because of batch",
-            Self::AtFloor => "missed, with batch at its floor",
+            Self::AtFloor => "missed, even when batch is at its floor",
             Self::TooFewRequests => "not judged, for lack of requests",
             Self::NotMeasured => "not judged, since its requests cannot be timed",
             Self::NotEnforced => "not enforced, since batch may not be held back",

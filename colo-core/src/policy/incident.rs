@@ -62,6 +62,7 @@ pub struct Incidents {
     watches: BTreeMap<Source, Watch>,
     holds: BTreeMap<Source, Hold>,
     experiment: Option<Experiment>,
+    is_interrupted: bool,
     next_review: Duration,
     next_experiment: Duration,
     next_audit: Duration,
@@ -101,16 +102,17 @@ impl Incidents {
                 let message = format!("its {} incident is over", source.signal.name());
                 self.events.push(Event::state(message).about(&source.workload));
             }
-            if now >= self.next_experiment {
+            if now >= self.next_experiment && !self.is_interrupted {
                 self.experiment =
                     self.accuse(now, settings).map(|it| Experiment::open(now, it, signal_reader));
             }
         }
     }
 
-    /// Drops the experiment in progress, since another spoils it.
-    pub fn interrupt(&mut self) {
-        self.experiment = None;
+    /// While another experiment runs, there is none here, and so no eviction. Throttles go on.
+    pub fn interrupt(&mut self, is_interrupted: bool) {
+        self.is_interrupted = is_interrupted;
+        self.experiment.take_if(|_| is_interrupted);
     }
 
     /// States all that is wanted now.
@@ -122,7 +124,7 @@ impl Incidents {
             hold.throttle(settings.floor, measures);
             hold.culprits().for_each(|culprit| measures.blame(&culprit, &source.workload));
             // No sample counts during an experiment, so a recovery would go unseen.
-            if self.experiment.is_none() {
+            if self.experiment.is_none() && !self.is_interrupted {
                 hold.ask_for_eviction(measures);
             }
         }

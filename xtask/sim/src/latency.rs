@@ -12,7 +12,7 @@ use colo_core::{
         latency::{
             objective::{Node, Objectives},
             verify::{self, Verification},
-            windows::{Reading, Use},
+            windows::{Floors, Reading, Use},
         },
         measures::ControlPlan,
         whole,
@@ -27,7 +27,7 @@ const SERVICE: &str = "web";
 const JOBS: [&str; 2] = ["culprit", "innocent"];
 /// What each job would use, in millicores, and the culprit in bytes a second.
 const APPETITE: (u64, u64) = (4000, 100_000_000);
-const FLOORS: (u64, u64) = (100, 1_000_000);
+const FLOORS: Floors = Floors { cpu: 100, disk: Some(1_000_000) };
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Model {
@@ -109,7 +109,7 @@ pub fn verify(model: Model, length: Duration) -> Option<verify::Service> {
             verification.observe(world.now, &std::mem::take(&mut world.reading));
         }
         let mut plan = ControlPlan::default();
-        verification.state(&members, &BTreeSet::new(), FLOORS.0, &mut plan);
+        verification.state(&members, &BTreeSet::new(), FLOORS, &mut plan);
         world.step(&plan);
     }
     verification.report(&members).services.pop()
@@ -132,8 +132,7 @@ pub fn keep(model: Model, options: WorkloadOptions, counted: std::ops::Range<Dur
     let (mut world, members, lock_holders) = (World::new(model), members(options), BTreeSet::new());
     let node = Node {
         members: &members,
-        cpu_floor: FLOORS.0,
-        disk_floor: Some(FLOORS.1),
+        floors: FLOORS,
         may_hold: true,
         is_busy: false,
         lock_holders: &lock_holders,
@@ -148,8 +147,8 @@ pub fn keep(model: Model, options: WorkloadOptions, counted: std::ops::Range<Dur
         let mut plan = ControlPlan::default();
         objectives.state(node, &mut plan);
         outcome.is_overstepped |= !plan.needs.is_empty()
-            || plan.quotas.values().any(|(most, _)| *most < FLOORS.0)
-            || plan.disk_limits.values().any(|(most, _)| *most < FLOORS.1);
+            || plan.quotas.values().any(|(most, _)| *most < FLOORS.cpu)
+            || plan.disk_limits.values().any(|(most, _)| Some(*most) < FLOORS.disk);
         let weight = weight * f64::from(counted.contains(&world.now));
         let (slowdown, shares) = world.step(&plan);
         outcome.slowdown += slowdown * weight;

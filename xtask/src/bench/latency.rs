@@ -34,6 +34,10 @@ pub fn accuracy(bench: &mut Bench) -> Result<()> {
         let all: Vec<Compared> = bench.lab.run(&Spec::new(kernel).virtual_clock(), &job)?.remove(0);
         let mut table =
             Table::new(format!("Colo's figures against the client's, Linux {kernel}"), &NAMES);
+        table.note(
+            "the network, by ping",
+            all.iter().map(|it| format!("{:.1} us", it.network / 1e3)),
+        );
         for (index, name) in ["requests", "p50", "p99"].into_iter().enumerate() {
             let shown = |value: f64| {
                 if index == 0 { value.to_string() } else { format!("{:.0} us", value / 1e3) }
@@ -42,9 +46,12 @@ pub fn accuracy(bench: &mut Bench) -> Result<()> {
                 &format!("{name}, by the client"),
                 all.iter().map(|it| shown(it.client[index])),
             );
-            let errors = all.iter().map(|it| it.colo[index] / it.client[index] - 1.0);
+            let errors = all.iter().map(|it| {
+                it.colo[index] / (it.client[index] - if index == 0 { 0.0 } else { it.network })
+                    - 1.0
+            });
             let is_met = errors.clone().all(|error| error.abs() <= 0.05);
-            table.row("  Colo differs by", errors.map(percent), "within 5%", is_met);
+            table.row("  Colo differs, less the network", errors.map(percent), "within 5%", is_met);
         }
         bench.print(&table);
         bench.save(&format!("latency-{kernel}"), &all)?;

@@ -27,8 +27,11 @@ const AUDIENCE: &str = "colo-metrics";
 /// RBAC must let its account `get` this URL.
 const URL: &str = "/metrics/workloads";
 const MAX_TOKEN_BYTES: u64 = 4096;
-/// How long the API server's answer stands.
+/// How long the API server's yes stands, and for how long that token is known.
 const KEPT: Duration = Duration::from_secs(120);
+const KNOWN: Duration = Duration::from_secs(900);
+/// How long its no, or its silence, stands.
+const DENIED: Duration = Duration::from_secs(5);
 /// The least time between two reviews, so that no caller can make the agent flood the API server.
 const REVIEW_GAP: Duration = Duration::from_millis(500);
 const REVIEW_TIMEOUT: Duration = Duration::from_secs(1);
@@ -60,14 +63,13 @@ impl Access {
         let Some(client) = &self.cluster else { return false };
         let now = Instant::now();
         let mut reviews = self.reviews.lock().await;
-        reviews.retain(|_, (at, _)| now < *at + KEPT);
-        if let Some((_, is_allowed)) = reviews.get(token) {
-            return *is_allowed;
+        reviews.retain(|_, (at, is_allowed)| now < *at + if *is_allowed { KNOWN } else { DENIED });
+        // A token that was good last time need not queue behind strangers.
+        match reviews.get(token) {
+            Some((at, is_allowed)) if now < *at + KEPT => return *is_allowed,
+            None if reviews.values().any(|(at, _)| now < *at + REVIEW_GAP) => return false,
+            _ => _ = reviews.insert(token.into(), (now, false)),
         }
-        if reviews.values().any(|(at, _)| now < *at + REVIEW_GAP) {
-            return false;
-        }
-        reviews.insert(token.into(), (now, false));
         drop(reviews);
         let is_allowed = timeout(REVIEW_TIMEOUT, ask(client, token)).await == Ok(Some(true));
         self.reviews.lock().await.insert(token.into(), (now, is_allowed));

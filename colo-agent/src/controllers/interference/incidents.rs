@@ -87,19 +87,14 @@ impl Incidents {
 
         let cpi = samplers.survey.iter().flat_map(Survey::samples);
         let cpi = cpi.map(|(workload, sample)| (Source { workload, signal: Signal::Cpi }, sample));
-        // Another experiment's pauses colour the samples too.
-        let samples = cpi.chain(samplers.stalls.samples(now, has_probe));
-        for (source, sample) in samples.filter(|_| !plan.has_experiment) {
+        self.policy.interrupt(plan.has_experiment);
+        for (source, sample) in cpi.chain(samplers.stalls.samples(now, has_probe)) {
             self.policy.observe(now, &source, sample, &settings);
         }
         let had_experiment = self.policy.on_experiment().is_some();
         let survey = samplers.survey.as_ref().ok();
         let mut kernel = Kernel { members: &input.members, survey, marks: &mut samplers.marks };
-        if plan.has_experiment {
-            self.policy.interrupt();
-        } else {
-            self.policy.step(now, &settings, &mut kernel);
-        }
+        self.policy.step(now, &settings, &mut kernel);
 
         let is_new_experiment = !had_experiment && self.policy.on_experiment().is_some();
         if now >= samplers.next_selection || tick.news.is_new_input || is_new_experiment {

@@ -48,10 +48,13 @@ impl Controller<Fast> for Interference {
     }
 
     fn plan(&mut self, tick: &mut Tick, plan: &mut TransientPlan) {
+        // A limit that keeps an objective is no sign that the node suffers.
+        let others = std::mem::take(&mut plan.quotas);
         self.delays.tick(tick, &self.inversions.boosted, plan);
         self.incidents.tick(tick, self.delays.watch.has_probe(), plan);
         plan.excuse(|path| tick.actuator.outcome().unthrottled.contains(path));
         plan.interference_quotas = plan.quotas.clone();
+        others.iter().for_each(|(path, (most, evidence))| plan.throttle(path, *most, evidence));
         plan.lock_holders = self.inversions.lock_holders();
     }
 

@@ -17,7 +17,7 @@ use colo_core::{
         history::History,
         objective::{Node, Objectives},
         verify::Verification,
-        windows::Reading,
+        windows::{Floors, Reading},
     },
 };
 use jiff::Timestamp;
@@ -91,9 +91,11 @@ impl Controller<Fast> for Latency {
         }
         let node = Node {
             members: &input.members,
-            cpu_floor: input.config.interference.floor.of(1000),
-            disk_floor: (!input.is_off(FeatureName::Io) && !input.io.disks.is_empty())
-                .then(|| input.config.io.floor()),
+            floors: Floors {
+                cpu: input.config.interference.floor.of(1000),
+                disk: (!input.is_off(FeatureName::Io) && !input.io.disks.is_empty())
+                    .then(|| input.config.io.floor()),
+            },
             may_hold: !tick.actuator.is_dry_run()
                 && !input.switched_off.contains_key(&FeatureName::Interference),
             is_busy: self.has_other_experiment,
@@ -140,7 +142,7 @@ impl Controller<Fast> for Latency {
         tick.next = tick.next.min(due.unwrap_or(Duration::MAX));
         (self.has_experiment, plan.has_experiment) = (due.is_some(), due.is_some());
         if let Some(verification) = verification {
-            verification.state(node.members, node.lock_holders, node.cpu_floor, plan);
+            verification.state(node.members, node.lock_holders, node.floors, plan);
         }
         self.objectives.state(node, plan);
         self.objectives.take_events().into_iter().for_each(|event| tick.log.record(event));

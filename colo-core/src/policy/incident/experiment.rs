@@ -10,7 +10,10 @@ use super::{
     bisection::{self, Bisection, Stage, Suspect},
 };
 use crate::{
-    policy::{latency::windows::hold_back, measures::ControlPlan},
+    policy::{
+        latency::windows::{Floors, hold_back},
+        measures::ControlPlan,
+    },
     profile::{baseline::Line, signal::Source},
 };
 
@@ -173,7 +176,13 @@ impl Experiment {
         }
         let evidence = format!("an experiment: {}", self.hypothesis);
         for Suspect { path, may_pause, .. } in &self.bisection.stopped {
-            hold_back(measures, path, *may_pause, settings.floor, &evidence);
+            hold_back(
+                measures,
+                path,
+                *may_pause,
+                Floors { cpu: settings.floor, disk: None },
+                &evidence,
+            );
             measures.blame(path, &self.hypothesis.source.workload);
         }
     }

@@ -18,10 +18,10 @@ use std::{
 use fastrand::Rng;
 
 use self::service::{Service, Urgency};
-use super::windows::{self, HOLD, Pair, Reading};
+use super::windows::{self, Floors, HOLD, Pair, Reading};
 use crate::{
     model::{
-        Event, Members,
+        Event, Members, cgroup,
         latency::{Objective, Standing},
     },
     policy::{
@@ -42,15 +42,18 @@ const CENSUS: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy)]
 pub struct Node<'a> {
     pub members: &'a Members,
-    /// In millicores.
-    pub cpu_floor: u64,
-    /// In bytes a second. `None` if batch's IO cannot be limited.
-    pub disk_floor: Option<u64>,
+    pub floors: Floors,
     /// Whether batch may be held back at all, and whether another experiment is doing that now.
     pub may_hold: bool,
     pub is_busy: bool,
     /// The batch workloads whose lock online work waits for.
     pub lock_holders: &'a BTreeSet<String>,
+}
+
+impl Node<'_> {
+    fn holds_lock(&self, path: &str) -> bool {
+        self.lock_holders.iter().any(|holder| cgroup::is_within(holder, path))
+    }
 }
 
 /// What batch has lately used.
@@ -155,7 +158,7 @@ impl Objectives {
                 }
             }
         }
-        self.experiment = if node.is_busy { None } else { self.next_experiment(now) };
+        self.experiment = if node.is_busy { None } else { self.next_experiment(now, node) };
     }
 
     fn take_census(&mut self, now: Duration, node: Node) {
@@ -168,7 +171,7 @@ impl Objectives {
         let mut millicores: BTreeMap<_, _> = rates(|used| used.cpu.as_secs_f64() * 1e3);
         // A job can fill a disk with next to no CPU time.
         for (path, used) in &mut millicores {
-            let is_busy = node.disk_floor.is_some_and(|floor| disk[path] > floor / 2);
+            let is_busy = node.floors.disk.is_some_and(|floor| disk[path] > floor / 2);
             *used = (*used).max(if is_busy { Suspect::BUSY } else { 0 });
         }
         self.census = Census { suspects: Suspect::among(node.members, &millicores), disk };
@@ -179,7 +182,7 @@ impl Objectives {
     }
 
     /// The most urgent service has the next pair, and shares it with any that would stop the same.
-    fn next_experiment(&mut self, now: Duration) -> Option<Experiment> {
+    fn next_experiment(&mut self, now: Duration, node: Node) -> Option<Experiment> {
         let needed = |urgency: &Urgency| match urgency {
             Urgency::Routine => MAX_SAVED,
             Urgency::Suspicious => HOLD,
@@ -188,7 +191,9 @@ impl Objectives {
         let wishes = self.services.iter().filter_map(|(path, service)| {
             let stopped =
                 service.bisection().map_or(&self.census.suspects, |it: &Bisection| &it.stopped);
-            Some((service.urgency(now)?, path, stopped)).filter(|_| !stopped.is_empty())
+            let can_hold =
+                !stopped.is_empty() && !stopped.iter().any(|it| node.holds_lock(&it.path));
+            Some((service.urgency(now)?, path, stopped)).filter(|_| can_hold)
         });
         let (urgency, _, stopped) = wishes.clone().max_by_key(|(urgency, ..)| *urgency)?;
         if self.saved < needed(&urgency) {
@@ -208,12 +213,11 @@ impl Objectives {
         let Some(Experiment { services, stopped, is_spoilt, .. }) = held else { return };
         let evidence = format!("an experiment for the objective of {}", services.join(", "));
         for Suspect { path, may_pause, .. } in &*stopped {
-            if node.lock_holders.iter().any(|holder| crate::model::cgroup::is_within(holder, path))
-            {
+            if node.holds_lock(path) {
                 *is_spoilt = true;
                 continue;
             }
-            windows::hold_back(plan, path, *may_pause, node.cpu_floor, &evidence);
+            windows::hold_back(plan, path, *may_pause, node.floors, &evidence);
             services.iter().for_each(|victim| plan.blame(path, victim));
         }
     }

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     comparison::{self, Comparison, Interval},
-    windows::{self, Arms, Pair, Reading, Use},
+    windows::{self, Arms, Floors, Pair, Reading, Use},
 };
 use crate::{
     model::{
@@ -103,12 +103,12 @@ impl Verification {
         }
     }
 
-    /// Online work waits for the locks of the `lock_holders`. `floor` is in millicores.
+    /// Online work waits for the locks of the `lock_holders`.
     pub fn state(
         &mut self,
         members: &Members,
         lock_holders: &BTreeSet<String>,
-        floor: u64,
+        floors: Floors,
         plan: &mut ControlPlan,
     ) {
         if !self.pair.as_ref().is_some_and(Pair::is_held) {
@@ -124,7 +124,7 @@ impl Verification {
                 self.lock_holders.insert(job.path.clone());
             } else if job.may_pause || !job.holds_others {
                 if !cgroup::ancestors(&job.path).any(|above| paused.contains(above)) {
-                    windows::hold_back(plan, &job.path, job.may_pause, floor, EVIDENCE);
+                    windows::hold_back(plan, &job.path, job.may_pause, floors, EVIDENCE);
                 }
                 paused.extend(job.may_pause.then_some(&*job.path));
                 self.throttled.extend((!job.may_pause).then(|| job.path.clone()));
@@ -271,10 +271,16 @@ mod tests {
         let (mut held, mut now) = (Duration::ZERO, Duration::ZERO);
         while let Some(due) = verification.due() {
             let mut plan = ControlPlan::default();
-            verification.state(&members, &["slice/holder".into()].into(), 100, &mut plan);
+            verification.state(
+                &members,
+                &["slice/holder".into()].into(),
+                Floors { cpu: 100, disk: Some(1) },
+                &mut plan,
+            );
             if !plan.pauses.is_empty() {
                 assert_eq!(Vec::from_iter(plan.pauses.keys()), ["slice/a", "whole"]);
                 assert_eq!(Vec::from_iter(plan.quotas.keys()), ["steady"]);
+                assert_eq!(Vec::from_iter(plan.disk_limits.keys()), ["steady"]);
                 held += due - now;
             }
             now = due;

@@ -123,7 +123,26 @@ impl Pair {
     }
 }
 
-/// Pauses a workload. One that may not be paused is throttled to the floor.
-pub fn hold_back(plan: &mut ControlPlan, path: &str, may_pause: bool, floor: u64, evidence: &str) {
-    if may_pause { plan.pause(path, evidence) } else { plan.throttle(path, floor, evidence) }
+/// Pauses a workload. One that may not be paused is limited to the floors.
+pub fn hold_back(
+    plan: &mut ControlPlan,
+    path: &str,
+    may_pause: bool,
+    floors: Floors,
+    evidence: &str,
+) {
+    if may_pause {
+        return plan.pause(path, evidence);
+    }
+    plan.throttle(path, floors.cpu, evidence);
+    floors.disk.into_iter().for_each(|rate| plan.limit_disk(path, rate, evidence));
+}
+
+/// What each batch workload keeps.
+#[derive(Clone, Copy, Debug)]
+pub struct Floors {
+    /// In millicores.
+    pub cpu: u64,
+    /// In bytes a second. `None` if batch's IO is not to be limited.
+    pub disk: Option<u64>,
 }

@@ -1,7 +1,7 @@
 //! Colo's figures for a real service's latency, beside its client's own.
 //!
 //! The client takes its times from the kernel's stamps on its own packets, over loopback. That
-//! leaves out the network, and the client's own waits for a CPU.
+//! leaves out its own waits for a CPU. The network's part is the time of a ping, stamped likewise.
 
 use std::{
     io::{self, IoSliceMut, Read, Write},
@@ -16,14 +16,15 @@ use std::{
 use anyhow::{Context, Result, anyhow, ensure};
 use fastrand::Rng;
 use nix::sys::socket::{
-    ControlMessageOwned, MsgFlags, TimestampingFlag, recvmsg, setsockopt, sockopt,
+    self, AddressFamily, ControlMessageOwned, MsgFlags, SockFlag, SockProtocol, SockType,
+    SockaddrStorage, TimestampingFlag, recvmsg, setsockopt, sockopt,
 };
 use serde::{Deserialize, Serialize};
 use tokio_rustls::rustls::{self, ClientConfig, ClientConnection, RootCertStore};
 
 use super::{Layout, clients::Exchange, layout::Site, nginx, postgres, redis};
 use crate::{
-    fixture::now,
+    fixture::{Undo, now},
     latency::{percentile, start_timing, status_of},
     net::{Network, Port},
 };
@@ -38,6 +39,8 @@ const REST_MICROS: u64 = 10_000;
 pub struct Compared {
     pub client: [f64; 3],
     pub colo: [f64; 3],
+    /// The nanoseconds of a ping, which are part of the client's.
+    pub network: f64,
 }
 
 /// A connection, and when its last packets left and came.
@@ -48,6 +51,15 @@ struct Stamped {
 }
 
 impl Stamped {
+    fn new(stream: TcpStream) -> Result<Self> {
+        let flags = TimestampingFlag::SOF_TIMESTAMPING_TX_SOFTWARE
+            | TimestampingFlag::SOF_TIMESTAMPING_RX_SOFTWARE
+            | TimestampingFlag::SOF_TIMESTAMPING_SOFTWARE
+            | TimestampingFlag::SOF_TIMESTAMPING_OPT_TSONLY;
+        setsockopt(&stream, sockopt::Timestamping, &flags)?;
+        Ok(Self { stream, sent: Duration::ZERO, received: Duration::ZERO })
+    }
+
     fn receive(&self, buffer: &mut [u8], flags: MsgFlags) -> io::Result<(usize, Duration)> {
         let (mut parts, mut control) = ([IoSliceMut::new(buffer)], vec![0; 256]);
         let message =
@@ -95,12 +107,7 @@ impl Client {
         if service == 3 {
             postgres::log_in(&mut stream)?;
         }
-        let flags = TimestampingFlag::SOF_TIMESTAMPING_TX_SOFTWARE
-            | TimestampingFlag::SOF_TIMESTAMPING_RX_SOFTWARE
-            | TimestampingFlag::SOF_TIMESTAMPING_SOFTWARE
-            | TimestampingFlag::SOF_TIMESTAMPING_OPT_TSONLY;
-        setsockopt(&stream, sockopt::Timestamping, &flags)?;
-        let mut socket = Stamped { stream, sent: Duration::ZERO, received: Duration::ZERO };
+        let mut socket = Stamped::new(stream)?;
         let name = nginx::HOST.try_into()?;
         let mut tls =
             (service == 2).then(|| ClientConnection::new(Arc::clone(tls), name)).transpose()?;
@@ -117,6 +124,30 @@ impl Client {
         ensure!(!sent.is_zero() && received > sent, "a packet has no stamp");
         Ok(received - sent)
     }
+}
+
+/// The median round trip to this address, in nanoseconds.
+fn ping(address: SocketAddr) -> Result<f64> {
+    const ECHO: [u8; 8] = [8, 0, 0, 0, 0, 0, 0, 0];
+    let range = "/proc/sys/net/ipv4/ping_group_range";
+    let _allowed = Undo::after(format!("echo 0 0 > {range}"), format!("echo 1 0 > {range}"))?;
+    let icmp = socket::socket(
+        AddressFamily::Inet,
+        SockType::Datagram,
+        SockFlag::empty(),
+        SockProtocol::Icmp,
+    )?;
+    socket::connect(icmp.as_raw_fd(), &SockaddrStorage::from(address))?;
+    let mut socket = Stamped::new(icmp.into())?;
+    let once = |_| {
+        socket.write_all(&ECHO)?;
+        socket.read_exact(&mut [0; ECHO.len()])?;
+        Ok(socket.received.checked_sub(socket.sent).context("a ping has no stamp")?.as_nanos()
+            as f64)
+    };
+    let mut times = (0..101).map(once).collect::<Result<Vec<_>>>()?;
+    times.sort_by(f64::total_cmp);
+    Ok(percentile(&times, 50))
 }
 
 /// In the order of [`NAMES`].
@@ -170,6 +201,7 @@ pub fn measure(packages: PathBuf) -> Result<Vec<Compared>> {
         let of =
             |key: &str| latency[key].as_f64().with_context(|| format!("no {key} in {latency}"));
         Ok(Compared {
+            network: ping(address)?,
             client: [times.len() as f64, percentile(&times, 50), percentile(&times, 99)],
             colo: [of("requests")?, of("p50_ns")?, of("p99_ns")?],
         })

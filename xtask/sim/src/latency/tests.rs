@@ -65,13 +65,13 @@ fn a_service_that_misses_without_batch_costs_it_next_to_nothing() {
 #[test]
 fn harm_that_lasts_at_the_floor_is_said_and_nothing_is_evicted() {
     let outcome =
-        keep(Model { by_cpu: 20.0, ..Model::default() }, objective("5%", ""), seconds(60, 180));
+        keep(Model { by_cpu: 20.0, ..Model::default() }, objective("5%", ""), seconds(60, 600));
     assert!(
         !outcome.is_overstepped && says(&outcome, "even with batch at its floor"),
         "{outcome:?}"
     );
     assert_eq!(outcome.standing, Standing::AtFloor);
-    assert!(outcome.shares[1] > 0.95, "{outcome:?}");
+    assert!(outcome.shares[1] > 0.975, "{outcome:?}");
 }
 
 #[test]

@@ -101,9 +101,9 @@ impl Limits {
                 .find_map(|path| Some((path.into(), *census.disk.get(path).filter(|it| **it > 0)?)))
         };
         let cpu = |suspect: &Suspect| Some((suspect.path.clone(), suspect.millicores));
-        let of_disk = node.disk_floor.and_then(|floor| limit(Resource::Disk, floor, &disk));
+        let of_disk = node.floors.disk.and_then(|floor| limit(Resource::Disk, floor, &disk));
         self.untried =
-            limit(Resource::Cpu, node.cpu_floor, &cpu).into_iter().chain(of_disk).collect();
+            limit(Resource::Cpu, node.floors.cpu, &cpu).into_iter().chain(of_disk).collect();
         self.retain(|path| !culprits.iter().any(|suspect| cgroup::is_within(&suspect.path, path)));
         self.calm_time = CALM_TIME;
         self.try_next(ratio);
@@ -124,7 +124,7 @@ impl Limits {
         self.search = match (self.search, is_kept) {
             (Search::None, _) => Search::None,
             (Search::Floor(before), false) => {
-                if !self.untried.is_empty() && ratio > before * (1.0 - HELPS) {
+                if ratio > before * (1.0 - HELPS) {
                     self.in_force.pop();
                 }
                 return self.try_next(ratio);
@@ -195,24 +195,17 @@ impl Limits {
         self.in_force.retain_mut(keep);
     }
 
-    pub(super) fn holds(&self, path: &str) -> bool {
-        self.in_force
-            .iter()
-            .flat_map(|limit| limit.appetites.keys())
-            .any(|held| cgroup::is_within(path, held))
-    }
-
     pub(super) fn state(&self, victim: &str, evidence: &str, node: Node, plan: &mut ControlPlan) {
         for Limit { resource, appetites, share, .. } in &self.in_force {
             for (path, appetite) in appetites {
                 let most = whole(*appetite as f64 * share);
                 plan.blame(path, victim);
-                match (resource, node.disk_floor) {
+                match (resource, node.floors.disk) {
                     (Resource::Disk, Some(floor)) => {
                         plan.limit_disk(path, most.max(floor), evidence)
                     }
                     (Resource::Disk, None) => {}
-                    (Resource::Cpu, _) => plan.throttle(path, most.max(node.cpu_floor), evidence),
+                    (Resource::Cpu, _) => plan.throttle(path, most.max(node.floors.cpu), evidence),
                 }
             }
         }

@@ -24,7 +24,7 @@ use crate::{
 
 /// With fewer requests a second, an experiment would keep batch waiting for many minutes.
 const MIN_RATE: f64 = 50.0;
-/// How long the limits outlast such a lack of requests.
+/// How long the limits outlast such a lack of requests, or of busy batch.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 /// After this many pairs with enough requests, a limit is judged by the best guess.
 const TRIAL_PAIRS: usize = 5;
@@ -36,6 +36,8 @@ const RECOVERED: f64 = 0.55;
 const SLIGHT: f64 = 0.1;
 /// The p99 looks high when slow requests outnumber their due by this many standard deviations.
 const ALARM: f64 = 4.0;
+/// A p99 that is above its latency in this many requests is so without such a sign.
+const MAX_WATCHED: u64 = 20_000;
 /// How long a service that misses without batch goes before its next experiment. It doubles.
 const EXCUSED: (Duration, Duration) = (Duration::from_secs(60), Duration::from_secs(960));
 
@@ -54,6 +56,10 @@ pub(super) struct Service {
     limits: Limits,
     /// Who is suspected, and the log of the slowdown that they all cause.
     accusation: Option<(Bisection, f64)>,
+    /// The paths of all who were last accused, and of those of them who were convicted.
+    accused: Vec<String>,
+    culprits: Vec<String>,
+    last_busy: Duration,
     comparison: Comparison,
     /// How many of its pairs have come since it had enough requests.
     looks: usize,
@@ -76,6 +82,9 @@ impl Service {
             standing: Standing::Measuring,
             limits: Limits::default(),
             accusation: None,
+            accused: Vec::new(),
+            culprits: Vec::new(),
+            last_busy: Duration::ZERO,
             comparison: Comparison::default(),
             looks: 0,
             watched: <_>::default(),
@@ -93,6 +102,11 @@ impl Service {
 
     pub(super) fn retain_culprits(&mut self, members: &Members) {
         self.limits.retain(|path| members.is_batch(path));
+        // A limit on a disk is on the outermost workload, which can outlive the culprits in it.
+        let has_ended = |path: &mut String| !members.is_batch(path);
+        if self.culprits.extract_if(.., has_ended).count() > 0 && self.culprits.is_empty() {
+            self.stand_down(Standing::Measuring);
+        }
     }
 
     pub(super) fn bisection(&self) -> Option<&Bisection> {
@@ -145,32 +159,50 @@ impl Service {
         if (self.watched.timed() as f64) < comparison::needed(P99) {
             return None;
         }
-        let requests = std::mem::take(&mut self.watched);
-        if census.suspects.is_empty() && self.limits.is_empty() {
-            (self.baseline, self.accusation) = (requests.quantile(P99), None);
-            self.start_again();
-            self.is_suspicious = false;
-            let is_late = self.most_ns().is_some_and(|most| looks_above(&requests, most));
-            let was = std::mem::replace(
-                &mut self.standing,
-                if is_late { Standing::NotBatch } else { Standing::Kept },
-            );
-            return (is_late && was != Standing::NotBatch)
-                .then(|| self.not_batch("no batch is busy".into()));
+        let is_above = self.most_ns().is_some_and(|most| self.watched.quantile(P99) > Some(most));
+        let is_late = self.most_ns().is_some_and(|most| looks_above(&self.watched, most))
+            || (is_above && self.watched.timed() >= MAX_WATCHED);
+        if is_above && self.standing == Standing::Kept {
+            self.standing = Standing::Measuring;
         }
-        self.review(now, &requests);
+        if is_above && !is_late {
+            return None;
+        }
+        let requests = std::mem::take(&mut self.watched);
+        if census.suspects.is_empty() {
+            return self.without_batch(now, &requests, is_late);
+        }
+        self.last_busy = now;
+        self.review(now, &requests, is_late);
         None
+    }
+
+    /// While no batch is busy there is nothing to experiment with, and the baseline comes free.
+    fn without_batch(
+        &mut self,
+        now: Duration,
+        requests: &Requests,
+        is_late: bool,
+    ) -> Option<Event> {
+        if now >= self.last_busy + IDLE_TIMEOUT {
+            self.limits = Limits::default();
+        }
+        (self.baseline, self.accusation, self.is_suspicious) =
+            (requests.quantile(P99), None, false);
+        self.start_again();
+        let standing = if is_late { Standing::NotBatch } else { Standing::Kept };
+        let was = std::mem::replace(&mut self.standing, standing);
+        (is_late && was != standing).then(|| self.not_batch("no batch is busy".into()))
     }
 
     fn most_ns(&self) -> Option<f64> {
         self.objective.latency.map(|most| most.get().as_nanos() as f64)
     }
 
-    fn review(&mut self, now: Duration, requests: &Requests) {
+    fn review(&mut self, now: Duration, requests: &Requests, is_late: bool) {
         if self.accusation.is_some() || self.limits.is_searching() {
             return;
         }
-        let is_late = self.most_ns().is_some_and(|most| looks_above(requests, most));
         let is_slowed = self.objective.slowdown.is_some_and(|share| {
             self.baseline
                 .is_none_or(|alone| looks_above(requests, alone * (1.0 + share.fraction())))
@@ -216,7 +248,9 @@ impl Service {
         self.looks += 1;
         if self.accusation.is_some() {
             self.narrow(verdict, census, node)
-        } else if self.limits.is_searching() {
+        } else if self.limits.is_searching()
+            && !(verdict.misses_alone && self.objective.slowdown.is_none())
+        {
             self.tune(now, verdict)
         } else {
             self.check(now, verdict, census)
@@ -235,11 +269,15 @@ impl Service {
         self.baseline = Some(verdict.estimate.latency.held.estimate.exp());
         self.is_suspicious = false;
         if verdict.convicts {
-            let is_new = |suspect: &incident::Suspect| !self.limits.holds(&suspect.path);
+            let is_new = |suspect: &incident::Suspect| !self.accused.contains(&suspect.path);
             if self.limits.is_spent && !census.suspects.iter().any(is_new) {
+                self.standing = Standing::AtFloor;
                 return None;
             }
-            if verdict.excess.estimate > SLIGHT || !self.limits.lower(now) {
+            self.standing = Standing::Measuring;
+            let needs_search = verdict.excess.estimate > SLIGHT || !self.limits.lower(now);
+            if needs_search && !census.suspects.is_empty() {
+                self.accused = census.suspects.iter().map(|it| it.path.clone()).collect();
                 let mut bisection = Bisection::of(census.suspects.clone());
                 bisection.narrow(true);
                 self.accusation = Some((bisection, verdict.ratio().estimate));
@@ -287,6 +325,9 @@ impl Service {
             self.standing = Standing::Measuring;
             return None;
         }
+        self.culprits.extend(culprits.iter().map(|culprit| culprit.path.clone()));
+        self.culprits.sort();
+        self.culprits.dedup();
         self.limits.impose(&culprits, ratio.estimate, census, node);
         self.standing = if self.limits.is_spent { Standing::AtFloor } else { Standing::Searching };
         let names = incident::names(&culprits);
@@ -307,11 +348,12 @@ impl Service {
         let standing = match () {
             () if self.limits.is_spent => Standing::AtFloor,
             () if self.limits.is_searching() && !was_raising => self.standing,
+            () if verdict.misses_alone => Standing::NotBatch,
             () => Standing::Kept,
         };
         let was = std::mem::replace(&mut self.standing, standing);
         let event = match standing {
-            _ if self.limits.is_empty() => {
+            Standing::Kept if self.limits.is_empty() => {
                 Event::state("its objective no longer needs a limit on batch")
             }
             _ if standing == was => return None,
@@ -319,6 +361,7 @@ impl Service {
                 Event::warning("it misses its objective even with batch at its floor")
                     .because(verdict.evidence())
             }
+            Standing::NotBatch => self.not_batch("it misses with batch held back too".into()),
             _ => Event::state("its objective is kept, by a limit on batch"),
         };
         Some(event.about(&self.path))
