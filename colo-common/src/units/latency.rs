@@ -88,6 +88,7 @@ as_text!(Slowdown);
 /// With three significant figures, which is as fine as latency is measured.
 pub fn format_latency(nanoseconds: u64) -> String {
     let (value, unit) = match nanoseconds as f64 {
+        0.0 => return "0 s".into(),
         ns @ ..999.5e3 => (ns / 1e3, "us"),
         ns @ ..999.5e6 => (ns / 1e6, "ms"),
         ns => (ns / 1e9, "s"),

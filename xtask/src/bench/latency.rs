@@ -158,7 +158,8 @@ fn objective_table(title: String, runs: &[Run], show: fn(f64) -> String) -> Tabl
         "5% or less",
         runs[1].rise <= OBJECTIVE,
     );
-    let is_met = best.is_some_and(|best| runs[1].batch >= 0.8 * best.batch);
+    let is_met =
+        best.is_some_and(|best| runs[1].rise <= OBJECTIVE && runs[1].batch >= 0.8 * best.batch);
     table.row("batch gets", cells(&|run| show(run.batch)), "80% of the best fixed", is_met);
     table
 }

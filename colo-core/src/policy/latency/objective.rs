@@ -218,6 +218,12 @@ impl Objectives {
                 continue;
             }
             windows::hold_back(plan, path, *may_pause, node.floors, &evidence);
+            // A limit on its disk may be on a workload around it.
+            let mut around =
+                cgroup::ancestors(path).filter(|above| plan.disk_limits.contains_key(*above));
+            if let Some((above, floor)) = around.next().zip(node.floors.disk) {
+                plan.limit_disk(above, floor, &evidence);
+            }
             services.iter().for_each(|victim| plan.blame(path, victim));
         }
     }

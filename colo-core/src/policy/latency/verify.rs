@@ -280,7 +280,7 @@ mod tests {
             if !plan.pauses.is_empty() {
                 assert_eq!(Vec::from_iter(plan.pauses.keys()), ["slice/a", "whole"]);
                 assert_eq!(Vec::from_iter(plan.quotas.keys()), ["steady"]);
-                assert_eq!(Vec::from_iter(plan.disk_limits.keys()), ["steady"]);
+                assert_eq!(Vec::from_iter(plan.disk_limits.keys()), ["slice/a", "steady", "whole"]);
                 held += due - now;
             }
             now = due;

@@ -123,7 +123,8 @@ impl Pair {
     }
 }
 
-/// Pauses a workload. One that may not be paused is limited to the floors.
+/// Pauses a workload, or throttles one that may not be paused. Its IO is limited either way: what a
+/// limit has queued in the kernel would otherwise go on reaching the disk.
 pub fn hold_back(
     plan: &mut ControlPlan,
     path: &str,
@@ -132,9 +133,10 @@ pub fn hold_back(
     evidence: &str,
 ) {
     if may_pause {
-        return plan.pause(path, evidence);
+        plan.pause(path, evidence)
+    } else {
+        plan.throttle(path, floors.cpu, evidence)
     }
-    plan.throttle(path, floors.cpu, evidence);
     floors.disk.into_iter().for_each(|rate| plan.limit_disk(path, rate, evidence));
 }
 

@@ -90,7 +90,7 @@ pub fn measure((harm, case, length): (Harm, Case, Duration)) -> Result<Run> {
     story
         .iter()
         .flat_map(|story| story.lines())
-        .filter(|line| !line.contains("paused"))
+        .filter(|line| line.contains("its objective"))
         .try_for_each(progress)?;
     drop((agent, writer, sweeper));
 

@@ -60,6 +60,11 @@ impl Stamped {
         Ok(Self { stream, sent: Duration::ZERO, received: Duration::ZERO })
     }
 
+    fn round_trip(&self) -> Result<Duration> {
+        ensure!(!self.sent.is_zero() && self.received > self.sent, "a packet has no stamp");
+        Ok(self.received - self.sent)
+    }
+
     fn receive(&self, buffer: &mut [u8], flags: MsgFlags) -> io::Result<(usize, Duration)> {
         let (mut parts, mut control) = ([IoSliceMut::new(buffer)], vec![0; 256]);
         let message =
@@ -120,9 +125,7 @@ impl Client {
             Some(tls) => exchange.make(&mut rustls::Stream::new(tls, &mut self.socket), buffer)?,
             None => exchange.make(&mut self.socket, buffer)?,
         }
-        let Stamped { sent, received, .. } = self.socket;
-        ensure!(!sent.is_zero() && received > sent, "a packet has no stamp");
-        Ok(received - sent)
+        self.socket.round_trip()
     }
 }
 
@@ -139,11 +142,12 @@ fn ping(address: SocketAddr) -> Result<f64> {
     )?;
     socket::connect(icmp.as_raw_fd(), &SockaddrStorage::from(address))?;
     let mut socket = Stamped::new(icmp.into())?;
+    // The kernel turns stamping on a moment later.
+    thread::sleep(Duration::from_millis(100));
     let once = |_| {
         socket.write_all(&ECHO)?;
         socket.read_exact(&mut [0; ECHO.len()])?;
-        Ok(socket.received.checked_sub(socket.sent).context("a ping has no stamp")?.as_nanos()
-            as f64)
+        Ok(socket.round_trip()?.as_nanos() as f64)
     };
     let mut times = (0..101).map(once).collect::<Result<Vec<_>>>()?;
     times.sort_by(f64::total_cmp);

@@ -243,6 +243,11 @@ impl Service {
         census: &Census,
         node: Node,
     ) -> Option<Event> {
+        // One pair gives no verdict, but can show that more are worth their cost.
+        if let Some((share, alone)) = self.objective.slowdown.zip(pair.held.quantile(P99)) {
+            self.is_suspicious |= !self.limits.is_spent
+                && looks_above(&pair.running, alone * (1.0 + SLIGHT + share.fraction()));
+        }
         self.comparison.add(pair);
         let verdict = Verdict::of(&self.comparison, self.objective)?;
         self.looks += 1;
@@ -307,8 +312,8 @@ impl Service {
         let (ratio, needed) = (verdict.ratio(), *harm * RECOVERED);
         let is_confirming = bisection.stage == Stage::Confirming;
         let (is_recovered, patience) = match is_confirming {
-            true => (ratio.low > 0.0 && verdict.excess.estimate > 0.0, ACCUSATION_PAIRS),
-            false => (ratio.low > 0.0 && ratio.estimate >= needed, TRIAL_PAIRS),
+            true => (verdict.is_slowed && verdict.excess.estimate > 0.0, ACCUSATION_PAIRS),
+            false => (verdict.is_slowed && ratio.estimate >= needed, TRIAL_PAIRS),
         };
         if !is_recovered && ratio.high >= needed && self.looks < patience {
             return None;

@@ -6,6 +6,8 @@ use crate::{
 };
 
 pub(super) const P99: f64 = 0.99;
+const P90: f64 = 0.9;
+const GROSS: f64 = 0.05;
 /// Batch is looked at after every pair, and the first look that convicts it counts. To allow for
 /// that, its interval is made this much wider.
 const REPEATED_LOOKS: f64 = 1.3;
@@ -23,7 +25,8 @@ pub(super) struct Verdict {
     pub above_aim: Interval,
     /// Whether the p99 is above its latency even without batch.
     pub misses_alone: bool,
-    /// Whether batch is shown to make it miss.
+    /// Whether batch is shown to slow it, and to make it miss.
+    pub is_slowed: bool,
     pub convicts: bool,
 }
 
@@ -42,10 +45,14 @@ impl Verdict {
             worst.unwrap_or(Interval::default().map(|_| f64::NEG_INFINITY))
         };
         let excess = above((1.0, 1.0));
+        // With few requests, one slow one leaves the p99's interval open. Gross harm shows sooner at p90.
+        let is_gross =
+            comparison.estimate(P90).is_some_and(|it| it.ratio.widened(REPEATED_LOOKS).low > GROSS);
+        let is_slowed = is_gross || ratio.low > 0.0;
         let convicts = comparison.pairs() >= MIN_PAIRS_TO_CONVICT
             && excess.estimate > 0.0
-            && ratio.widened(REPEATED_LOOKS).low > 0.0;
-        Some(Self { estimate, excess, above_aim: above(AIM), misses_alone, convicts })
+            && (is_gross || ratio.widened(REPEATED_LOOKS).low > 0.0);
+        Some(Self { estimate, excess, above_aim: above(AIM), misses_alone, is_slowed, convicts })
     }
 
     pub(super) fn ratio(&self) -> Interval {
