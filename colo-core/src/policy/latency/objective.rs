@@ -169,9 +169,9 @@ impl Objectives {
         };
         let disk: BTreeMap<_, _> = rates(|used| used.disk_bytes as f64);
         let mut millicores: BTreeMap<_, _> = rates(|used| used.cpu.as_secs_f64() * 1e3);
-        // A job can fill a disk with next to no CPU time.
+        // A job can fill a disk with next to no CPU time, and may be limited to the floor just now.
         for (path, used) in &mut millicores {
-            let is_busy = node.floors.disk.is_some_and(|floor| disk[path] > floor / 2);
+            let is_busy = node.floors.disk.is_some_and(|floor| disk[path] > floor / 10);
             *used = (*used).max(if is_busy { Suspect::BUSY } else { 0 });
         }
         self.census = Census { suspects: Suspect::among(node.members, &millicores), disk };

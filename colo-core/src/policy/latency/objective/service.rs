@@ -170,25 +170,20 @@ impl Service {
         }
         let requests = std::mem::take(&mut self.watched);
         if census.suspects.is_empty() {
-            return self.without_batch(now, &requests, is_late);
+            return self.without_batch(now, is_late);
         }
         self.last_busy = now;
         self.review(now, &requests, is_late);
         None
     }
 
-    /// While no batch is busy there is nothing to experiment with, and the baseline comes free.
-    fn without_batch(
-        &mut self,
-        now: Duration,
-        requests: &Requests,
-        is_late: bool,
-    ) -> Option<Event> {
+    /// While no batch is busy there is nothing to experiment with.
+    fn without_batch(&mut self, now: Duration, is_late: bool) -> Option<Event> {
         if now >= self.last_busy + IDLE_TIMEOUT {
             self.limits = Limits::default();
         }
-        (self.baseline, self.accusation, self.is_suspicious) =
-            (requests.quantile(P99), None, false);
+        // With no baseline, batch is tried as soon as it is back.
+        (self.baseline, self.accusation, self.is_suspicious) = (None, None, false);
         self.start_again();
         let standing = if is_late { Standing::NotBatch } else { Standing::Kept };
         let was = std::mem::replace(&mut self.standing, standing);
@@ -211,6 +206,9 @@ impl Service {
             // Earlier pairs are from before the change.
             self.start_again();
             self.is_suspicious = true;
+            if self.standing == Standing::Kept {
+                self.standing = Standing::Measuring;
+            }
         }
         if !is_late && self.objective.slowdown.is_none() {
             (self.standing, self.is_suspicious, self.excused) =
