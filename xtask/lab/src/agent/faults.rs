@@ -110,6 +110,7 @@ fn a_kernel_without_the_cpu_controller_still_gets_pacing() -> Result<()> {
 }
 test!(
     a_kernel_without_the_cpu_controller_still_gets_pacing,
+    long(),
     kernels(NEWEST),
     virtual_clock(),
     boot_args("cgroup_disable=cpu")

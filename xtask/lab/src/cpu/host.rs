@@ -46,7 +46,12 @@ fn the_idle_search_is_on_only_while_batch_shares_a_machine_with_room() -> Result
     colo("restore")?.success()?;
     before.assert_unchanged()
 }
-test!(the_idle_search_is_on_only_while_batch_shares_a_machine_with_room, virtual_clock(), cpus(4));
+test!(
+    the_idle_search_is_on_only_while_batch_shares_a_machine_with_room,
+    long_on_oldest(),
+    virtual_clock(),
+    cpus(4)
+);
 
 fn without_debugfs_or_under_sched_ext_status_says_so() -> Result<()> {
     let cover =
@@ -89,7 +94,7 @@ fn kernel_threads_follow_batch_only_if_asked() -> Result<()> {
     wait_until("the guard frees them", || Ok(masks()? == ["f", "f"]))?;
     colo("restore")?.success().map(drop)
 }
-test!(kernel_threads_follow_batch_only_if_asked, virtual_clock(), cpus(4), long_on_oldest());
+test!(kernel_threads_follow_batch_only_if_asked, long(), virtual_clock(), cpus(4),);
 
 fn a_parent_has_the_least_weight_only_while_all_its_processes_are_batch() -> Result<()> {
     let tree = Layout::Mixed.build()?;

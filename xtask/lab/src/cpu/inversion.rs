@@ -99,6 +99,7 @@ fn a_starved_job_gets_its_floor_and_a_locks_holder_far_more() -> Result<()> {
 }
 test!(
     a_starved_job_gets_its_floor_and_a_locks_holder_far_more,
+    long_on_oldest(),
     virtual_clock(),
     cpus(2),
     timeout(240)

@@ -42,6 +42,7 @@ fn a_wait_is_batchs_doing_only_while_batch_holds_a_cpu_that_online_may_use() -> 
 }
 test!(
     a_wait_is_batchs_doing_only_while_batch_holds_a_cpu_that_online_may_use,
+    long_on_oldest(),
     virtual_clock(),
     cpus(2),
     boot_args(ISOLATED)
@@ -100,6 +101,7 @@ fn batch_never_gets_an_isolated_cpu_and_has_all_the_others_after_a_stop() -> Res
 }
 test!(
     batch_never_gets_an_isolated_cpu_and_has_all_the_others_after_a_stop,
+    long(),
     virtual_clock(),
     cpus(4),
     boot_args("isolcpus=3"),

@@ -243,8 +243,11 @@ impl Service {
     ) -> Option<Event> {
         // One pair gives no verdict, but can show that more are worth their cost.
         if let Some((share, alone)) = self.objective.slowdown.zip(pair.held.quantile(P99)) {
-            self.is_suspicious |= !self.limits.is_spent
-                && looks_above(&pair.running, alone * (1.0 + SLIGHT + share.fraction()));
+            let has_changed = match self.limits.is_spent {
+                true => !looks_above(&pair.running, alone * (1.0 + share.fraction())),
+                false => looks_above(&pair.running, alone * (1.0 + SLIGHT + share.fraction())),
+            };
+            self.is_suspicious |= has_changed;
         }
         self.comparison.add(pair);
         let verdict = Verdict::of(&self.comparison, self.objective)?;
@@ -293,6 +296,9 @@ impl Service {
             // Scatter can hide a miss, so a guess above the objective is not called kept.
             let is_kept = verdict.excess.estimate <= 0.0;
             self.standing = if is_kept { Standing::Kept } else { Standing::Measuring };
+            if is_kept {
+                self.limits.raise(now);
+            }
             return None;
         }
         if self.objective.slowdown.is_none() {
