@@ -203,10 +203,12 @@ impl Service {
                 .is_none_or(|alone| looks_above(requests, alone * (1.0 + share.fraction())))
         });
         if (is_late || is_slowed) && !self.is_suspicious && !self.limits.is_spent {
-            // Earlier pairs are from before the change.
-            self.start_again();
+            if is_late {
+                self.start_again();
+            }
             self.is_suspicious = true;
-            if self.standing == Standing::Kept {
+            // A rise above the baseline is as likely to be the service's own.
+            if self.baseline.is_none() && self.standing == Standing::Kept {
                 self.standing = Standing::Measuring;
             }
         }
@@ -248,6 +250,12 @@ impl Service {
                 false => looks_above(&pair.running, alone * (1.0 + SLIGHT + share.fraction())),
             };
             self.is_suspicious |= has_changed;
+            let is_watching = self.accusation.is_none() && !self.limits.is_searching();
+            if has_changed && is_watching && self.standing == Standing::Kept {
+                // Earlier pairs are from before the change.
+                self.start_again();
+                self.standing = Standing::Measuring;
+            }
         }
         self.comparison.add(pair);
         let verdict = Verdict::of(&self.comparison, self.objective)?;
@@ -265,9 +273,18 @@ impl Service {
 
     /// Whether batch makes it miss, under whatever limits there are.
     fn check(&mut self, now: Duration, verdict: Verdict, census: &Census) -> Option<Event> {
-        if !verdict.convicts && verdict.excess.high > 0.0 && self.looks < ACCUSATION_PAIRS {
+        // Batch that is at its floor gets the benefit of the doubt.
+        let worst =
+            if self.limits.is_spent { verdict.excess.estimate } else { verdict.excess.high };
+        if !verdict.convicts && worst > 0.0 && self.looks < ACCUSATION_PAIRS {
             // What is probably no miss is left to the routine pairs.
             self.is_suspicious &= verdict.excess.estimate > 0.0;
+            if verdict.excess.estimate <= 0.0
+                && self.standing == Standing::Measuring
+                && !verdict.misses_alone
+            {
+                self.standing = Standing::Kept;
+            }
             self.baseline = Some(verdict.estimate.latency.held.estimate.exp());
             return None;
         }
@@ -354,6 +371,8 @@ impl Service {
         self.baseline = Some(verdict.estimate.latency.held.estimate.exp());
         let was_raising = self.limits.is_raising();
         self.limits.conclude(now, above.estimate <= 0.0, verdict.ratio().estimate);
+        // It is not looked at again until something seems to have changed.
+        self.is_suspicious = false;
         let standing = match () {
             () if self.limits.is_spent => Standing::AtFloor,
             () if self.limits.is_searching() && !was_raising => self.standing,
