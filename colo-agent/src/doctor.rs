@@ -1,7 +1,7 @@
 //! What this machine supports. Each check tries the feature, and leaves nothing behind.
 
 use colo_core::{
-    config::{self, Config},
+    config::Config,
     model::{Feature, Health},
 };
 
@@ -16,12 +16,9 @@ use crate::{
 /// Judges by the default config file and the run-time changes, where they can be read.
 pub(crate) fn examine() -> Diagnosis {
     let mut checks = Vec::new();
-    let config = config_file::load(config::DEFAULT_PATH.as_ref(), None).unwrap_or_else(|error| {
-        if !error.is_missing() {
-            let health =
-                Health::unsupported(error.to_string(), "mend it, and run `colo check` on it");
-            checks.push(Feature::new("config", health));
-        }
+    let config = config_file::load_default(None).unwrap_or_else(|error| {
+        let health = Health::unsupported(error.to_string(), "mend it, and run `colo check`");
+        checks.push(Feature::new("config", health));
         Config::default()
     });
     let overrides = overrides_file::load(paths::STATE_DIR.as_ref()).unwrap_or_default();

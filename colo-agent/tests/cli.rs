@@ -91,6 +91,7 @@ fn check_prints_the_settings_as_understood() {
             "act_ahead": true,
         },
         "eviction": {"enabled": true, "grace": "10s", "max_pod_grace": "5m", "cool_down": "30s", "max_per_hour": 10},
+        "jobs": {"per_user": 16},
         "kubernetes": {
             "enabled": true, "cpu_scheduling_mark": "65%", "cpu_eviction_mark": "80%",
             "memory_scheduling_mark": "80%", "memory_eviction_mark": "90%", "hysteresis": "5%",

@@ -71,6 +71,9 @@ before_removal() {
             say "the package stays, since \`colo restore\` is still needed; mend the cause, and remove it again"
             return 1
         fi
+    elif has_systemd; then
+        # systemd still remembers the detached jobs that have ended.
+        /usr/bin/colo restore >/dev/null || true
     fi
     ! has_systemctl || systemctl --quiet --no-reload disable $unit
 }

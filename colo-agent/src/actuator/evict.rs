@@ -3,7 +3,7 @@
 use std::{
     fs::File,
     io::{self, Write},
-    os::fd::{AsRawFd, FromRawFd, OwnedFd},
+    os::fd::{AsRawFd, OwnedFd},
     sync::Weak,
     thread,
     time::Duration,
@@ -17,7 +17,7 @@ use super::{
     BlockingTask, Enforcer,
     stop::{self, Signal},
 };
-use crate::kernel::{cgroup::ReadCgroup, victim::Target};
+use crate::kernel::{cgroup::ReadCgroup, process::pidfd_open, victim::Target};
 
 /// How many pidfds are open at once.
 const CHUNK: usize = 128;
@@ -86,7 +86,7 @@ pub(crate) fn probe_eviction(root: Option<&Cgroup>) -> Health {
     }
 }
 
-fn signal(target: &Target, signal: i32, wanted: &Weak<()>) -> Result<()> {
+pub(super) fn signal(target: &Target, signal: i32, wanted: &Weak<()>) -> Result<()> {
     let mut pids = target.processes();
     // That is how the kernel lists a process that our pid namespace cannot see.
     let hidden = pids.remove(&0);
@@ -128,15 +128,6 @@ fn kill(cgroup: &Cgroup, wanted: &Weak<()>) -> Result<()> {
         thread::sleep(POLL);
     }
     Ok(())
-}
-
-fn pidfd_open(pid: i32) -> io::Result<OwnedFd> {
-    // SAFETY: the call takes no pointer.
-    match i32::try_from(unsafe { libc::syscall(libc::SYS_pidfd_open, pid, 0) }) {
-        // SAFETY: the descriptor is new, and nothing else owns it.
-        Ok(fd @ 0..) => Ok(unsafe { OwnedFd::from_raw_fd(fd) }),
-        _ => Err(io::Error::last_os_error()),
-    }
 }
 
 /// Frees a dying process's memory now. Being batch, it might wait long for the CPU to do that itself.

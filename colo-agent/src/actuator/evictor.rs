@@ -176,7 +176,7 @@ impl Evictions {
         };
         tick.log.record(event(format!("evicting {whom} for {cause}, {how}")));
         self.progress.insert(member.path.clone(), Progress { target, terminating, killing: None });
-        tick.log.count(|tally| tally.evict(*cause));
+        tick.log.count(|tally| tally.evict(&member.path, *cause, evidence));
         self.evictor.begin(tick.now, victim);
     }
 

@@ -138,6 +138,7 @@ impl FastActuator {
         self.v1_trouble = cgroup_v1::translate(input, &original, &mut knobs);
         self.v1_trouble.extend(plan.unconfined.drain(..).map(cgroup_v1::without_cpuset));
 
+        log.count(|tally| tally.pass_time(now));
         let host = std::mem::take(&mut plan.host);
         let is_changed = host != self.host || !same_values(&knobs, &self.knobs);
         if tick.is_new_input || is_changed || now >= self.compared + RECHECK {

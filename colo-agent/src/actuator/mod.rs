@@ -64,6 +64,7 @@ pub(crate) use self::{
     fast::{Context, FastActuator, FastOutcome},
     heap::Heap,
     idle_task::IdleTask,
+    jobs::{Launch, start_service, stop_job},
     kick::without_kicks,
     network::{needs_clsact, probe_network},
     plan::{
@@ -81,7 +82,7 @@ use self::{
 };
 use crate::{
     api::{events::Log, protocol::Restored, server::Caller},
-    kernel::{NodeView, cgroup::ReadCgroup, resctrl::Mount},
+    kernel::{NodeView, cgroup::ReadCgroup, resctrl::Mount, systemd::Manager},
     lock::NodeLock,
     store::LoadError,
 };
@@ -232,6 +233,9 @@ pub(crate) fn restore(state_dir: &Path, transient: bool) -> Result<Restored> {
         other => other?,
     };
     problems.extend(if transient { enforcer.undo_transient() } else { enforcer.undo_all() });
+    if let Some(manager) = Manager::connect().filter(|_| !transient) {
+        jobs::forget_ended_services(&manager, 0);
+    }
     let undone: Vec<_> = log.collected().iter().map(Event::summary).collect();
     if !undone.is_empty() {
         log.record(Event::command("colo restore").by(Some(Caller::this_process())));

@@ -7,27 +7,32 @@ use std::{
 };
 
 use anyhow::{Context, Result};
-use colo_common::{kernel::Congestion, units::Level};
+use colo_common::kernel::Congestion;
 use colo_core::model::{Health, Knobs, Member, Members};
 
 use super::{
     Enforcer, Originals,
     dry_run::{self, Intentions},
+    jobs::{self, Launch},
     limits::apply_limits,
     network::PortOutcome,
     plan::{Files, Kind, Lasting, LastingPlan, Pacing},
 };
 use crate::{
-    api::events::Log,
+    api::{events::Log, jobs::Service},
     kernel::{
         cgroup::{Hierarchies, ReadCgroup},
         delay::Escaped,
+        process::Task,
         resctrl::Mount,
         sched_ext::Scheduler,
+        systemd::Manager,
         traffic::Totals,
     },
     lock::NodeLock,
 };
+
+const DRY_RUN: &str = "the agent is in a dry run, and starts no job";
 
 /// How one plan went.
 #[derive(Default)]
@@ -171,18 +176,40 @@ impl SlowActuator {
             .collect()
     }
 
-    /// Moves a process into a new job, and returns its path. `None` in a dry run.
+    /// Moves a process into a new job, with those of its descendants that `may_move`.
     pub(crate) fn start_job(
         &mut self,
+        launch: &Launch,
+        may_move: &dyn Fn(&Task) -> bool,
+    ) -> Result<()> {
+        self.enforcer.as_mut().context(DRY_RUN)?.start_job(launch)?;
+        launch.take_descendants(may_move);
+        Ok(())
+    }
+
+    /// Under systemd a job has had its limits from its start.
+    pub(crate) fn limit_job(&mut self, launch: &Launch) -> Result<()> {
+        if Manager::connect().is_some() { Ok(()) } else { launch.write_limits() }
+    }
+
+    pub(crate) fn start_service(
+        &mut self,
+        launch: &Launch,
+        service: &Service,
+        ids: (u32, u32),
+    ) -> Result<()> {
+        self.enforcer.as_ref().context(DRY_RUN)?;
+        jobs::start_service(launch, service, ids)
+    }
+
+    pub(crate) fn adopt_jobs<'a>(
+        &mut self,
         hierarchies: &Hierarchies,
-        pid: Option<i32>,
-        level: Level,
-        program: Option<&str>,
-    ) -> Option<Result<String>> {
-        let enforcer = self.enforcer.as_mut()?;
-        let pid =
-            pid.context("the agent cannot see this process: run `colo run` in its pid namespace");
-        Some(pid.and_then(|pid| enforcer.start_job(hierarchies, pid, level, program)))
+        jobs: impl Iterator<Item = &'a String>,
+    ) {
+        if let Some(enforcer) = &mut self.enforcer {
+            enforcer.adopt_jobs(hierarchies, jobs);
+        }
     }
 
     pub(crate) fn reap_jobs(&mut self, keep_slice: bool) {

@@ -4,14 +4,16 @@ use std::{
     io::{BufRead, BufReader, ErrorKind, Read, Write},
     os::unix::net::UnixStream,
     path::Path,
-    time::Duration,
+    thread,
+    time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 
 use super::protocol::{Request, Response};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
+const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_RESPONSE: u64 = 64 << 20;
 
 #[derive(Debug, thiserror::Error)]
@@ -20,6 +22,21 @@ pub(crate) struct NoAgent(String);
 
 /// Sends one request and waits for its answer.
 pub(crate) fn call(socket: &Path, request: &Request) -> Result<Response> {
+    let deadline = Instant::now() + BUSY_TIMEOUT;
+    loop {
+        match call_once(socket, request)? {
+            Response::Busy if Instant::now() < deadline => {
+                thread::sleep(Duration::from_millis(fastrand::u64(50..300)))
+            }
+            Response::Busy => {
+                bail!("too many calls from users other than root: try again in a moment")
+            }
+            response => return Ok(response),
+        }
+    }
+}
+
+fn call_once(socket: &Path, request: &Request) -> Result<Response> {
     let shown = socket.display();
     let mut stream = UnixStream::connect(socket).map_err(|error| match error.kind() {
         ErrorKind::NotFound | ErrorKind::ConnectionRefused => NoAgent(shown.to_string()).into(),

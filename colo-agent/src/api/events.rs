@@ -130,6 +130,11 @@ impl Log {
         Ok((Self { echo: Some(echo), ..self.clone() }, thread))
     }
 
+    /// For the record alone.
+    pub(crate) fn record_quietly(&self, event: Event) {
+        Self { echo: Some(mpsc::sync_channel(0).0), ..self.clone() }.record(event);
+    }
+
     /// Never waits for the record's disk.
     pub(crate) fn record(&self, mut event: Event) {
         if let Some(job) = event

@@ -2,6 +2,7 @@
 
 pub(crate) mod client;
 pub(crate) mod events;
+pub(crate) mod jobs;
 pub(crate) mod metrics;
 pub(crate) mod profile;
 pub(crate) mod protocol;

@@ -37,11 +37,18 @@ pub(crate) enum Request {
     },
     VerifyProgress,
     Reload,
-    /// Moves the calling process into a new batch cgroup.
-    Run {
+    Run(Box<super::jobs::Run>),
+    /// From a detached job, before each try: whether it may start.
+    StartJob,
+    /// The caller's own, or for root all.
+    Jobs,
+    StopJob {
+        cgroup: String,
+        is_forced: bool,
+    },
+    Level {
+        workload: String,
         level: Level,
-        /// What its profile is to be known by.
-        program: Option<String>,
     },
     ClassSet {
         cgroup: String,
@@ -85,6 +92,19 @@ pub(crate) enum Request {
 }
 
 impl Request {
+    /// Whether a user other than root may ask it. The engine checks what a user may do to a job.
+    pub(crate) fn is_for_anyone(&self) -> bool {
+        self.is_read_only()
+            || matches!(
+                self,
+                Self::Run(_)
+                    | Self::StartJob
+                    | Self::Jobs
+                    | Self::StopJob { .. }
+                    | Self::Level { .. }
+            )
+    }
+
     pub(crate) fn is_read_only(&self) -> bool {
         matches!(
             self,
@@ -102,6 +122,18 @@ pub(crate) enum Response {
     Profiles(Box<super::profile::Profiles>),
     Recent(Recent),
     Verify(Progress),
+    Jobs(Vec<super::jobs::JobStatus>),
+    /// The job does not fit yet. Asking again every second or two keeps its place.
+    Waiting {
+        reason: String,
+    },
+    Started {
+        /// `None` if no new job was made.
+        cgroup: Option<String>,
+        notes: Vec<String>,
+    },
+    /// Users other than root have too many calls in progress.
+    Busy,
     /// The change is in force, but for whatever `notes` say.
     Done {
         notes: Vec<String>,
@@ -149,6 +181,9 @@ pub(crate) struct Status {
     /// The run-time changes that outrank the config, each as the command that made it.
     pub overrides: Vec<String>,
     pub warnings: Vec<String>,
+    /// For how long `delay` has been counted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub delay_seconds: Option<u64>,
     /// Whether the caller may not see request latency.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub hides_latency: bool,
@@ -164,7 +199,7 @@ pub(crate) struct ObjectiveStatus {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct WorkloadStatus {
     pub cgroup: String,
-    /// A container's name, where a rule has had it looked up.
+    /// A container's or a pod's name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     pub class: Class,
@@ -204,6 +239,9 @@ pub(crate) struct NetReport {
     pub links: Vec<LinkReport>,
     /// Every workload that is batch or has a limit, and each other one that has had traffic.
     pub workloads: Vec<WorkloadTraffic>,
+    /// How long the agent has run. A link's totals start again when its pacing does.
+    #[serde(default)]
+    pub seconds: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,4 +1,5 @@
-//! The agent's end of the control socket. Anyone may ask; only root may change anything.
+//! The agent's end of the control socket. Anyone may ask; only root may change anything
+//! but their own jobs.
 
 use std::{
     collections::VecDeque,
@@ -31,7 +32,7 @@ use tokio::{
 
 use super::protocol::{Request, Response};
 
-const MAX_REQUEST: u64 = 16 << 10;
+const MAX_REQUEST: u64 = 256 << 10;
 const IO_TIMEOUT: Duration = Duration::from_secs(5);
 /// Users other than root get this many calls at once, each followed by a pause, so that they can
 /// neither keep root out nor keep the agent busy.
@@ -160,9 +161,7 @@ pub(crate) async fn serve(listener: UnixListener, submit: impl Fn(Call) + Clone 
         };
         let task = tokio::spawn(async move {
             let response = match &permit {
-                Some(Err(_)) => {
-                    failed("too many calls from users other than root: try again in a second")
-                }
+                Some(Err(_)) => Response::Busy,
                 _ => answer(&mut stream, caller, submit).await,
             };
             if let Ok(line) = serde_json::to_string(&response) {
@@ -192,7 +191,7 @@ async fn answer(stream: &mut UnixStream, caller: Caller, submit: impl Fn(Call)) 
             return Response::Invalid { message };
         }
     };
-    if caller.uid != 0 && !request.is_read_only() {
+    if caller.uid != 0 && !request.is_for_anyone() {
         return failed("only root may change what the agent does: run this with sudo");
     }
     let Ok(connection) = stream.as_fd().try_clone_to_owned() else {

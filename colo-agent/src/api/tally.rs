@@ -1,10 +1,13 @@
-//! Counts of what the agent has done since it started, for the metrics.
+//! Counts of what the agent has done since it started, for the metrics and for `colo jobs`.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
 
 use colo_core::{
     model::{Knob, Knobs, Members},
-    policy::eviction::Cause,
+    policy::{eviction::Cause, jobs::ledger::Restraint},
 };
 
 /// What the fast loop can do to a workload for a while.
@@ -59,13 +62,31 @@ pub(crate) struct Tally {
     /// Each with its workload.
     pub(super) held: BTreeSet<(Measure, String)>,
     pub(super) evictions: [u64; Self::CAUSES.len()],
+    /// By workload, since the engine last took them.
+    pub restraints: BTreeMap<String, Restraint>,
+    /// On the fast loop's clock.
+    counted: Duration,
 }
 
 impl Tally {
     pub(super) const CAUSES: [&str; 4] = ["interference", "memory", "load", "command"];
 
-    /// With no cause, it is the operator's command.
-    pub(crate) fn evict(&mut self, cause: Cause) {
+    /// Counts the time since the last tick against the workloads that were held back in it.
+    pub(crate) fn pass_time(&mut self, now: Duration) {
+        let span = now.saturating_sub(std::mem::replace(&mut self.counted, now));
+        // Batch is confined for most of its life, and runs freely on the CPUs that it has.
+        let held = self
+            .held
+            .iter()
+            .filter(|(measure, _)| ![Measure::Confine, Measure::Boost].contains(measure));
+        for path in BTreeSet::from_iter(held.map(|(_, path)| path)) {
+            self.restraints.entry(path.clone()).or_default().seconds += span.as_secs_f64();
+        }
+    }
+
+    pub(crate) fn evict(&mut self, path: &str, cause: Cause, evidence: &str) {
+        self.restraints.entry(path.into()).or_default().evicted =
+            Some(format!("for {cause}: {evidence}"));
         self.evictions[match cause {
             Cause::Interference => 0,
             Cause::Memory => 1,

@@ -1,28 +1,29 @@
 //! The command line's grammar. The doc comments here are the text of `--help`.
 
-use std::{ffi::OsString, path::PathBuf};
+use std::path::PathBuf;
 
 use clap::{ArgGroup, Parser, Subcommand};
 use colo_common::units::{Bandwidth, Class, Level, Rate};
 use colo_core::{
-    config::{self, cgroup_path, check_interface_name},
+    config::{cgroup_path, check_interface_name},
     model::{FeatureName, overrides::Cap},
 };
 
-use super::{events::Filter, explain, manual::Shell, replay, verify};
+use super::{events::Filter, explain, manual::Shell, replay, run, suggest, verify};
 use crate::paths;
 
 const AFTER_HELP: &str = "\
 Examples:
-  colo doctor                                       see what this machine supports
-  colo run -- make -j32                             run a job on what is idle
-  colo class set system.slice/backup.service batch  make a running service batch
-  colo net set eth0 --batch-max 2Gbit               cap batch on one link
-  colo top                                          watch who uses what, and who waits
-  colo events --since 2h                            see what Colo did, and why
-  colo verify                                       measure what batch costs each service
-  colo explain nginx                                ask what happened to one workload
-  colo off                                          lift all enforcement, until `colo on`
+  colo doctor                          see what this machine supports
+  colo suggest                         find the batch work
+  colo run -- make -j32                run a job on what is idle
+  colo class set backup batch          make a running service batch
+  colo net set eth0 --batch-max 2Gbit  cap batch on one link
+  colo top                             watch who uses what, and who waits
+  colo events --since 2h               see what Colo did, and why
+  colo verify                          measure what batch costs each service
+  colo explain nginx                   ask what happened to one workload
+  colo off                             lift all enforcement, until `colo on`
 
 Exit codes: 0 done, 1 failed, 2 wrong usage or input.";
 
@@ -55,13 +56,16 @@ pub(super) enum Command {
 
     /// Validate a config file, and print it as understood; needs no agent
     Check {
-        /// The file to validate
-        #[arg(default_value = config::DEFAULT_PATH)]
-        file: PathBuf,
+        /// The file to validate [default: /etc/colo/colo.toml, which need not exist]
+        file: Option<PathBuf>,
     },
 
-    /// Show what the agent enforces, and on which workloads
-    Status,
+    /// Say whether all is well, and what is enforced on which workloads
+    Status {
+        /// Also give every feature's reason and fix, and every workload
+        #[arg(short, long)]
+        verbose: bool,
+    },
 
     /// Watch each resource by class, who delays whom, and recent actions
     ///
@@ -106,21 +110,53 @@ pub(super) enum Command {
     ///
     /// The command takes this process's place, so it keeps the terminal and the environment, gets
     /// signals directly, and its exit code is the exit code. If it cannot be made batch, it is
-    /// not started.
-    Run {
-        /// From 1 (yields first) to 5
-        #[arg(long, value_name = "N", default_value_t, allow_negative_numbers = true)]
-        level: Level,
+    /// not started. With --detach or --retry, systemd runs it instead, and it has no input.
+    Run(run::Options),
 
-        /// The program and its arguments
-        #[arg(required = true, trailing_var_arg = true)]
-        command: Vec<OsString>,
+    /// List your jobs, or as root everyone's; needs no agent
+    Jobs,
+
+    /// Wait for a job to end, and exit as it did
+    Wait {
+        /// A job's name or id
+        job: String,
     },
+
+    /// Print a detached job's output
+    Logs {
+        /// A job's name or id
+        job: String,
+        /// Go on until the job ends
+        #[arg(short, long)]
+        follow: bool,
+    },
+
+    /// End a job, with SIGTERM and ten seconds later SIGKILL
+    Stop {
+        /// A job's name or id
+        job: String,
+    },
+
+    /// Change a job's level; only root may raise it
+    Level {
+        /// A job's name or id, or for root any batch workload
+        job: String,
+        /// From 1 (yields first) to 5
+        #[arg(allow_negative_numbers = true)]
+        level: Level,
+    },
+
+    /// Begin a detached job; systemd runs this
+    #[command(hide = true)]
+    StartJob,
+
+    /// Watch the machine, and print rules for the work that looks like batch
+    Suggest(suggest::Options),
 
     /// Apply the config file again; a bad file changes nothing
     Reload,
 
-    /// Classify a cgroup at run time
+    /// Classify a workload or a process at run time
     #[command(subcommand)]
     Class(ClassCommand),
 
@@ -159,14 +195,19 @@ pub(super) enum Command {
 
 #[derive(Subcommand)]
 pub(super) enum ClassCommand {
-    /// Make a cgroup and all below it batch or online; it outranks the config
+    /// Make a workload and all below it batch or online; it outranks the config
     Set {
-        /// An existing cgroup, such as system.slice/backup.service
-        #[arg(value_parser = cgroup_path)]
-        cgroup: String,
+        /// A workload's name, such as backup, or any cgroup
+        #[arg(value_parser = cgroup_path, required_unless_present = "pid")]
+        workload: Option<String>,
 
         /// batch (borrows) or online (is protected)
-        class: Class,
+        #[arg(required_unless_present = "pid")]
+        class: Option<Class>,
+
+        /// In place of both: make this process and its descendants a job; any user may, for their own
+        #[arg(long, conflicts_with = "class", value_parser = clap::value_parser!(i32).range(1..))]
+        pid: Option<i32>,
 
         /// For batch: from 1 (yields first) to 5 [default: 3]
         #[arg(long, value_name = "N", allow_negative_numbers = true)]
@@ -175,9 +216,9 @@ pub(super) enum ClassCommand {
 
     /// Undo `class set`; the config applies again
     Reset {
-        /// The cgroup that was given to `class set`
+        /// The workload that was given to `class set`
         #[arg(value_parser = cgroup_path)]
-        cgroup: String,
+        workload: String,
     },
 }
 
@@ -232,7 +273,7 @@ pub(super) enum NetCommand {
     /// Write a rate like 100Mbit, 1.5Gbit/s or 12MB/s. `none` lifts a limit, even a rule's.
     #[command(group = ArgGroup::new("limits").required(true).multiple(true))]
     Limit {
-        /// An existing cgroup, or a workload's last component, such as backup.service
+        /// A workload's name, such as backup, or any cgroup
         #[arg(value_parser = cgroup_path)]
         workload: String,
 

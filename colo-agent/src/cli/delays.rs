@@ -7,39 +7,55 @@ use colo_core::model::Delay;
 
 use super::page::{
     Column::{Left, Right},
-    Page, or_dash,
+    Page, or_dash, period,
 };
-use crate::api::protocol::WorkloadStatus;
+use super::status::short_name;
+use crate::api::protocol::Status;
 
 const MAX_ROWS: usize = 20;
+const FEW_ROWS: usize = 5;
+const NOTABLE_NS: u64 = 1_000_000;
 
 /// Online workloads first, and those that batch has delayed most before the rest.
-pub(super) fn table(page: &mut Page, workloads: &[WorkloadStatus]) {
-    let measured = workloads.iter().filter_map(|it| Some((it, it.delay.as_ref()?)));
+/// Unless `is_verbose`, it has only the few services that have waited for batch.
+pub(super) fn table(page: &mut Page, status: &Status, is_verbose: bool) {
+    let measured = status.workloads.iter().filter_map(|it| Some((it, it.delay.as_ref()?)));
     let mut rows: Vec<_> = measured.filter(|(_, delay)| percentile(delay, 50).is_some()).collect();
     rows.sort_by_key(|(workload, delay)| {
         (workload.class == Class::Batch, Reverse((delay.batch.total_ns, delay.online.total_ns)))
     });
+    if !is_verbose {
+        rows.retain(|(workload, delay)| {
+            workload.class == Class::Online && delay.batch.total_ns >= NOTABLE_NS
+        });
+        rows.truncate(FEW_ROWS);
+    }
     let columns = [
-        Left("WAITS FOR A CPU"),
+        Left("WORKLOAD"),
         Right("MEDIAN"),
         Right("P99"),
-        Right("BEHIND BATCH"),
-        Right("BEHIND ONLINE"),
-        Right("OWN QUOTA"),
-        Right("MIGRATIONS"),
+        Right("BATCH"),
+        Right("ONLINE"),
+        Right("QUOTA"),
     ];
     page.table(
+        &format!(
+            "Waits for a CPU, and their total by cause{}:",
+            String::from_iter(
+                status
+                    .delay_seconds
+                    .map(|seconds| format!(", in the last {}", period(seconds as f64)))
+            )
+        ),
         columns,
         rows.iter().take(MAX_ROWS).map(|(workload, delay)| {
             [
-                workload.cgroup.clone(),
+                short_name(workload),
                 or_dash(percentile(delay, 50)),
                 or_dash(percentile(delay, 99)),
                 time(delay.batch.total_ns),
                 time(delay.online.total_ns),
                 time(delay.quota.total_ns),
-                delay.migrations.to_string(),
             ]
         }),
     );

@@ -270,7 +270,7 @@ fn view(explanation: &Explanation) -> Page {
     let (mut page, zone) = (Page::default(), TimeZone::system());
     page.line(&format!("Since {}:", events::local(explanation.since, &zone)));
     page.gap();
-    explanation.sentences.iter().for_each(|sentence| page.paragraph(sentence));
+    explanation.sentences.iter().for_each(|sentence| page.line(sentence));
     let lines: Vec<_> = explanation.events.iter().map(|entry| events::line(entry, &zone)).collect();
     let title = match explanation.earlier_events {
         0 => "Events:".into(),

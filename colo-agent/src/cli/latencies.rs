@@ -3,12 +3,13 @@
 use std::cmp::Reverse;
 
 use colo_common::units::format_latency;
-use colo_core::model::latency::Latency;
+use colo_core::model::{State, latency::Latency};
 
 use super::page::{
     Column::{Left, Right},
     Page, or_dash,
 };
+use super::status::short_name;
 use crate::api::protocol::{Status, WorkloadStatus};
 
 const MAX_ROWS: usize = 20;
@@ -40,16 +41,22 @@ pub(super) fn table(page: &mut Page, status: &Status) {
     let services = services(status);
     let rows = services.iter().take(MAX_ROWS).map(|(workload, latency)| {
         let [rate, p50, p99, remark] = cells(workload, *latency);
-        [workload.name.as_ref().unwrap_or(&workload.cgroup).clone(), rate, p50, p99, remark]
+        [short_name(workload), rate, p50, p99, remark]
     });
     page.table(
-        [Left("REQUESTS, LAST MINUTE"), Right("A SECOND"), Right("P50"), Right("P99"), Left("")],
+        "Requests, in the last minute:",
+        [Left("SERVICE"), Right("A SECOND"), Right("P50"), Right("P99"), Left("")],
         rows,
     );
     if services.len() > MAX_ROWS {
         page.line(&format!("{} more are in `colo status --json`.", services.len() - MAX_ROWS));
     }
-    if status.hides_latency {
+    if status.hides_latency
+        && status
+            .features
+            .iter()
+            .any(|feature| feature.name == "latency" && feature.health.state <= State::Degraded)
+    {
         page.gap();
         page.line("Request latency is shown only to root and the group colo.");
     }

@@ -8,6 +8,7 @@ mod explain;
 mod files;
 #[cfg(test)]
 mod fuzz;
+mod jobs;
 mod latencies;
 mod manual;
 mod net;
@@ -16,25 +17,25 @@ mod output;
 mod page;
 mod profile;
 mod replay;
+mod run;
 mod settings;
+mod status;
+mod suggest;
 mod top;
 mod verify;
 mod views;
 mod when;
 
 use std::{
-    ffi::OsString,
-    io::ErrorKind,
-    os::unix::process::CommandExt,
-    path::Path,
-    process::{self, ExitCode},
+    path::{Path, PathBuf},
+    process::ExitCode,
 };
 
 use args::{Args, ClassCommand, Command, IoCommand, NetCommand};
 use clap::Parser;
-use colo_common::units::{Class, Level};
+use colo_common::units::Class;
 use colo_core::{
-    config::Limits,
+    config::{DEFAULT_PATH, Limits},
     model::{State, overrides::Caps},
 };
 use output::Output;
@@ -42,6 +43,7 @@ use output::Output;
 use crate::{
     api::{
         client,
+        jobs::Run,
         protocol::{Request, Response},
     },
     config_file,
@@ -51,7 +53,9 @@ pub fn main() -> ExitCode {
     match execute(Args::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
-            output::tell(&failure.message);
+            if !failure.message.is_empty() {
+                output::tell(&failure.message);
+            }
             ExitCode::from(failure.code)
         }
     }
@@ -82,7 +86,7 @@ fn execute(args: Args) -> Result<(), Failure> {
     let output = Output { json: args.json };
     let request = match args.command {
         Command::Doctor => return doctor(output),
-        Command::Check { file } => return check(&file, output),
+        Command::Check { file } => return check(file, output),
         Command::Events(filter) => {
             return events::show((&args.socket, &args.state_dir), &filter, output);
         }
@@ -93,11 +97,25 @@ fn execute(args: Args) -> Result<(), Failure> {
         Command::Top => return top::run(&args.socket, &args.state_dir, output),
         Command::Replay(options) => return replay::run(&options, output),
         Command::Restore { transient } => return restore(&args.state_dir, transient, output),
-        Command::Run { level, command } => return run(&args.socket, level, &command),
+        Command::Run(options) => return run::run(&args.socket, options, output),
+        Command::StartJob => return run::start_job(),
+        Command::Jobs => return jobs::list(&args.socket, output),
+        Command::Wait { job } => return jobs::wait(&args.socket, &job, output),
+        Command::Logs { job, follow } => return jobs::logs(&args.socket, &job, follow, output),
+        Command::Stop { job } => return jobs::stop_named(&args.socket, &job, output),
+        Command::Level { job, level } => return jobs::set_level(&args.socket, job, level, output),
+        Command::Suggest(options) => return suggest::run(&args.socket, &options, output),
         Command::Profile { application } => return profile(&args.socket, application, output),
         Command::Completions { shell } => return manual::completions(shell),
         Command::Manual { dir } => return manual::write_pages(&dir),
-        Command::Status => Request::Status,
+        Command::Status { verbose } => {
+            return match client::call(&args.socket, &Request::Status)? {
+                Response::Status(report) => {
+                    output.report(&report, |report| status::view(report, verbose))
+                }
+                other => Err(refusal(other)),
+            };
+        }
         Command::Off { feature, evict_batch } => {
             return off::run((&args.socket, &args.state_dir), feature, evict_batch, output);
         }
@@ -115,13 +133,22 @@ fn execute(args: Args) -> Result<(), Failure> {
 
 fn class_request(command: ClassCommand) -> Result<Request, Failure> {
     match command {
-        ClassCommand::Set { class: Class::Online, level: Some(_), .. } => {
+        ClassCommand::Set { class: Some(Class::Online), level: Some(_), .. } => {
             Err(Failure::invalid("only batch has levels; leave out --level"))
         }
-        ClassCommand::Set { cgroup, class, level } => {
+        ClassCommand::Set { workload: Some(cgroup), class: Some(class), level, .. } => {
             Ok(Request::ClassSet { cgroup, class, level })
         }
-        ClassCommand::Reset { cgroup } => Ok(Request::ClassReset { cgroup }),
+        // With --pid, a lone word is the class.
+        ClassCommand::Set { workload, pid, level, .. } => {
+            match workload.map_or(Ok(Class::Batch), |word| word.parse()) {
+                Ok(Class::Batch) => Ok(Request::Run(Run { pid, level, ..Run::default() }.into())),
+                _ => Err(Failure::invalid(
+                    "--pid only makes a process batch: write `colo class set --pid PID batch`",
+                )),
+            }
+        }
+        ClassCommand::Reset { workload } => Ok(Request::ClassReset { cgroup: workload }),
     }
 }
 
@@ -143,10 +170,9 @@ fn net_request(command: NetCommand) -> Result<Request, Failure> {
 
 fn present(response: Response, output: Output) -> Result<(), Failure> {
     match response {
-        Response::Status(status) => output.report(&status, views::status),
         Response::Net(report) => output.report(&report, net::view),
         Response::Profiles(report) => output.report(&*report, profile::all),
-        Response::Done { notes } => output.done(&notes),
+        Response::Done { notes } | Response::Started { notes, .. } => output.done(&notes),
         other => Err(refusal(other)),
     }
 }
@@ -177,9 +203,20 @@ fn doctor(output: Output) -> Result<(), Failure> {
     Ok(())
 }
 
-fn check(file: &Path, output: Output) -> Result<(), Failure> {
-    let config = settings::with_defaults(config_file::load(file, None).map_err(Failure::invalid)?);
-    output.report(&config, |config| settings::view(file, config))
+fn check(file: Option<PathBuf>, output: Output) -> Result<(), Failure> {
+    let config = file
+        .as_ref()
+        .map_or_else(|| config_file::load_default(None), |file| config_file::load(file, None));
+    let config = settings::with_defaults(config.map_err(Failure::invalid)?);
+    let file = file.unwrap_or(DEFAULT_PATH.into());
+    let verdict = match (file.exists(), config_file::drop_ins(&file).map_or(0, |files| files.len()))
+    {
+        (true, 0) => format!("{} is valid.", file.display()),
+        (true, _) => format!("{} is valid, and so is conf.d.", file.display()),
+        (false, 0) => format!("There is no {}, so the defaults apply.", file.display()),
+        (false, _) => format!("There is no {}, and conf.d is valid.", file.display()),
+    };
+    output.report(&config, |config| settings::view(&verdict, config))
 }
 
 fn restore(state_dir: &Path, transient: bool, output: Output) -> Result<(), Failure> {
@@ -189,22 +226,6 @@ fn restore(state_dir: &Path, transient: bool, output: Output) -> Result<(), Fail
         return Err(Failure::failed("not everything was restored; see the problems listed"));
     }
     Ok(())
-}
-
-/// Becomes the command once this process is batch. Returns only if either step fails.
-fn run(socket: &Path, level: Level, command: &[OsString]) -> Result<(), Failure> {
-    let (program, arguments) =
-        command.split_first().ok_or_else(|| Failure::invalid("name a command to run"))?;
-    let request = Request::Run { level, program: Some(crate::discovery::program_of(command)) };
-    // Standard output belongs to the command, with or without --json.
-    present(client::call(socket, &request)?, Output { json: false })?;
-
-    let error = process::Command::new(program).args(arguments).exec();
-    let (code, fix) = match error.kind() {
-        ErrorKind::NotFound => (127, "check its name and PATH"),
-        _ => (126, "check that it is an executable program"),
-    };
-    Err(Failure { code, message: format!("cannot run {}: {error}; {fix}", program.display()) })
 }
 
 #[cfg(test)]

@@ -3,12 +3,12 @@
 use std::cmp::Reverse;
 
 use colo_common::units::{Class, format_bps};
-use colo_core::model::{State, Traffic};
+use colo_core::model::{State, Traffic, names};
 
 use super::{
     page::{
         Column::{Left, Right},
-        Page, or_dash,
+        Page, or_dash, period, shorten,
     },
     views::explain,
 };
@@ -17,6 +17,7 @@ use crate::api::protocol::{Hook, LinkReport, NetReport, WorkloadTraffic};
 pub(super) fn view(report: &NetReport) -> Page {
     let mut page = Page::default();
     page.table(
+        "Links, and what batch may send on each:",
         [
             Left("LINK"),
             Left("STATE"),
@@ -44,15 +45,18 @@ pub(super) fn view(report: &NetReport) -> Page {
         [(Class::Online, link.online), (Class::Batch, link.batch)]
             .map(|(class, sent)| (link.name.clone(), class.to_string(), sent))
     });
-    traffic(&mut page, "LINK", by_link);
+    traffic(&mut page, &title("Sent, by link", report), "LINK", by_link);
 
-    workloads(&mut page, "WORKLOAD", report, |workload| Some(workload.egress));
+    workloads(&mut page, "Sent, by workload", report, |workload| Some(workload.egress));
     ingress(&mut page, report);
     page.table(
-        [Left("LIMITED WORKLOAD"), Right("EGRESS"), Right("INGRESS")],
+        "Workloads with limits of their own:",
+        [Left("WORKLOAD"), Right("EGRESS"), Right("INGRESS")],
         report.workloads.iter().filter_map(|workload| {
             let (egress, ingress) = (workload.egress_limit_bps, workload.ingress_limit_bps);
-            egress.or(ingress).map(|_| [workload.cgroup.clone(), limit(egress), limit(ingress)])
+            egress.or(ingress).map(|_| {
+                [shorten(&names::short(&workload.cgroup, None), 22), limit(egress), limit(ingress)]
+            })
         }),
     );
 
@@ -77,13 +81,8 @@ pub(super) fn view(report: &NetReport) -> Page {
 fn ingress(page: &mut Page, report: &NetReport) {
     let links = || report.links.iter().filter_map(|link| Some((link, link.ingress.as_ref()?)));
     page.table(
-        [
-            Left("INGRESS BY"),
-            Left("STATE"),
-            Right("CAPACITY"),
-            Right("BATCH MIN"),
-            Right("BATCH MAX"),
-        ],
+        "What batch may receive:",
+        [Left("LINK"), Left("STATE"), Right("CAPACITY"), Right("BATCH MIN"), Right("BATCH MAX")],
         links().map(|(link, ingress)| {
             [
                 link_name(link),
@@ -98,24 +97,37 @@ fn ingress(page: &mut Page, report: &NetReport) {
         [(Class::Online, ingress.online), (Class::Batch, ingress.batch)]
             .map(|(class, received)| (link.name.clone(), class.to_string(), received))
     });
-    traffic(page, "INGRESS BY", by_link);
-    workloads(page, "INGRESS TO", report, |workload| links().next().map(|_| workload.ingress));
+    traffic(page, &title("Received, by link", report), "LINK", by_link);
+    workloads(page, "Received, by workload", report, |workload| {
+        links().next().map(|_| workload.ingress)
+    });
 }
 
 /// The busiest first.
 fn workloads(
     page: &mut Page,
-    heading: &'static str,
+    subject: &str,
     report: &NetReport,
     of: impl Fn(&WorkloadTraffic) -> Option<Traffic>,
 ) {
     let rows = report.workloads.iter().filter_map(|workload| {
         let level = workload.level.map(|level| format!(" {level}")).unwrap_or_default();
-        Some((workload.cgroup.clone(), format!("{}{level}", workload.class), of(workload)?))
+        Some((
+            shorten(&names::short(&workload.cgroup, None), 22),
+            format!("{}{level}", workload.class),
+            of(workload)?,
+        ))
     });
     let mut rows: Vec<_> = rows.collect();
     rows.sort_by_key(|(cgroup, _, traffic)| (Reverse(traffic.rate_bps), cgroup.clone()));
-    traffic(page, heading, rows.into_iter());
+    traffic(page, &title(subject, report), "WORKLOAD", rows.into_iter());
+}
+
+fn title(subject: &str, report: &NetReport) -> String {
+    format!(
+        "{subject}, since pacing began (the agent started {} ago):",
+        period(report.seconds as f64)
+    )
 }
 
 fn limit(bps: Option<u64>) -> String {
@@ -132,10 +144,12 @@ fn link_name(link: &LinkReport) -> String {
 
 fn traffic(
     page: &mut Page,
+    title: &str,
     heading: &'static str,
     rows: impl Iterator<Item = (String, String, Traffic)>,
 ) {
     page.table(
+        title,
         [
             Left(heading),
             Left("CLASS"),

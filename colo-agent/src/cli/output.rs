@@ -2,6 +2,7 @@
 
 use std::{
     io::{self, BufWriter, ErrorKind, IsTerminal, StdoutLock, Write},
+    os::fd::AsFd,
     sync::Mutex,
     time::{Duration, Instant},
 };
@@ -9,7 +10,10 @@ use std::{
 use colo_core::text::{is_invisible, plain};
 use serde::Serialize;
 
-use super::{Failure, page::Page};
+use super::{
+    Failure,
+    page::{Page, wrap},
+};
 
 type Stream = BufWriter<StdoutLock<'static>>;
 
@@ -24,7 +28,16 @@ impl Output {
         report: &T,
         view: impl FnOnce(&T) -> Page,
     ) -> Result<(), Failure> {
-        print(&if self.json { json(report)? } else { view(report).into_text() })
+        print(&if self.json {
+            json(report)?
+        } else {
+            view(report).into_text(width_of(&io::stdout()))
+        })
+    }
+
+    /// For a script to read.
+    pub(super) fn value(self, report: &impl Serialize, text: &str) -> Result<(), Failure> {
+        print(&if self.json { json(report)? } else { format!("{}\n", plain(text)) })
     }
 
     /// A change that went through is silent, but for the agent's notes on it.
@@ -39,7 +52,15 @@ impl Output {
 
 /// Writes a line to standard error. If that fails there is nowhere left to say so.
 pub(super) fn tell(message: &str) {
-    let _ = writeln!(io::stderr(), "colo: {}", plain(message));
+    let text = format!("colo: {}", plain(message));
+    let wrapped = width_of(&io::stderr()).map(|width| wrap(&text, width, 2));
+    let _ = writeln!(io::stderr(), "{}", wrapped.unwrap_or(text));
+}
+
+/// `None` if it is not a terminal, or one that does not know.
+pub(super) fn width_of(stream: &impl AsFd) -> Option<usize> {
+    let columns = rustix::termios::tcgetwinsize(stream).ok()?.ws_col;
+    (columns >= 20).then_some(columns.into())
 }
 
 /// A line on standard error that rewrites itself, if that is a terminal, and goes when dropped.

@@ -3,7 +3,6 @@
 use colo_core::text::plain;
 use unicode_width::UnicodeWidthStr;
 
-const WIDTH: usize = 80;
 /// One very long name overflows its own row instead of widening every other.
 const MAX_COLUMN_WIDTH: usize = 72;
 /// The steps of a sparkline.
@@ -17,26 +16,22 @@ pub(super) enum Column {
 }
 
 #[derive(Default)]
-pub(super) struct Page(String);
+pub(super) struct Page {
+    /// Each with the indent of the lines into which a narrow terminal wraps it.
+    lines: Vec<(String, usize)>,
+}
 
 impl Page {
     pub(super) fn line(&mut self, text: &str) {
-        self.0.push_str(plain(text).trim_end());
-        self.0.push('\n');
-    }
-
-    /// Sentences, wrapped between words to fit a terminal.
-    pub(super) fn paragraph(&mut self, text: &str) {
-        let layout = textwrap::Options::new(WIDTH).subsequent_indent("  ").break_words(false);
-        let layout = layout.word_splitter(textwrap::WordSplitter::NoHyphenation);
-        self.0.push_str(&textwrap::fill(&plain(text), layout));
-        self.0.push('\n');
+        let text = plain(text).trim_end().to_owned();
+        let indent = text.len() - text.trim_start().len() + 2;
+        self.lines.push((text, indent));
     }
 
     /// Starts a paragraph.
     pub(super) fn gap(&mut self) {
-        if !self.0.is_empty() && !self.0.ends_with("\n\n") {
-            self.0.push('\n');
+        if self.lines.last().is_some_and(|(text, _)| !text.is_empty()) {
+            self.line("");
         }
     }
 
@@ -49,9 +44,10 @@ impl Page {
         }
     }
 
-    /// A paragraph of aligned rows, or nothing if there are none.
+    /// A paragraph of aligned rows under a title, or nothing if there are none.
     pub(super) fn table<const N: usize>(
         &mut self,
+        title: &str,
         columns: [Column; N],
         rows: impl IntoIterator<Item = [String; N]>,
     ) {
@@ -66,6 +62,8 @@ impl Page {
             widths.max().unwrap_or(0).min(MAX_COLUMN_WIDTH)
         });
         self.gap();
+        self.line(title);
+        let last_column = widths[..N - 1].iter().map(|width| width + 2).sum();
         for row in &rows {
             let cells: [String; N] = std::array::from_fn(|i| {
                 let padding = " ".repeat(widths[i].saturating_sub(row[i].width()));
@@ -74,12 +72,37 @@ impl Page {
                     Column::Right(_) => format!("{padding}{}", row[i]),
                 }
             });
-            self.line(&cells.join("  "));
+            self.lines.push((cells.join("  ").trim_end().into(), last_column));
         }
     }
 
-    pub(super) fn into_text(self) -> String {
-        self.0
+    /// With a width, lines are wrapped between words. Without, each stays whole, for `grep`.
+    pub(super) fn into_text(self, width: Option<usize>) -> String {
+        let line = |(text, indent): (String, usize)| match width
+            .filter(|width| text.width() > *width)
+        {
+            Some(width) => wrap(&text, width, if indent > width / 2 { 4 } else { indent }) + "\n",
+            None => text + "\n",
+        };
+        self.lines.into_iter().map(line).collect()
+    }
+}
+
+/// `text` must be escaped already.
+pub(super) fn wrap(text: &str, width: usize, indent: usize) -> String {
+    let indent = " ".repeat(indent);
+    let layout = textwrap::Options::new(width).subsequent_indent(&indent).break_words(false);
+    textwrap::fill(text, layout.word_splitter(textwrap::WordSplitter::NoHyphenation))
+}
+
+/// A length of time, to two or three digits.
+pub(super) fn period(seconds: f64) -> String {
+    match seconds {
+        ..0.05 => "0 s".into(),
+        ..99.5 => format!("{seconds:.places$} s", places = usize::from(seconds < 9.95)),
+        ..5970.0 => format!("{:.0} min", seconds / 60.0),
+        ..172_800.0 => format!("{:.1} h", seconds / 3600.0),
+        _ => format!("{:.0} days", seconds / 86_400.0),
     }
 }
 

@@ -33,6 +33,7 @@ pub(super) fn all(report: &Profiles) -> Page {
     node(&mut page, report);
     let shown = || report.applications.iter().take(MAX_ROWS);
     page.table(
+        "Each application's use, lately and now:",
         [
             Left("APPLICATION"),
             Right("CPU, CORES"),
@@ -53,6 +54,7 @@ pub(super) fn all(report: &Profiles) -> Page {
         }),
     );
     page.table(
+        "Each application's intensity over its last day of running, and its forecast:",
         [
             Left("INTENSITY"),
             Left("KIND"),
@@ -94,6 +96,7 @@ pub(super) fn all(report: &Profiles) -> Page {
 
 fn node(page: &mut Page, Profiles { node, outlook, .. }: &Profiles) {
     page.table(
+        "The node's use, lately and now:",
         [
             Left("NODE"),
             Right("WHOLE"),
@@ -111,6 +114,7 @@ fn node(page: &mut Page, Profiles { node, outlook, .. }: &Profiles) {
     );
     let offers = outlook.iter().flat_map(|it| [(Cpu, it.cpu), (Memory, it.memory)]);
     page.table(
+        "What the node can lend:",
         [
             Left("NEXT HOUR"),
             Right("CAPACITY"),
@@ -148,6 +152,7 @@ pub(super) fn one(report: &Profiles) -> Page {
             span(profile.steps as u64 * STEP.unsigned_abs())
         ));
         page.table(
+            "Its use, lately and now:",
             [Left("AN INSTANCE"), Right("INTENSITY"), Right("NOW"), Left("HISTORY"), Right("PEAK")],
             Resource::ALL.map(|it| {
                 let usage = &profile.usage[it];
@@ -163,6 +168,7 @@ pub(super) fn one(report: &Profiles) -> Page {
         );
         let forecasts = [(Cpu, profile.cpu_forecast), (Memory, profile.memory_forecast)];
         page.table(
+            "Its forecast:",
             [Left("NEXT HOUR'S PEAK"), Right("EXPECTED"), Right("AT MOST"), Left("METHOD")],
             forecasts.into_iter().filter_map(|(it, forecast)| {
                 let Forecast { bound, expected, method: how } = forecast?;
@@ -175,6 +181,7 @@ pub(super) fn one(report: &Profiles) -> Page {
             }),
         );
         page.table(
+            "What is normal for it:",
             [Left("BASELINE"), Right("MEAN"), Right("HARMED ABOVE"), Right("LEARNT FOR")],
             profile.baselines.iter().map(|it| {
                 let (mean, line) = (it.signal.show(it.mean), it.signal.show(it.line));

@@ -1,6 +1,6 @@
 //! What `colo check` shows: a config file as the agent understands it.
 
-use std::{collections::BTreeMap, path::Path};
+use std::collections::BTreeMap;
 
 use colo_core::config::{Config, Limits, WorkloadOptions};
 
@@ -26,7 +26,8 @@ fn spell_out(general: &mut Limits, links: &mut BTreeMap<String, Limits>) {
     }
 }
 
-pub(super) fn view(file: &Path, config: &Config) -> Page {
+/// `verdict` says which files were read.
+pub(super) fn view(verdict: &str, config: &Config) -> Page {
     let Config { network, workloads, warnings, .. } = config;
     let switch = |enabled| if enabled { "enabled" } else { "off" };
     let interfaces = match &network.interfaces {
@@ -35,7 +36,7 @@ pub(super) fn view(file: &Path, config: &Config) -> Page {
     };
 
     let mut page = Page::default();
-    page.line(&format!("{} is valid.", file.display()));
+    page.line(verdict);
     page.gap();
 
     page.line(&format!("network:     {}", switch(network.enabled)));
@@ -44,6 +45,7 @@ pub(super) fn view(file: &Path, config: &Config) -> Page {
     let rest = if network.links.is_empty() { "(all)" } else { "(others)" };
     let links = network.links.iter().map(|(name, limits)| (name.as_str(), limits));
     page.table(
+        "Limits on each link:",
         [Left("LINK"), Right("CAPACITY"), Right("BATCH MIN"), Right("BATCH MAX")],
         links.chain([(rest, &network.limits)]).map(|(name, limits)| {
             [
@@ -57,16 +59,22 @@ pub(super) fn view(file: &Path, config: &Config) -> Page {
     let sections = serde_json::to_value(config).unwrap_or_default();
     let sections = sections.as_object().into_iter().flatten();
     page.table(
+        "Other settings:",
         [Left("SECTION"), Left("SETTINGS")],
         sections
             .filter(|(name, keys)| *name != "network" && keys.is_object())
             .map(|(name, keys)| [name.clone(), assignments(keys)]),
     );
     page.table(
+        "Rules, of which the first that matches wins:",
         [Right("LINE"), Left("RULE"), Left("CLASS"), Right("LEVEL"), Left("OTHER KEYS")],
         workloads.iter().map(|rule| {
             [
-                rule.line.to_string(),
+                format!(
+                    "{}{}",
+                    String::from_iter(rule.file.iter().map(|file| format!("{file}:"))),
+                    rule.line
+                ),
                 rule.selector.to_string(),
                 rule.class.to_string(),
                 or_dash(rule.batch_level()),

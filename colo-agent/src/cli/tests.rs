@@ -7,7 +7,7 @@ use super::page::Page;
 use super::*;
 
 fn shown<T: DeserializeOwned>(view: fn(&T) -> Page, report: Value) -> String {
-    view(&serde_json::from_value(report).unwrap()).into_text()
+    view(&serde_json::from_value(report).unwrap()).into_text(None)
 }
 
 #[test]
@@ -19,8 +19,10 @@ fn the_grammar_is_consistent() {
 fn run_leaves_the_commands_own_flags_alone() {
     for line in ["colo run --level 2 -- job --json -h", "colo run --level 2 job --json -h"] {
         let args = Args::try_parse_from(line.split(' ')).unwrap();
-        let Command::Run { level, command } = args.command else { panic!("not run") };
-        assert_eq!((level.get(), args.json), (2, false));
+        let Command::Run(run::Options { level, command, .. }) = args.command else {
+            panic!("not run")
+        };
+        assert_eq!((level.unwrap().get(), args.json), (2, false));
         assert_eq!(command, ["job", "--json", "-h"]);
     }
 }
@@ -37,8 +39,8 @@ fn refusals_and_failures_have_their_own_exit_codes() {
 fn columns_align_by_the_width_of_the_escaped_text() {
     let mut page = Page::default();
     let rows = [["批处理", "1"], ["a\nb", "22"]].map(|row| row.map(String::from));
-    page.table([Left("NAME"), Right("N")], rows);
-    assert_eq!(page.into_text(), "NAME     N\n批处理   1\na\\nb    22\n");
+    page.table("Title:", [Left("NAME"), Right("N")], rows);
+    assert_eq!(page.into_text(None), "Title:\nNAME     N\n批处理   1\na\\nb    22\n");
 }
 
 #[test]
@@ -50,8 +52,8 @@ fn json_escapes_invisible_characters_without_changing_them() {
 }
 
 #[test]
-fn status_lists_batch_counts_online_and_gives_every_fix() {
-    let report = json!({
+fn status_opens_with_a_verdict_and_keeps_fixes_for_verbose() {
+    let mut report = json!({
         "version": "1.0.0", "pid": 7, "mode": "enforcing",
         "features": [
             {"name": "network", "state": "unsupported", "reason": "no fq", "fix": "load it"},
@@ -65,27 +67,43 @@ fn status_lists_batch_counts_online_and_gives_every_fix() {
         ],
         "overrides": [], "warnings": ["disk full"],
     });
-    let expected = r"colo-agent 1.0.0, pid 7, enforcing
-
-FEATURE  STATE        DETAIL
-network  unsupported  no fq
-                      fix: load it
-cpu      enforced
-
-BATCH WORKLOAD  LEVEL  CPU       SOURCE
-job\u{1b}           2  degraded  line 3
-ci-1 (3f9a)         3  -         line 7
-
-Workloads: 2 batch, 1 online.
-
-CPU priority of job\u{1b} is degraded:
-  nested
-  fix: move it
+    let expected = r"Colo is enforcing: 2 batch, 1 online workload.
+Warnings: 1, below.
 
 Warnings:
   disk full
+
+Features (`colo status --verbose` has reasons and fixes):
+  enforced: cpu
+  unsupported: network
+
+Batch workloads:
+NAME       LEVEL  CPU       MADE BATCH BY
+job\u{1b}      2  degraded  line 3
+ci-1           3  -         line 7
 ";
-    assert_eq!(shown(views::status, report), expected);
+    assert_eq!(shown(|report| status::view(report, false), report.clone()), expected);
+    let verbose = shown(|report| status::view(report, true), report.clone());
+    assert!(
+        ["fix: load it", "fix: move it", "3f9a", "web"].iter().all(|part| verbose.contains(part)),
+        "{verbose}"
+    );
+    report["overrides"] = json!(["colo off"]);
+    assert!(!shown(|report| status::view(report, true), report).contains("enforcing"));
+}
+
+#[test]
+fn a_terminal_wraps_a_long_cell_under_its_own_column() {
+    let mut page = Page::default();
+    page.table(
+        "Title:",
+        [Left("A"), Left("B")],
+        [["cpu".into(), "one two three four five six".into()]],
+    );
+    assert_eq!(
+        page.into_text(Some(20)),
+        "Title:\nA    B\ncpu  one two three\n     four five six\n"
+    );
 }
 
 #[test]
@@ -106,13 +124,16 @@ fn net_show_gives_limits_counters_and_each_fix_once() {
         }],
     });
     let expected = "\
+Links, and what batch may send on each:
 LINK                STATE     HOOK  CAPACITY   BATCH MIN  BATCH MAX
 eth0 (under bond0)  degraded  tcx   1 Gbit/s  100 Mbit/s          -
 
+Sent, by link, since pacing began (the agent started 0 s ago):
 LINK  CLASS          RATE  BYTES  PACKETS  MARKS  DROPS
 eth0  online      0 bit/s   9000        6      2      1
 eth0  batch   97.3 Mbit/s   9000        6      2      1
 
+Sent, by workload, since pacing began (the agent started 0 s ago):
 WORKLOAD  CLASS           RATE  BYTES  PACKETS  MARKS  DROPS
 job       batch 3  97.3 Mbit/s   9000        6      2      1
 
@@ -148,18 +169,22 @@ fn net_show_gives_ingress_and_own_limits_tables_of_their_own() {
         }],
     });
     let expected = "\
-INGRESS BY  STATE     CAPACITY  BATCH MIN  BATCH MAX
-eth0        degraded  9 kbit/s          -          -
+What batch may receive:
+LINK  STATE     CAPACITY  BATCH MIN  BATCH MAX
+eth0  degraded  9 kbit/s          -          -
 
-INGRESS BY  CLASS      RATE  BYTES  PACKETS  MARKS  DROPS
-eth0        online  7 bit/s     90        6      2      1
-eth0        batch   8 bit/s     90        6      2      1
+Received, by link, since pacing began (the agent started 0 s ago):
+LINK  CLASS      RATE  BYTES  PACKETS  MARKS  DROPS
+eth0  online  7 bit/s     90        6      2      1
+eth0  batch   8 bit/s     90        6      2      1
 
-INGRESS TO  CLASS      RATE  BYTES  PACKETS  MARKS  DROPS
-web         online  7 bit/s     90        6      2      1
+Received, by workload, since pacing began (the agent started 0 s ago):
+WORKLOAD  CLASS      RATE  BYTES  PACKETS  MARKS  DROPS
+web       online  7 bit/s     90        6      2      1
 
-LIMITED WORKLOAD  EGRESS   INGRESS
-web                    -  8 kbit/s
+Workloads with limits of their own:
+WORKLOAD  EGRESS   INGRESS
+web            -  8 kbit/s
 
 Ingress pacing is degraded:
   no fq

@@ -197,13 +197,13 @@ fn view(report: &Report) -> Page {
         Right("SLOWDOWN"),
         Right("95% INTERVAL"),
     ];
-    page.table(columns, rows);
+    page.table("Request latency, without batch and with it:", columns, rows);
     page.gap();
-    report.services.iter().for_each(|service| page.paragraph(&finding(service)));
+    report.services.iter().for_each(|service| page.line(&finding(service)));
     if report.services.is_empty() {
         page.line(NO_SERVICE);
     }
-    of_batch(report).iter().for_each(|sentence| page.paragraph(sentence));
+    of_batch(report).iter().for_each(|sentence| page.line(sentence));
     page
 }
 
@@ -241,7 +241,7 @@ mod tests {
         assert!(finding(&few).ends_with("too few for a p99: run it with --for 4m."));
 
         let report = Report { services: vec![service(0.4, 0.6), few], ..Report::default() };
-        let (page, text) = (html::page(&report).unwrap(), view(&report).into_text());
+        let (page, text) = (html::page(&report).unwrap(), view(&report).into_text(None));
         assert!(page.contains("&lt;b&gt;") && !page.contains("<b>") && page.contains("<svg"));
         assert!(!page.contains('\u{1b}') && !text.contains('\u{1b}'));
         assert!(text.lines().all(|line| line.len() <= 80), "{text}");

@@ -1,7 +1,7 @@
 //! Walks the cgroup tree and gives each workload its class.
 //!
 //! A cgroup takes its class from `colo class set`, else the first rule that matches it, else from its
-//! pod, else from being in the batch slice. Where nothing names one, each unit, container or
+//! pod, else from being in the batch slice, a user's job or a session that batch has opened. Where nothing names one, each unit, container or
 //! top-level cgroup is an online workload. The walk goes no deeper than some rule could match,
 //! though a container may be anywhere.
 //!
@@ -18,9 +18,11 @@ use colo_common::{
     units::Level,
 };
 use colo_core::{
-    config::{self, Container, Evict, Rule, WorkloadOptions, is_user_manager},
+    config::{self, Container, Evict, Rule, Selector, WorkloadOptions, is_user_manager},
     model::{
-        BATCH_SLICE, Inventory, Pod, Pods, Runtime, Source, Workload, cgroup, jobs::job_level, pod,
+        BATCH_SLICE, Inventory, Pod, Pods, Runtime, Source, Workload, cgroup,
+        jobs::{Job, Place, USERS},
+        pod,
     },
 };
 
@@ -30,7 +32,6 @@ use super::{Vitals, containers::Catalog};
 const GROUPS: [&str; 5] =
     ["docker", "libpod_parent", "kubepods", "kubepods/besteffort", "kubepods/burstable"];
 
-const USERS: &str = "user.slice";
 const ROOTS_LOGINS: &str = "user.slice/user-0.slice";
 
 /// Everything that decides a class.
@@ -40,6 +41,12 @@ pub(crate) struct Rules<'a> {
     pub vitals: &'a Vitals,
     pub containers: &'a Catalog,
     pub kubelet: Option<Kubelet<'a>>,
+    /// By the path of a login session: its cgroup's id, and the batch workload that opened it.
+    pub sessions: &'a BTreeMap<String, (u64, String)>,
+    /// How many jobs are adopted from each user's own systemd.
+    pub jobs_per_user: usize,
+    /// Whether systemd has a file for the unit of this name.
+    pub is_installed: fn(&str) -> bool,
 }
 
 /// What is known of a Kubernetes node.
@@ -75,11 +82,19 @@ pub(crate) fn classify(
     let Walk { matched, mut found, .. } = walk;
     let unasked = found.containers.keys().filter_map(|runtime| rules.containers.problem(*runtime));
     found.warnings.extend(unasked);
-    for (rule, _) in rules.config.iter().zip(matched).filter(|(_, matched)| !matched) {
+    // A user is mostly logged out, and a scheduled job is mostly not running.
+    let is_expected = |rule: &Rule| match &rule.selector {
+        Selector::Unit(name) => !(rules.is_installed)(&name.to_string()),
+        selector => !selector.takes_cron_jobs(),
+    };
+    for (rule, _) in
+        rules.config.iter().zip(matched).filter(|(rule, matched)| !matched && is_expected(rule))
+    {
         found.warnings.push(format!(
-            "the rule on line {} ({}) matches nothing yet: check its spelling, unless that \
-             workload is simply not running",
-            rule.line, rule.selector
+            "{} ({}) matches nothing yet: check its spelling, unless that workload is simply not \
+             running",
+            rule.describe(),
+            rule.selector
         ));
     }
     if found.workloads.len() >= MAX_WORKLOADS as usize {
@@ -139,7 +154,21 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
                 || uid.is_some()
                 || outer.is_some_and(|it| it.level.is_some())
                 || kubelet.is_some_and(|kubelet| kubelet.holds_pods(&path));
-            if let Some((level @ Some(_), source)) = asked.filter(|_| !is_whole)
+            let job = self.job_at(&path, id, outer);
+            let asked = match job {
+                Some((level, source, own)) => {
+                    options = own.or(options);
+                    // Only `colo class set` outranks what its own user or job has asked for.
+                    asked
+                        .filter(|(_, source)| *source == Source::Override)
+                        .or(Some((Some(level), source)))
+                }
+                None => asked,
+            };
+            if let Some(job) = Job::at(&path).filter(|job| job.place == Place::BatchSlice) {
+                options.evict = job.evict.or(options.evict);
+            }
+            if let Some((level @ Some(_), source)) = asked.filter(|_| !is_whole && job.is_none())
                 && let Some(online) = self.online_below(&path, &path, depth)
             {
                 let whole = Workload { path, id, name: None, pod: None, level, source, options };
@@ -166,7 +195,8 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
                 continue;
             }
             let class = class.or((outer.is_none() && !is_group).then_some((None, Source::Default)));
-            let name = container.map(|container| container.name.clone()).or(pod.map(Pod::title));
+            let name = self.rules.containers.name_of(&path).filter(|_| may_hold_containers(parent));
+            let name = name.map(Into::into).or(pod.map(Pod::title));
             let asking = pod.zip(kubelet.and_then(|kubelet| kubelet.config));
             self.found
                 .warnings
@@ -193,11 +223,53 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
             self.found.workloads.extend(workload.clone());
             let inner = workload.as_ref().or(outer);
             if depth < MAX_DEPTH
-                && (inner.is_none() || path == BATCH_SLICE || self.may_match_below(&path))
+                && (inner.is_none() || Place::is_at_or_below(&path) || self.may_match_below(&path))
             {
                 self.descend(&path, depth + 1, inner, None);
             }
         }
+    }
+
+    /// What `path` gets from being a user's job, or a session that batch work has opened.
+    fn job_at(
+        &mut self,
+        path: &str,
+        id: Option<u64>,
+        outer: Option<&Workload>,
+    ) -> Option<(Level, Source, WorkloadOptions)> {
+        let inherited = |options: WorkloadOptions| WorkloadOptions::default().or(options);
+        if let Some((_, origin)) = self.rules.sessions.get(path).filter(|(own, _)| id == Some(*own))
+        {
+            if let Some(origin) =
+                self.found.workloads.iter().find(|workload| workload.path == *origin)
+            {
+                return Some((origin.level?, Source::Session, inherited(origin.options)));
+            }
+            // A job's own cgroup goes when its last process leaves for the session.
+            let (job, options) = (Job::at(origin)?, self.options_of(origin, None, None, None));
+            let level =
+                self.asked_for(origin, None).and_then(|(level, _)| level).unwrap_or(job.level);
+            return Some((
+                level,
+                Source::Session,
+                inherited(WorkloadOptions { evict: job.evict.or(options.evict), ..options }),
+            ));
+        }
+        let job = Job::at(path).filter(|job| job.place != Place::BatchSlice)?;
+        let siblings = self.found.workloads.iter().rev();
+        let siblings =
+            siblings.take_while(|other| cgroup::is_within(&other.path, cgroup::parent(path)));
+        if matches!(job.place, Place::UserManager(_))
+            && siblings.filter(|other| other.source == Source::Job).count()
+                >= self.rules.jobs_per_user
+        {
+            return None;
+        }
+        // A user gains nothing over what a rule gives all of their work.
+        let outer = outer.and_then(|outer| Some((outer.level?, outer.options.evict())));
+        let level = outer.map_or(job.level, |(level, _)| job.level.min(level));
+        let evict = job.evict.map(|evict| outer.map_or(evict, |(_, least)| evict.max(least)));
+        Some((level, Source::Job, WorkloadOptions { evict, ..WorkloadOptions::default() }))
     }
 
     /// `whole` was to be batch, but holds `online`.
@@ -205,7 +277,8 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
         let (source, options) = (Source::Default, WorkloadOptions::default());
         let rest = Workload { level: None, source, options, ..whole.clone() };
         self.found.workloads.push(rest.clone());
-        let (by, path) = (whole.source.describe().unwrap_or_default(), &whole.path);
+        let (by, path) =
+            (whole.source.describe(self.rules.config).unwrap_or_default(), &whole.path);
         let note = format!(
             "{by} makes {path} batch, but {online} is online: so only the other cgroups in it are \
              batch, and not its own processes"
@@ -235,7 +308,7 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
 
     /// A rule that matches `above` too, as `**` does, makes no exception to it.
     fn is_exception(&self, source: Source, above: &str) -> bool {
-        !matches!(source, Source::Rule { index, .. } if self.rules.config[index].selector.matches(above, None))
+        !matches!(source, Source::Rule { index } if self.rules.config[index].selector.matches(above, None))
     }
 
     /// Notes the container whose own cgroup `path` is, and gives what is known of it.
@@ -254,22 +327,24 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
         pod: Option<&Pod>,
         outer: Option<&Workload>,
     ) -> Option<(Option<Level>, Source)> {
-        let in_slice = (path == BATCH_SLICE || cgroup::parent(path) == BATCH_SLICE)
-            .then(|| (Some(job_level(cgroup::name(path)).unwrap_or_default()), Source::BatchSlice));
+        let in_slice = (path == BATCH_SLICE || cgroup::parent(path) == BATCH_SLICE).then(|| {
+            (Some(Job::at(path).map(|job| job.level).unwrap_or_default()), Source::BatchSlice)
+        });
         let kubelet = self.rules.kubelet;
         let of_pod = pod.zip(kubelet.and_then(|it| it.config));
         let of_pod =
             of_pod.and_then(|(pod, config)| Some((Some(pod.batch_level(config)?), Source::Pod)));
         let (level, source) = asked.or(of_pod).or(in_slice)?;
         let pod = pod.or(outer.and_then(|outer| outer.pod.as_deref()));
-        let by = source.describe().unwrap_or_default();
+        let by = source.describe(self.rules.config).unwrap_or_default();
+        let is_job = matches!(source, Source::Job | Source::Session);
         let refusal = match (level, outer) {
             // A `**` goes on matching below a workload, and that is still one workload.
             (_, Some(outer)) if matches!(source, Source::Rule { .. }) && source == outer.source => {
                 return in_slice;
             }
             // An exception made for a cgroup covers what is below it.
-            (Some(_), Some(outer)) if outer.level.is_none() && outer.source < source => {
+            (Some(_), Some(outer)) if outer.level.is_none() && outer.source < source && !is_job => {
                 return None;
             }
             // One warning is enough for a rule that covers the slice and its jobs.
@@ -289,7 +364,9 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
                  rank: move it out",
                 outer.path
             ),
-            (Some(_), _) if path == ROOTS_LOGINS || cgroup::parent(path) == ROOTS_LOGINS => {
+            (Some(_), _)
+                if !is_job && (path == ROOTS_LOGINS || cgroup::parent(path) == ROOTS_LOGINS) =>
+            {
                 format!(
                     "{by} would make {path} batch, but root's logins must never be slowed: start the \
                  work with `colo run`"
@@ -322,7 +399,7 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
             if rule.selector.matches(path, container) {
                 self.matched[index] = true;
                 let level = rule.batch_level();
-                first.get_or_insert((level, Source::Rule { index, line: rule.line }));
+                first.get_or_insert((level, Source::Rule { index }));
             }
         }
         first

@@ -35,6 +35,11 @@ pub(crate) fn program_of(command: &[OsString]) -> String {
     names.join(":").chars().take(colo_core::model::jobs::MAX_PROGRAM).collect()
 }
 
+/// The innermost of those names, as a `cron` rule gives it.
+pub(crate) fn script_of(command: &[OsString]) -> String {
+    colo_core::model::jobs::as_name(program_of(command).rsplit(':').next().unwrap_or_default())
+}
+
 fn what_runs(runner: &str, words: &mut impl Iterator<Item: AsRef<str>>) -> Option<String> {
     let runner = runner.trim_end_matches(|c: char| !c.is_alphabetic());
     let (family, alone, valued) =

@@ -8,7 +8,7 @@ use std::{
     sync::Arc,
 };
 
-use colo_core::model::{Cgroup, cgroup};
+use colo_core::model::{Cgroup, cgroup, jobs::is_job_name};
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify, WatchDescriptor};
 
 use crate::kernel::cgroup::{Hierarchies, ReadCgroup};
@@ -67,6 +67,14 @@ impl Tree {
                 let cause = match child.dir.file_name().and_then(|name| name.to_str()) {
                     None => "its name is not UTF-8",
                     Some(_) if child.dir.as_os_str().len() > MAX_DIR => "its path is too long",
+                    // systemd keeps the unit of a job that has ended, and may make its cgroup again.
+                    Some(name)
+                        if is_job_name(name)
+                            && name.ends_with(".service")
+                            && !child.is_populated() =>
+                    {
+                        continue;
+                    }
                     Some(name) => {
                         children.entry(name.to_owned()).or_insert(unified.then_some(child.id));
                         continue;

@@ -2,21 +2,13 @@
 
 use std::{fs, os::unix::fs::MetadataExt};
 
-use colo_core::{config::SYSTEM_SERVICES, model::cgroup};
+use colo_core::{
+    config::SYSTEM_SERVICES,
+    model::{cgroup, jobs::is_job_name},
+};
 use procfs::process::Process;
 
-/// By `comm`, which the kernel cuts to 15 bytes.
-const DAEMONS: [&str; 9] = [
-    "sshd",
-    "sshd-session",
-    "dropbear",
-    "dockerd",
-    "containerd",
-    "crio",
-    "kubelet",
-    "k3s-server",
-    "k3s-agent",
-];
+use crate::kernel::process::DAEMONS;
 
 /// Each vital process, as its cgroup's path and what to call it.
 #[derive(Clone, Debug, Default)]
@@ -52,9 +44,7 @@ impl Vitals {
                 })
                 .map(move |group| (group.pathname.trim_start_matches('/').to_owned(), name.clone()))
                 // A job may bring an sshd of its own, as MPI does.
-                .filter(|(path, _)| {
-                    !path.split('/').any(|name| colo_core::model::jobs::job_level(name).is_some())
-                })
+                .filter(|(path, _)| !path.split('/').any(is_job_name))
         });
         Self(
             cgroups.chain(SYSTEM_SERVICES.map(|(path, name)| (path.into(), name.into()))).collect(),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use colo_common::cluster::AppProfile;
 use colo_core::{
-    model::cgroup,
+    model::names,
     policy::whole,
     profile::{
         application,
@@ -85,14 +85,11 @@ impl Live {
         }))
     }
 
-    /// The application of this name, or that of a workload by its cgroup, last component or
-    /// container.
+    /// The application of this name, or that of a workload by any of its names.
     fn resolve<'a>(&'a self, asked: &'a str) -> Result<&'a str, String> {
         let is_known = |name: &str| self.history.applications.contains_key(name);
-        let is_meant = |it: &&Subject| {
-            it.path == asked.trim_matches('/')
-                || cgroup::name(&it.path) == asked
-                || it.container.as_deref() == Some(asked)
+        let is_meant = |subject: &&Subject| {
+            names::is_named(&subject.path, subject.container.as_deref(), asked.trim_matches('/'))
         };
         let meant = self.input.subjects.iter().filter(is_meant).map(|it| it.application.as_str());
         let candidates: Vec<_> = [asked].into_iter().chain(meant).collect();

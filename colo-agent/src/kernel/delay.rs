@@ -103,6 +103,7 @@ impl Probe {
             delays: Delays {
                 map: Arc::new(Mutex::new(bpf::take(&mut object, "DELAYS")?)),
                 shards: count.min(MAX_SHARDS),
+                since: std::time::Instant::now(),
             },
             floor_cost: bpf::take(&mut object, "FLOOR_COST")?,
             cpu_times: bpf::take(&mut object, "CPU_TIMES")?,
@@ -246,6 +247,8 @@ fn read_btf(cpus: u32) -> Result<(Offsets, Btf)> {
 pub(crate) struct Delays {
     map: Arc<Mutex<HashMap<MapData, u64, Delay>>>,
     shards: u32,
+    /// When the counting began.
+    pub since: std::time::Instant,
 }
 
 impl Delays {

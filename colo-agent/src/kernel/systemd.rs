@@ -3,6 +3,8 @@
 //! systemd rewrites its units' cgroup files at every reload, so a setting lasts only if systemd
 //! holds it. Calls are rare, and each opens its own connection.
 
+mod units;
+
 use std::{ffi::CString, os::unix::ffi::OsStrExt, path::Path, time::Duration};
 
 use anyhow::{Context, Result};
@@ -12,6 +14,8 @@ use zbus::{
     blocking::{Connection, connection::Builder},
     zvariant::{DynamicType, OwnedObjectPath, OwnedValue, Type, Value},
 };
+
+pub(crate) use self::units::{JobUnit, Timer};
 
 const SERVICE: &str = "org.freedesktop.systemd1";
 const MANAGER: (&str, &str) = ("/org/freedesktop/systemd1", "org.freedesktop.systemd1.Manager");
@@ -42,7 +46,19 @@ pub(crate) fn is_transient(unit: &str) -> bool {
 
 /// Whether the cgroup `path` would be one of systemd's scopes, which are always transient.
 pub(crate) fn is_scope(path: &str) -> bool {
-    path.ends_with(".scope") && sd_notify::booted().is_ok_and(|booted| booted)
+    path.ends_with(".scope") && is_booted()
+}
+
+/// Whether this host runs systemd.
+pub(crate) fn is_booted() -> bool {
+    sd_notify::booted().is_ok_and(|booted| booted)
+}
+
+/// Whether a unit of this name has a file in one of the usual places.
+pub(crate) fn is_installed(unit: &str) -> bool {
+    ["/etc", "/run", "/usr/local/lib", "/usr/lib", "/lib"]
+        .iter()
+        .any(|top| Path::new(top).join("systemd/system").join(unit).is_file())
 }
 
 /// A unit's type, as its interface and its section of a unit file spell it.
@@ -68,8 +84,14 @@ pub(crate) struct Manager(Connection);
 impl Manager {
     /// `None` if this host does not run systemd, or has no system bus.
     pub(crate) fn connect() -> Option<Self> {
-        sd_notify::booted().ok().filter(|booted| *booted)?;
+        is_booted().then_some(())?;
         Builder::system().ok()?.method_timeout(TIMEOUT).build().ok().map(Self)
+    }
+
+    /// The calling user's own systemd.
+    pub(crate) fn connect_as_user() -> Option<Self> {
+        let address = format!("unix:path=/run/user/{}/bus", nix::unistd::geteuid());
+        Builder::address(address.as_str()).ok()?.method_timeout(TIMEOUT).build().ok().map(Self)
     }
 
     pub(crate) fn version(&self) -> Option<u32> {
@@ -113,12 +135,12 @@ impl Manager {
         })
     }
 
-    /// For `enforce/` alone. Returns once the job is queued.
+    /// For the actuator alone. Returns once the job is queued.
     pub(crate) fn stop_unit(&self, unit: &str) -> Result<()> {
         self.call::<OwnedObjectPath>(MANAGER, "StopUnit", &(unit, "replace")).map(drop)
     }
 
-    /// For `enforce/` alone. Lasts until the next boot, and is in the cgroup when this returns.
+    /// For the actuator alone. Lasts until the next boot, and is in the cgroup when this returns.
     pub(crate) fn set_property(&self, unit: &str, name: &str, value: u64) -> Result<()> {
         self.call::<()>(
             MANAGER,
@@ -129,21 +151,24 @@ impl Manager {
         self.get(MANAGER, "Version").map(drop)
     }
 
-    /// For `enforce/` alone. The process is moved shortly after this returns.
-    pub(crate) fn start_scope(&self, scope: &str, slice: &str, pid: u32) -> Result<()> {
-        let properties = vec![
-            ("Description", Value::from("A batch job started by colo run")),
-            ("Slice", slice.into()),
-            ("PIDs", vec![pid].into()),
-            ("CollectMode", "inactive-or-failed".into()),
-        ];
+    /// For the actuator alone. Returns once the job is queued.
+    pub(crate) fn start_transient(
+        &self,
+        unit: &str,
+        properties: Vec<(String, Value)>,
+    ) -> Result<()> {
         let no_others: Vec<(&str, Vec<(&str, Value)>)> = Vec::new();
         self.call::<OwnedObjectPath>(
             MANAGER,
             "StartTransientUnit",
-            &(scope, "fail", properties, no_others),
+            &(unit, "fail", properties, no_others),
         )
         .map(drop)
+    }
+
+    /// For the actuator alone. systemd then forgets a transient unit that has failed.
+    pub(crate) fn reset_failed(&self, unit: &str) -> Result<()> {
+        self.call(MANAGER, "ResetFailedUnit", &unit)
     }
 
     fn get(&self, (object, interface): (&str, &str), name: &str) -> Result<OwnedValue> {

@@ -41,7 +41,7 @@ enum Origin {
 /// A running total: of CPU seconds, bytes of disk or bits of network.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Count {
-    total: Figure,
+    pub total: Figure,
     origin: Origin,
     pub at: Instant,
 }

@@ -5,13 +5,16 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use colo_core::{config::is_user_manager, model::Cgroup};
+use colo_core::{
+    config::is_user_manager,
+    model::{
+        Cgroup,
+        jobs::{JOB_DAEMON_PROGRAMS, JOB_DAEMONS},
+    },
+};
 use procfs::process::{Process, Stat};
 
 use crate::kernel::cgroup::ReadCgroup;
-
-const JOB_DAEMONS: [&str; 4] = ["cron.service", "crond.service", "cronie.service", "atd.service"];
-const DAEMONS: [&str; 3] = ["cron", "crond", "atd"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Target {
@@ -33,7 +36,8 @@ impl Target {
     pub(crate) fn all(cgroup: &Cgroup) -> Self {
         let sessions = if JOB_DAEMONS.contains(&name(cgroup)) {
             // Jobs outlive a restart of the daemon, and so do the forks of it that run them.
-            let named = stats(cgroup).filter(|it| it.ppid == 1 && DAEMONS.contains(&&*it.comm));
+            let named =
+                stats(cgroup).filter(|it| it.ppid == 1 && JOB_DAEMON_PROGRAMS.contains(&&*it.comm));
             let daemon = named.max_by_key(|it| it.starttime);
             let daemon = daemon.or_else(|| stats(cgroup).min_by_key(|it| (it.starttime, it.pid)));
             // A daemon that cannot be found is not to be taken for one of its jobs.

@@ -6,6 +6,7 @@ use colo_core::{
     model::{
         BATCH_SLICE, Cgroup, Event, FeatureName, Overrides, State, Workload, cgroup,
         latency::Standing,
+        names,
         overrides::{self, MAX_CLASSES, shell_word},
     },
     text::plain,
@@ -42,6 +43,15 @@ impl From<anyhow::Error> for Refusal {
     }
 }
 
+impl From<Refusal> for Response {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Invalid(message) => Self::Invalid { message },
+            Refusal::Failed(error) => Self::Failed { message: format!("{error:#}") },
+        }
+    }
+}
+
 impl Engine {
     pub(super) fn handle(&mut self, call: Call) {
         if call.is_abandoned() {
@@ -65,7 +75,17 @@ impl Engine {
             Request::OffAndEvict { feature } => self.turn_off(feature, true, caller),
             Request::On { feature } => self.turn_on(feature, caller),
             Request::Reload => self.reload(Some(caller)),
-            Request::Run { level, program } => self.start_job(level, program.as_deref(), caller),
+            Request::Run(run) => {
+                let outcome = self.run_job(*run, caller);
+                self.log.flush();
+                return drop(reply.send(outcome.unwrap_or_else(Into::into)));
+            }
+            Request::StartJob => {
+                return drop(reply.send(self.start_job(caller).unwrap_or_else(Into::into)));
+            }
+            Request::Jobs => return drop(reply.send(Response::Jobs(self.list_jobs(caller)))),
+            Request::StopJob { cgroup, is_forced } => self.stop_job(&cgroup, is_forced, caller),
+            Request::Level { workload, level } => self.set_level(&workload, level, caller),
             Request::ClassSet { cgroup, class, level } => {
                 self.set_class(&cgroup, class, level, caller)
             }
@@ -80,11 +100,7 @@ impl Engine {
             Request::IoReset => self.reset_models(caller),
         };
         self.log.flush();
-        drop(reply.send(match outcome {
-            Ok(notes) => Response::Done { notes },
-            Err(Refusal::Invalid(message)) => Response::Invalid { message },
-            Err(Refusal::Failed(error)) => Response::Failed { message: format!("{error:#}") },
-        }));
+        drop(reply.send(outcome.map_or_else(Into::into, |notes| Response::Done { notes })));
     }
 
     fn status(&self, shows_latency: bool) -> Status {
@@ -101,7 +117,7 @@ impl Engine {
             name: workload.name.clone(),
             class: workload.class(),
             level: workload.level,
-            source: workload.source.describe(),
+            source: workload.source.describe(&self.config.workloads),
             cpu: workload.level.map(|_| self.rank_health(&workload.path)),
             measures: measures.remove(&workload.path).unwrap_or_default(),
             delay: delays.as_ref().zip(workload.id).and_then(|(delays, id)| delays.of(id)),
@@ -125,6 +141,7 @@ impl Engine {
             workloads: workloads.collect(),
             overrides: self.overrides.describe(),
             warnings: self.warnings(),
+            delay_seconds: delays.as_ref().map(|delays| delays.since.elapsed().as_secs()),
             hides_latency: !shows_latency,
         }
     }
@@ -194,36 +211,42 @@ impl Engine {
         Ok(Vec::new())
     }
 
-    fn start_job(&mut self, level: Level, program: Option<&str>, caller: Caller) -> Outcome {
-        let Some(path) = self.actuator.start_job(&self.hierarchies, caller.pid, level, program)
-        else {
-            return Ok(vec![
-                "the agent is in a dry run, so the command runs as it would without Colo".into(),
-            ]);
-        };
-        let path = path?;
-        self.log.record(
-            Event::command(format!("colo run --level {level}")).about(&path).by(Some(caller)),
+    /// The path of a cgroup, or of the one workload of this name.
+    pub(super) fn find_workload(&self, name: &str) -> Result<String, String> {
+        let path = config::cgroup_path(name)?;
+        if self.hierarchies.roots().any(|root| Cgroup::at(root.join(&path)).is_some()) {
+            return Ok(path);
+        }
+        let all = self.inventory.workloads.iter();
+        let found = names::find(
+            &path,
+            all.map(|workload| (workload.path.as_str(), workload.name.as_deref())),
         );
-        self.reconcile(Stale { cgroups: true, network: None });
-        Ok(self.shortfalls(Some(&path)))
+        found
+            .map(Into::into)
+            .map_err(|why| format!("{why}. For one that is yet to come, use a rule in the config"))
     }
 
-    fn set_class(
+    /// The same, but first among `stored`, since what was set outlasts its cgroup.
+    pub(super) fn find_stored<'a>(
+        &self,
+        name: &str,
+        stored: impl Iterator<Item = &'a String> + Clone,
+    ) -> Result<String, String> {
+        let path = config::cgroup_path(name)?;
+        names::find(&path, stored.map(|path| (path.as_str(), None)))
+            .map(Into::into)
+            .or_else(|_| self.find_workload(name))
+    }
+
+    pub(super) fn set_class(
         &mut self,
         cgroup: &str,
         class: Class,
         level: Option<Level>,
         caller: Caller,
     ) -> Outcome {
-        let path = config::cgroup_path(cgroup)?;
-        if !self.hierarchies.roots().any(|root| Cgroup::at(root.join(&path)).is_some()) {
-            return Err(format!(
-                "there is no cgroup {path}: give its path from the cgroup root, as `colo status \
-                 --json` lists them, or use a rule in the config for one that is yet to come"
-            )
-            .into());
-        }
+        let path = self.find_workload(cgroup)?;
         let level = match (class, level) {
             (Class::Batch, level) => Some(level.unwrap_or_default()),
             (Class::Online, None) if path == BATCH_SLICE => {
@@ -275,7 +298,9 @@ impl Engine {
     }
 
     fn reset_class(&mut self, cgroup: &str, caller: Caller) -> Outcome {
-        let path = config::cgroup_path(cgroup)?;
+        let path = self
+            .find_stored(cgroup, self.overrides.classes.keys())
+            .or_else(|_| config::cgroup_path(cgroup))?;
         let mut overrides = self.overrides.clone();
         if overrides.classes.remove(&path).is_none() {
             return Ok(vec![format!("{path} had no class set at run time")]);
@@ -377,7 +402,7 @@ impl Engine {
     }
 
     /// What falls short of enforced: of the network, and of one workload's CPU priority.
-    fn shortfalls(&self, workload: Option<&str>) -> Vec<String> {
+    pub(super) fn shortfalls(&self, workload: Option<&str>) -> Vec<String> {
         let cpu = workload.map(|path| ("cpu", self.rank_health(path)));
         [("network", self.health_of("network"))]
             .into_iter()

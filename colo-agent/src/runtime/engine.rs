@@ -19,7 +19,9 @@ use colo_core::{
 };
 use sd_notify::NotifyState;
 
-use super::{Options, fast_loop::FastLoop, kubernetes::Kubernetes, metrics::Exporter, wake::Wake};
+use super::{
+    Options, fast_loop::FastLoop, jobs::Jobs, kubernetes::Kubernetes, metrics::Exporter, wake::Wake,
+};
 use crate::{
     actuator::{self, Heap, SlowActuator},
     api::events::Log,
@@ -81,6 +83,7 @@ pub(super) struct Engine {
     /// The same, as of the last pass over their files.
     pub ranked: Members,
     pub last_job: Option<Instant>,
+    pub jobs: Jobs,
     /// When batch's files were last compared with the plan, and when traffic was last sampled.
     compared: Instant,
     sampled: Instant,
@@ -168,6 +171,7 @@ impl Engine {
             members: Members::default(),
             ranked: Members::default(),
             last_job: None,
+            jobs: Jobs::load(),
             compared: Instant::now(),
             sampled: Instant::now(),
             changed: Instant::now(),
@@ -182,12 +186,11 @@ impl Engine {
 
     pub(super) fn run(mut self, inbox: &Receiver<Wake>) -> Result<()> {
         let mode = if self.options.dry_run { ", in a dry run" } else { "" };
-        self.log.record(Event::state(format!(
-            "colo-agent {} started{mode}",
-            env!("CARGO_PKG_VERSION")
-        )));
+        let started = format!("colo-agent {} started{mode}", env!("CARGO_PKG_VERSION"));
+        self.log.record_quietly(Event::state(&started));
         Log::set_running(&self.options.state_dir, true);
         self.reconcile(Stale::ALL);
+        tracing::info!("{started}: {}", self.states());
         notify(&[NotifyState::Ready]);
 
         let (mut stale, mut heap) = (Stale::default(), Heap::default());
@@ -246,6 +249,7 @@ impl Engine {
         }
         let keep = keep && removal.is_none();
         self.release_escaped(&self.members.clone());
+        self.jobs.save(true);
         let mut problems = self.fast_loop.stop();
         problems.extend(self.actuator.stop(keep));
         if !self.profiler.stop() {
@@ -278,6 +282,12 @@ impl Engine {
             stale = Stale::ALL;
         }
         self.decide_lending();
+        if stale.cgroups
+            || (self.armed
+                && self.jobs.tracked.is_none_or(|at| self.is_due(at) && at.elapsed() > TICK / 2))
+        {
+            stale.cgroups |= self.track_jobs();
+        }
         if stale.cgroups {
             self.discover();
             self.find_tenants();
@@ -343,14 +353,20 @@ impl Engine {
             found = self.classify(None);
         }
 
-        if found.batch().any(|(w, _)| w.source == Source::BatchSlice && w.path != BATCH_SLICE) {
+        if found.batch().any(|(workload, _)| {
+            matches!(workload.source, Source::BatchSlice | Source::Job | Source::Session)
+                && workload.path != BATCH_SLICE
+        }) {
             self.last_job = Some(Instant::now());
         }
         self.armed = self.last_job.is_some_and(|at| at.elapsed() < LINGER)
             || self.kubernetes.as_ref().is_some_and(|it| it.has_batch(&self.config.kubernetes))
             || self.overrides.classes.values().any(Option::is_some)
             || self.config.workloads.iter().any(|rule| rule.batch_level().is_some());
-        found.changes_since(&self.inventory).into_iter().for_each(|event| self.log.record(event));
+        found
+            .changes_since(&self.inventory, &self.config.workloads)
+            .into_iter()
+            .for_each(|event| self.log.record(event));
         let changed =
             std::mem::replace(&mut self.inventory, found).workloads != self.inventory.workloads;
         if let Some(root) = self.hierarchies.unified.as_ref().filter(|_| changed) {
@@ -371,6 +387,9 @@ impl Engine {
             overrides: &overrides.unwrap_or(&self.overrides).classes,
             config: &self.config.workloads,
             vitals: &self.vitals.1,
+            sessions: &self.jobs.ledger.sessions,
+            jobs_per_user: self.config.jobs.per_user,
+            is_installed: crate::kernel::systemd::is_installed,
             containers: &self.containers.current(),
             kubelet: self.kubernetes.as_ref().and_then(|it| it.kubelet(&self.config)),
         };

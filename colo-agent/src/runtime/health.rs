@@ -1,6 +1,6 @@
 //! How each feature stands and what is amiss, and saying each of those once.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use colo_core::model::{Event, Feature, Health, State};
 use sd_notify::NotifyState;
@@ -97,21 +97,35 @@ impl Engine {
         self.actuator.problems().chain(&self.mode_problem).cloned().chain(self.summary().not_undone)
     }
 
-    /// Logs each state and warning once, when it becomes true.
+    /// The features by state, in one line.
+    pub(super) fn states(&self) -> String {
+        let mut by_state = BTreeMap::<_, Vec<_>>::new();
+        self.features().into_iter().for_each(|feature| {
+            by_state.entry(feature.health.state).or_default().push(feature.name)
+        });
+        Vec::from_iter(
+            by_state
+                .iter()
+                .map(|(state, names)| format!("{}: {}", state.as_str(), names.join(", "))),
+        )
+        .join("; ")
+    }
+
+    /// Logs each state and warning once, when it becomes true. The first states are logged as one line.
     pub(super) fn announce(&mut self) {
         let mut current = BTreeSet::new();
         let mut is_news =
             |text: &String| current.insert(text.clone()) && !self.announced.contains(text);
-        let features = self.features();
-        let states = features.iter().map(|f| format!("{} {}", f.name, f.health.state.as_str()));
-        let states = states.collect::<Vec<_>>().join(", ");
+        let (features, states) = (self.features(), self.states());
         if is_news(&states) {
             notify(&[NotifyState::Status(&states)]);
         }
         for Feature { name, health } in features {
             let text = format!("{name} is {health}");
-            if is_news(&text) {
-                self.log.record(Event::state(text));
+            match is_news(&text) {
+                true if self.announced.is_empty() => self.log.record_quietly(Event::state(text)),
+                true => self.log.record(Event::state(text)),
+                false => {}
             }
         }
         for warning in self.warnings().into_iter().filter(&mut is_news) {

@@ -6,14 +6,14 @@ use colo_common::kernel::Direction;
 use colo_core::{
     config,
     model::{
-        Cgroup, Event, State, cgroup,
+        Event, State, cgroup,
         overrides::{self, Caps, MAX_CAPS, shell_word},
     },
     policy::limits,
 };
 
 use super::{commands::Outcome, engine::Engine};
-use crate::{api::server::Caller, kernel::cgroup::ReadCgroup};
+use crate::api::server::Caller;
 
 impl Engine {
     pub(super) fn find_tenants(&mut self) {
@@ -29,7 +29,10 @@ impl Engine {
     }
 
     pub(super) fn set_caps(&mut self, workload: &str, caps: Caps, caller: Caller) -> Outcome {
-        let path = self.resolve(workload)?;
+        let stored = config::cgroup_path(workload)
+            .ok()
+            .filter(|path| self.overrides.caps.contains_key(path));
+        let path = stored.map_or_else(|| self.find_workload(workload), Ok)?;
         let mut overrides = self.overrides.clone();
         let own = overrides.caps.entry(path.clone()).or_default();
         *own = caps.or(*own);
@@ -51,14 +54,7 @@ impl Engine {
     }
 
     pub(super) fn reset_caps(&mut self, workload: &str, caller: Caller) -> Outcome {
-        // A limit outlasts its cgroup.
-        let path = self.resolve(workload).or_else(|error| {
-            let limited = self.overrides.caps.keys().filter(|it| cgroup::name(it) == workload);
-            match limited.collect::<Vec<_>>()[..] {
-                [only] => Ok(only.clone()),
-                _ => Err(format!("{error}. `colo status` lists the paths that have limits")),
-            }
-        })?;
+        let path = self.find_stored(workload, self.overrides.caps.keys())?;
         let mut overrides = self.overrides.clone();
         if overrides.caps.remove(&path).is_none() {
             return Ok(vec![format!("{path} had no limit set at run time")]);
@@ -66,30 +62,5 @@ impl Engine {
         let command = format!("colo net reset --workload {}", shell_word(&path));
         self.commit(overrides, Event::command(command).about(&path), caller)?;
         Ok(Vec::new())
-    }
-
-    /// The path of a cgroup, or of the one workload with that last component or container name.
-    fn resolve(&self, workload: &str) -> Result<String, String> {
-        let path = config::cgroup_path(workload)?;
-        if self.overrides.caps.contains_key(&path)
-            || self.hierarchies.roots().any(|root| Cgroup::at(root.join(&path)).is_some())
-        {
-            return Ok(path);
-        }
-        let named = self.inventory.workloads.iter().filter(|workload| {
-            cgroup::name(&workload.path) == path || workload.name.as_ref() == Some(&path)
-        });
-        match named.collect::<Vec<_>>()[..] {
-            [only] => Ok(only.path.clone()),
-            [] => Err(format!(
-                "there is no cgroup or workload {path}: give its path from the cgroup root, as \
-                 `colo status --json` lists them, or use a rule in the config for one that is yet \
-                 to come"
-            )),
-            [first, second, ..] => Err(format!(
-                "{path} could be {} or {}: give the whole path",
-                first.path, second.path
-            )),
-        }
     }
 }

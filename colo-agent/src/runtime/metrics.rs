@@ -18,11 +18,14 @@ use crate::api::metrics::{
     http::{self, Reply},
 };
 
+/// Where to listen, and the file of the token.
+type Endpoint = (SocketAddr, Option<PathBuf>);
+
 pub(super) struct Exporter {
     runtime: Handle,
     engine: Sender<Wake>,
     /// With the address and the token's file.
-    serving: Option<((SocketAddr, Option<PathBuf>), JoinHandle<()>)>,
+    serving: Option<(Endpoint, JoinHandle<()>)>,
     /// Why it should listen, and does not.
     trouble: Option<String>,
 }

@@ -5,6 +5,7 @@ mod engine;
 mod fast_loop;
 mod health;
 mod input;
+mod jobs;
 pub(crate) mod kubernetes;
 mod latency;
 mod limits;
@@ -102,9 +103,7 @@ impl Options {
         match &self.config {
             _ if self.config_map.is_some() => Ok(Config::default()),
             Some(path) => config_file::load(path, labels),
-            None => config_file::load(config::DEFAULT_PATH.as_ref(), labels).or_else(|error| {
-                if error.is_missing() { Ok(Config::default()) } else { Err(error) }
-            }),
+            None => config_file::load_default(labels),
         }
     }
 }

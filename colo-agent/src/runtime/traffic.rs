@@ -81,6 +81,7 @@ impl Engine {
             ingress: self.health_of("ingress"),
             links: self.links_with(&totals),
             workloads: workloads.collect(),
+            seconds: self.started.elapsed().as_secs(),
         }
     }
 }

@@ -16,7 +16,15 @@ impl Engine {
         let (mut running, mut ended) = (BTreeSet::new(), BTreeSet::new());
         for path in paths {
             let exists = || self.hierarchies.roots().any(|it| Cgroup::at(it.join(path)).is_some());
-            if systemd::is_transient(cgroup::name(path)) {
+            if let Some(record) = self
+                .jobs
+                .ledger
+                .jobs
+                .get(path)
+                .filter(|_| !systemd::is_transient(cgroup::name(path)))
+            {
+                if record.ended.is_none() { &mut running } else { &mut ended }.insert(path.clone());
+            } else if systemd::is_transient(cgroup::name(path)) {
                 running.insert(path.clone());
             } else if self.transient_units.contains(path) || systemd::is_scope(path) {
                 // The cgroup can outlast the unit's file by a moment.

@@ -31,6 +31,11 @@ impl ConfigError {
         self.line.is_some()
     }
 
+    /// For a fault in the files' merged settings, whose line means nothing.
+    pub(super) fn with_drop_ins(self) -> Self {
+        Self::new(format!("together with conf.d, {}", self.message))
+    }
+
     pub fn in_file(self, path: &Path) -> Self {
         Self { file: Some(path.to_owned()), ..self }
     }

@@ -7,12 +7,14 @@
 mod cache;
 mod cpu;
 mod de;
+mod drop_ins;
 mod error;
 mod eviction;
 mod forecast;
 mod ingress;
 mod interference;
 mod io;
+mod jobs;
 mod kubernetes;
 mod latency;
 mod memory;
@@ -34,6 +36,7 @@ use toml::de::DeTable;
 
 pub use cache::{ByLevel, Cache};
 pub use cpu::{Cpu, Scheduler};
+pub use drop_ins::File;
 pub use error::ConfigError;
 pub use eviction::Eviction;
 pub use forecast::Forecast;
@@ -41,6 +44,7 @@ pub use forecast::miss_rate;
 pub use ingress::Ingress;
 pub use interference::Interference;
 pub use io::{CostModel, Io};
+pub use jobs::Jobs;
 pub use kubernetes::{Kubernetes, Peer};
 pub use latency::Latency;
 pub use memory::Memory;
@@ -69,6 +73,7 @@ pub struct Config {
     pub memory: Memory,
     pub forecast: Forecast,
     pub eviction: Eviction,
+    pub jobs: Jobs,
     pub kubernetes: Kubernetes,
     pub metrics: Metrics,
     /// The selector of each `[[node]]` section.
@@ -130,6 +135,7 @@ impl Config {
             memory: root.section("memory", Memory::read)?,
             forecast: root.section("forecast", Section::take)?,
             eviction: root.section("eviction", Section::take)?,
+            jobs: root.section("jobs", Section::take)?,
             kubernetes: root.section("kubernetes", Kubernetes::read)?,
             metrics: root.section("metrics", Section::take)?,
             ..Self::default()

@@ -5,7 +5,7 @@ use serde::{Serialize, Serializer};
 
 use super::{ConfigError, Section, Selector, WorkloadOptions};
 
-const MAX_RULES: usize = 1024;
+pub(super) const MAX_RULES: usize = 1024;
 
 /// Cgroups that must never be batch, with every ancestor, and what each holds.
 const VITAL: [(&str, &str); 10] = [
@@ -38,6 +38,8 @@ pub struct Rule {
     pub options: WorkloadOptions,
     /// Where the rule's header stands in the file.
     pub line: usize,
+    /// The name of the drop-in that holds it, if the main file does not.
+    pub file: Option<String>,
 }
 
 /// Only what the rule means, so that two layouts of the same settings serialise alike.
@@ -102,7 +104,7 @@ pub(super) fn check_together(own: &[Rule], general: &[Rule]) -> Result<(), Confi
     Ok(())
 }
 
-fn too_many() -> String {
+pub(super) fn too_many() -> String {
     format!("more than the limit of {MAX_RULES} rules; use globs to merge them")
 }
 
@@ -110,6 +112,11 @@ impl Rule {
     /// The level, where it means something.
     pub fn batch_level(&self) -> Option<Level> {
         (self.class == Class::Batch).then_some(self.level)
+    }
+
+    pub fn describe(&self) -> String {
+        let file = String::from_iter(self.file.iter().map(|file| format!(" of {file}")));
+        format!("the rule on line {}{file}", self.line)
     }
 
     fn read(section: &mut Section) -> Result<Self, ConfigError> {
@@ -121,7 +128,7 @@ impl Rule {
         section.finish()?;
 
         let selector = selectors.next().ok_or_else(|| {
-            let fix = "add cgroup = \"PATH\", or one of unit, container and label";
+            let fix = "add cgroup = \"PATH\", or one of unit, container, label, user and cron";
             section.error("cgroup", format!("the rule selects nothing; {fix}"))
         })?;
         if let Some(second) = selectors.next() {
@@ -150,6 +157,7 @@ impl Rule {
             level: level.unwrap_or_default(),
             options,
             line: section.line(),
+            file: None,
         })
     }
 

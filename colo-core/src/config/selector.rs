@@ -1,11 +1,18 @@
-//! What a rule selects: cgroups by path, systemd units by name, containers by name or label.
+//! What a rule selects: cgroups by path, systemd units by name, containers by name or label,
+//! a user's logins, and cron's jobs.
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
 use serde::{Serialize, Serializer};
 
 use super::{ConfigError, Pattern, Section};
-use crate::{model::cgroup, text::is_invisible};
+use crate::{
+    model::{
+        cgroup,
+        jobs::{Place, USERS, cron_job},
+    },
+    text::is_invisible,
+};
 
 /// The unit types that have a cgroup.
 const UNIT_TYPES: [&str; 6] = ["service", "scope", "slice", "socket", "mount", "swap"];
@@ -20,6 +27,19 @@ pub enum Selector {
     Unit(Pattern),
     Container(Pattern),
     Label(Label),
+    User(User),
+    /// By the program that a job of cron's runs.
+    Cron(Pattern),
+}
+
+/// A user's name or number.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(transparent)]
+pub struct User {
+    pub name: String,
+    /// `None` until whoever read the config has looked the name up, or if there is no such user.
+    #[serde(skip)]
+    pub uid: Option<u32>,
 }
 
 /// What a container's runtime says of it.
@@ -37,7 +57,9 @@ impl Selector {
         let named =
             section.value("container")?.map(|value| value.convert(container)).transpose()?;
         let label = section.get("label")?.map(Self::Label);
-        Ok([cgroup, unit, named, label].into_iter().flatten().collect())
+        let user = section.value("user")?.map(|value| value.convert(user)).transpose()?;
+        let cron = section.value("cron")?.map(|value| value.convert(cron)).transpose()?;
+        Ok([cgroup, unit, named, label, user, cron].into_iter().flatten().collect())
     }
 
     pub(super) fn key(&self) -> &'static str {
@@ -46,11 +68,18 @@ impl Selector {
             Self::Unit(_) => "unit",
             Self::Container(_) => "container",
             Self::Label(_) => "label",
+            Self::User(_) => "user",
+            Self::Cron(_) => "cron",
         }
     }
 
     pub fn needs_containers(&self) -> bool {
         matches!(self, Self::Container(_) | Self::Label(_))
+    }
+
+    /// Whether it can match a job that cron has started, once that is in a cgroup of its own.
+    pub fn takes_cron_jobs(&self) -> bool {
+        matches!(self, Self::User(_) | Self::Cron(_))
     }
 
     /// `container` is the one whose own cgroup `path` is, if any.
@@ -60,6 +89,13 @@ impl Selector {
             Self::Unit(pattern) => unit_at(path).is_some_and(|unit| pattern.matches(unit)),
             Self::Container(pattern) => container.is_some_and(|it| pattern.matches(&it.name)),
             Self::Label(label) => container.is_some_and(|it| label.is_among(&it.labels)),
+            Self::User(User { uid, .. }) => uid.is_some_and(|uid| {
+                path == Place::UserSlice(uid).path()
+                    || cron_job(path).is_some_and(|(user, _)| user.parse() == Ok(uid))
+            }),
+            Self::Cron(pattern) => {
+                cron_job(path).is_some_and(|(_, program)| pattern.matches(program))
+            }
         }
     }
 
@@ -68,7 +104,8 @@ impl Selector {
         match self {
             Self::Cgroup(pattern) => pattern.may_match_below(path),
             Self::Unit(_) => holds_units(path),
-            Self::Container(_) | Self::Label(_) => false,
+            Self::User(_) => path == USERS,
+            Self::Container(_) | Self::Label(_) | Self::Cron(_) => false,
         }
     }
 
@@ -84,7 +121,11 @@ impl Selector {
 impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let value: &dyn fmt::Display = match self {
-            Self::Cgroup(pattern) | Self::Unit(pattern) | Self::Container(pattern) => pattern,
+            Self::Cgroup(pattern)
+            | Self::Unit(pattern)
+            | Self::Container(pattern)
+            | Self::Cron(pattern) => pattern,
+            Self::User(user) => &user.name,
             Self::Label(label) => label,
         };
         write!(f, "{} = \"{value}\"", self.key())
@@ -138,6 +179,28 @@ fn container(text: &str) -> Result<Selector, String> {
             .into());
     }
     name.parse().map(Selector::Container)
+}
+
+fn user(text: &str) -> Result<Selector, String> {
+    let is_allowed = |c: char| !is_invisible(c) && !" */:,".contains(c);
+    if ["root", "0"].contains(&text) {
+        Err("root's logins must never be slowed; start the work with `colo run`, or use `cron`"
+            .into())
+    } else if (1..=256).contains(&text.len()) && text.chars().all(is_allowed) {
+        Ok(Selector::User(User { name: text.into(), uid: text.parse().ok() }))
+    } else {
+        Err("expected one user's name or number, with no glob; for all users, write cgroup = \"user.slice\"".into())
+    }
+}
+
+fn cron(text: &str) -> Result<Selector, String> {
+    if text.is_empty() || !text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.*?{},".contains(c))
+    {
+        return Err("expected the file name of the program or script, such as backup.sh, with no \
+                    directory or arguments; \"*\" is every job"
+            .into());
+    }
+    text.parse().map(Selector::Cron)
 }
 
 /// `key=value`, or `key` for any value.

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::{ConfigError, Section, de};
 use crate::model::latency::Objective;
 
-/// When a batch workload may be killed.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+/// When a batch workload may be killed. A later variant allows more.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Evict {
     Never,

@@ -10,7 +10,7 @@ use std::{
 use colo_common::units::{Class, Level};
 
 use super::Pod;
-use crate::config::WorkloadOptions;
+use crate::config::{Rule, WorkloadOptions};
 
 /// A cgroup and everything below it, but for any other workload inside it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub struct Workload {
     pub path: String,
     /// Its id on cgroup v2. `None` if it exists only on v1.
     pub id: Option<u64>,
-    /// A pod's name, or a container's where some rule has had it looked up.
+    /// A pod's name, or a container's once its runtime has given it.
     pub name: Option<String>,
     pub pod: Option<Arc<Pod>>,
     /// `Some` for batch.
@@ -38,17 +38,25 @@ impl Workload {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Source {
     Override,
-    Rule { index: usize, line: usize },
+    Rule {
+        index: usize,
+    },
     Pod,
     BatchSlice,
+    /// A user's job.
+    Job,
+    /// A login session that batch work has opened.
+    Session,
     Default,
 }
 
 impl Source {
-    pub fn describe(self) -> Option<String> {
+    pub fn describe(self, rules: &[Rule]) -> Option<String> {
         match self {
             Self::Override => Some("colo class set".into()),
-            Self::Rule { line, .. } => Some(format!("the rule on line {line}")),
+            Self::Rule { index } => rules.get(index).map(Rule::describe),
+            Self::Job => Some("its user".into()),
+            Self::Session => Some("the batch work that opened it".into()),
             Self::Pod => Some("the pod's labels or requests".into()),
             Self::BatchSlice => Some("the batch slice".into()),
             Self::Default => None,

@@ -15,6 +15,7 @@ use colo_common::units::Level;
 use crate::{
     model::{
         BATCH_SLICE, Cgroup, Health, Inventory, Rank, Workload, cgroup,
+        jobs::Job,
         pod::{is_kubelets, is_kubepods},
     },
     snapshot::cpu::{Controller, Snapshot},
@@ -261,6 +262,8 @@ fn layout(
             }
             let fix = if pod.is_some() {
                 "request only batch resources, which makes a pod BestEffort".into()
+            } else if Job::around(path).is_some() {
+                "a user's job stays in that user's slice; root can use `colo run --user`".into()
             } else {
                 format!(
                     "move it to the top-level {BATCH_SLICE} (Slice={BATCH_SLICE} in its unit, \

@@ -17,6 +17,9 @@ const ROOM_TO_EXIT: u64 = 16 << 20;
 /// those debts one CPU after another. With this much quota a CPU, that takes two periods of 100 ms.
 const MIN_MILLICORES_PER_CPU: u64 = 50;
 
+/// The evidence for a step back from CPU suppression.
+pub const EASING: &str = "online work no longer waits behind it";
+
 /// Each host-wide value, with its evidence.
 pub type HostPlan = BTreeMap<HostKnob, (String, String)>;
 
@@ -170,7 +173,10 @@ impl ControlPlan {
                 path,
                 Knob::Cpus,
                 cpus.to_string(),
-                format!("confined it to CPUs {cpus}"),
+                format!(
+                    "{} CPUs {cpus}",
+                    if evidence == EASING { "let it back onto" } else { "confined it to" }
+                ),
                 evidence,
             );
         }
@@ -178,7 +184,8 @@ impl ControlPlan {
             let own = batch(path).and_then(|member| original(&member.cgroup, Knob::Quota));
             let own = own.and_then(|text| text.parse().ok());
             let quota = own.unwrap_or(Quota::NONE).at_most(*millicores);
-            let action = format!("throttled it to {:.2} CPUs", *millicores as f64 / 1e3);
+            let verb = if evidence == EASING { "eased its throttle" } else { "throttled it" };
+            let action = format!("{verb} to {:.2} CPUs", *millicores as f64 / 1e3);
             set(path, Knob::Quota, quota.to_string(), action, evidence);
             // The kernel refuses a quota below the burst.
             let burst = batch(path).and_then(|member| original(&member.cgroup, Knob::Burst));

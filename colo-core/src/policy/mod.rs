@@ -13,6 +13,7 @@ pub mod idle_search;
 pub mod incident;
 pub mod inversion;
 pub mod io;
+pub mod jobs;
 pub mod latency;
 pub mod lend;
 pub mod limits;
@@ -21,6 +22,7 @@ pub mod memory;
 pub mod network;
 pub mod publish;
 pub mod scheduler;
+pub mod suggest;
 pub mod suppression;
 pub mod watermark;
 

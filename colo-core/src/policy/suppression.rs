@@ -14,7 +14,7 @@ use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 use super::{
     eviction::{Cause, Need},
     harm::Harm,
-    measures::ControlPlan,
+    measures::{ControlPlan, EASING},
 };
 use crate::{
     model::{CpuSet, Members},
@@ -201,7 +201,7 @@ impl CpuSuppression {
                 if suppression.quotas.pop().is_none() {
                     suppression.depth -= suppression.depth.div_ceil(4);
                 }
-                suppression.evidence = "online work has not waited behind it since".into();
+                suppression.evidence = EASING.into();
                 (suppression.is_easing, suppression.strikes) = (true, 0);
                 suppression.due = now + if suppression.is_free() { PROBATION } else { STEP_BACK };
             }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::usage::{Each, Resource};
 
-const REFERENCE: Each<f64> =
+pub const REFERENCE: Each<f64> =
     Each { cpu: 1.0, memory: (4_u64 << 30) as f64, disk: 50e6, network: 400e6 };
 
 /// `None` where the use is unknown.

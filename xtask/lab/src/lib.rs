@@ -9,7 +9,7 @@ pub mod cpu;
 mod eviction;
 pub mod fixture;
 pub mod harness;
-mod host;
+pub mod host;
 pub mod incident;
 pub mod io;
 pub mod latency;

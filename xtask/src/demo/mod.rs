@@ -1,5 +1,5 @@
-//! `cargo xtask demo`: the network contest without and with Colo, as a table and a picture;
-//! or a Kubernetes node that lends.
+//! `cargo xtask demo`: an ordinary server from no config; the network contest without and with
+//! Colo, as a table and a picture; or a Kubernetes node that lends.
 
 mod svg;
 
@@ -8,7 +8,8 @@ use std::{fs, path::PathBuf, time::Duration};
 use anyhow::{Context, Result, anyhow};
 use colo_lab::{
     cluster::kubelet::demo,
-    harness::{Job, Kernel, Spec},
+    harness::{Event, Flavour, Job, Kernel, Spec},
+    host::server,
     net::{Aggressor, Contest, LINK_MBIT, Mode, Outcome, Port, contest},
 };
 
@@ -26,7 +27,7 @@ const RUNS: [(Mode, &str); 2] = [(Mode::Nothing, "Without Colo"), (Mode::Colo, "
 #[derive(clap::Args)]
 pub struct Args {
     /// What to show
-    #[arg(value_enum, default_value_t = Subject::Network)]
+    #[arg(value_enum, default_value_t = Subject::Server)]
     subject: Subject,
     /// Where to draw the network's timeline [default: target/demo.svg]
     #[arg(long, value_name = "PATH")]
@@ -38,6 +39,8 @@ pub struct Args {
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Subject {
+    /// PostgreSQL and nginx beside a backup, a cron job, a build and a container
+    Server,
     /// Traffic without and with Colo
     Network,
     /// Batch Jobs on a fully booked Kubernetes node
@@ -47,9 +50,39 @@ enum Subject {
 pub fn run(args: Args) -> Result<()> {
     let profile = if args.dev { Profile::Dev } else { Profile::Release };
     match args.subject {
+        Subject::Server => server(profile),
         Subject::Network => network(profile, args.svg),
         Subject::Cluster => cluster(profile),
     }
+}
+
+fn server(profile: Profile) -> Result<()> {
+    eprintln!("Setting up and building");
+    let lab = Lab::prepare(profile, &[server::KERNEL])?;
+    let spec = Spec {
+        flavour: Flavour::Server,
+        memory_mib: server::MEMORY_MIB,
+        ..Spec::new(server::KERNEL)
+    };
+    let job =
+        Job { timeout: Duration::from_secs(server::SECONDS), ..Job::new(server::story, &())? };
+    lab.watch(&spec, &[job], |_, event| {
+        match event {
+            Event::Progress(text) => println!("{text}"),
+            Event::Finished(outcome) => {
+                println!("All the batch work has finished. What `colo verify` found at p99:");
+                for (service, shares) in server::slowdowns(&outcome.output()?)? {
+                    let [estimate, low, high] = shares.map(|share| share * 100.0);
+                    println!(
+                        "  {service}: {estimate:+.0}% (95% interval: {low:+.0} to {high:+.0}%)"
+                    );
+                }
+                println!("\nIn a throw-away guest: {spec}. Under emulation, tails are noisy.");
+            }
+            Event::Retired => {}
+        }
+        Ok(())
+    })
 }
 
 fn cluster(profile: Profile) -> Result<()> {

@@ -17,23 +17,36 @@ const BUILD: &str = r#"
 "#;
 
 pub struct System {
+    /// Of its file. A change to the packages needs a new one.
+    name: &'static str,
     suite: &'static str,
     packages: &'static str,
 }
 
 /// debootstrap does not choose among alternatives, so Podman's runtime and network stack are named.
 pub const DEBIAN_12: System = System {
+    name: "bookworm",
     suite: "bookworm",
     packages: "systemd,dbus,docker.io,podman,crun,netavark,kmod,iproute2,busybox-static",
 };
-pub const DEBIAN_13: System =
-    System { suite: "trixie", packages: "systemd,dbus,kmod,iproute2,busybox-static" };
+pub const DEBIAN_13: System = System {
+    name: "trixie-logins",
+    suite: "trixie",
+    packages: "systemd,dbus,kmod,iproute2,busybox-static,libpam-systemd,dbus-user-session,cron,sudo",
+};
+/// Only the demo and its long test need it.
+pub const SERVER: System = System {
+    name: "trixie-server",
+    suite: "trixie",
+    packages: "systemd,dbus,kmod,iproute2,busybox-static,libpam-systemd,dbus-user-session,cron,sudo,\
+               postgresql,nginx,docker.io,docker-cli,make,tmux",
+};
 
 impl System {
     /// Makes the image, unless that has been done.
     pub fn fetch(&self) -> Result<PathBuf> {
-        let Self { suite, packages } = self;
-        let image = host::target().join(format!("{suite}.img"));
+        let Self { name, suite, packages } = self;
+        let image = host::target().join(format!("{name}.img"));
         if !image.exists() {
             host::install(&TOOLS)?;
             eprintln!("Making {} with debootstrap, as root: {packages}", image.display());

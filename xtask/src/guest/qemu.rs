@@ -127,8 +127,11 @@ pub fn command(spec: &Spec, binaries: &Path, jobs: &[Job], directory: &Path) -> 
         qemu.args(SHORT_TURNS.split(' '));
     }
     if spec.flavour.has_systemd() {
-        let system =
-            if spec.flavour == Flavour::Debian13 { disk::DEBIAN_13 } else { disk::DEBIAN_12 };
+        let system = match spec.flavour {
+            Flavour::Debian13 => disk::DEBIAN_13,
+            Flavour::Server => disk::SERVER,
+            _ => disk::DEBIAN_12,
+        };
         // With `snapshot`, writes go to a temporary file.
         let options = "if=virtio,format=raw,snapshot=on";
         qemu.args(["-drive", &format!("file={},{options}", escape(&system.fetch()?))]);
@@ -141,7 +144,7 @@ fn flavour_args(flavour: Flavour) -> &'static str {
     match flavour {
         Flavour::Plain => "",
         Flavour::Hybrid => "lab_hybrid=1",
-        Flavour::Systemd | Flavour::Debian13 => "lab_systemd=1",
+        Flavour::Systemd | Flavour::Debian13 | Flavour::Server => "lab_systemd=1",
         Flavour::HybridSystemd => "lab_systemd=1 systemd.unified_cgroup_hierarchy=0",
     }
 }

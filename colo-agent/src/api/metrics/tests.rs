@@ -69,7 +69,7 @@ fn values_are_in_base_units_under_their_own_labels() {
     let waits = &mut scrape.usage.delay.as_mut().unwrap().batch;
     (waits.total_ns, waits.histogram[0], waits.histogram[1], waits.histogram[19]) =
         (1_500_000_000, 1, 2, 4);
-    scrape.tally.evict(Cause::Memory);
+    scrape.tally.evict("job", Cause::Memory, "a test");
     let text = scrape.into_text().unwrap();
     for (series, value) in [
         (r#"colo_feature_state{feature="cpu",state="degraded"}"#, 1.0),

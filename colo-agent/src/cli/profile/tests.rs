@@ -29,7 +29,7 @@ fn report(name: &str, value: f64) -> Profiles {
 
 #[test]
 fn the_unknown_is_a_dash_and_an_estimate_is_marked() {
-    let words = |page: Page| page.into_text().split_whitespace().collect::<Vec<_>>().join(" ");
+    let words = |page: Page| page.into_text(None).split_whitespace().collect::<Vec<_>>().join(" ");
     let text = words(all(&report("web@.service", 2.0)));
     assert!(
         text.contains("web@.service (12) ████████ ~2.00 ▁▁▁▁▁▁▁▁ ~2 ▁▁▁▁▁▁▁▁ ~2 ········ -"),
@@ -54,9 +54,9 @@ proptest! {
     #[test]
     fn any_name_and_amount_fits_and_stays_text(name in "[a-c批\u{1b}\n\u{202e}]{0,90}", exponent in -3.0..14.0) {
         let report = report(&name, 10_f64.powf(exponent));
-        let detail = one(&report).into_text();
+        let detail = one(&report).into_text(None);
         // The first line is the whole name.
-        for line in all(&report).into_text().lines().chain(detail.lines().skip(1)) {
+        for line in all(&report).into_text(None).lines().chain(detail.lines().skip(1)) {
             prop_assert!(line.width() <= 100, "{line}");
             prop_assert!(!line.contains(colo_core::text::is_invisible), "{line:?}");
         }

@@ -141,6 +141,7 @@ impl Report {
         let missed = |it: Option<Figures>| or_dash(it.and_then(|it| Some(percent(it.missed?, 2))));
         let lent = |it: Option<Figures>| or_dash(it.and_then(|it| Some(percent(it.lent?, 1))));
         page.table(
+            "Over the whole trace:",
             [Left(""), Right("MISSED"), Right("LENT"), Right("LENT ON AVERAGE")],
             self.totals().map(|(resource, it)| {
                 let amount = it.and_then(|it| Some(amount(resource, it.lent_amount?)));
@@ -159,6 +160,7 @@ impl Report {
             Left("WORKLOADS"),
         ];
         page.table(
+            "By node:",
             columns,
             self.nodes.iter().take(MAX_ROWS).map(|node| {
                 let (name, members) = (node.name.clone(), node.members.clone());

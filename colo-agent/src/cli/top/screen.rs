@@ -83,10 +83,11 @@ fn title(model: &Model, width: usize, is_live: bool) -> Line<'static> {
     let (status, count) = (&model.latest.status, model.latest.usage.workloads);
     let mut line = text("colo top", PLAIN.bold());
     line.push_span(format!("  {}  ", local(model.latest.time, "%T")));
-    line.push_span(match status.mode {
-        Mode::Enforcing => Span::raw("enforcing"),
-        Mode::DryRun => Span::styled("dry run", WARNING),
-    });
+    let activity = crate::cli::status::activity(status);
+    line.push_span(Span::styled(
+        activity,
+        if ["off", "dry run"].contains(&activity) { WARNING } else { PLAIN },
+    ));
     let hint = if is_live { "  q quits" } else { "" };
     let workloads = format!("  workloads: {} online, {} batch", count.online, count.batch);
     if line.width() + workloads.len() + hint.len() <= width {

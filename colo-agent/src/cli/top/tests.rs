@@ -185,7 +185,7 @@ fn no_color_changes_nothing_but_colour() {
 
 #[test]
 fn a_name_cannot_forge_output_or_shift_the_columns() {
-    let text = plain_frame(&running("批处理\u{1b}[2J\n\u{202e}")).into_text();
+    let text = plain_frame(&running("批处理\u{1b}[2J\n\u{202e}")).into_text(None);
     let row = text.lines().find(|row| row.starts_with(r"批处理\u{1b}[2J\n\u{202e} ")).unwrap();
     let heading = text.lines().find(|row| row.starts_with("WAITS")).unwrap();
     assert_eq!(row[..row.find("run:ffmpeg").unwrap()].width(), heading.find("BEHIND").unwrap());

@@ -11,6 +11,9 @@ fn inventory(leaves: &[&str], rules: &[(&str, u8)], overrides: &[(&str, u8)]) ->
     let config = Config::parse(&rules.iter().map(rule).collect::<String>()).unwrap();
     let overrides = overrides.iter().map(|(path, level)| ((*path).into(), Level::new(*level)));
     let rules = Rules {
+        sessions: &<_>::default(),
+        jobs_per_user: 2,
+        is_installed: |_| false,
         overrides: &overrides.collect(),
         config: &config.workloads,
         vitals: &Vitals(vec![("admin/ssh".into(), "sshd".into())]),
@@ -113,10 +116,7 @@ fn a_cgroup_that_holds_a_vital_process_stays_online() {
 
 #[test]
 fn everything_in_the_batch_slice_is_batch_at_the_level_in_its_name() {
-    let job = format!(
-        "colo.slice/{}",
-        colo_core::model::jobs::job_name(Level::new(1).unwrap(), "77-1", None)
-    );
+    let job = "colo.slice/colo-run-level1-77-1.scope".to_owned();
     let found = inventory(&[&job, "colo.slice/other.service/sub"], &[], &[]);
     assert_eq!(levels(&found), [("colo.slice", 3), (&job, 1), ("colo.slice/other.service", 3)]);
 }
@@ -156,6 +156,9 @@ fn pods_are_workloads_and_only_started_willing_ones_are_batch() {
         let config = Config::parse(text).unwrap();
         let asks = is_lending.then_some(&config.kubernetes);
         let rules = Rules {
+            sessions: &<_>::default(),
+            jobs_per_user: 2,
+            is_installed: |_| false,
             overrides: &BTreeMap::new(),
             config: &config.workloads,
             vitals: &Vitals::default(),
@@ -177,4 +180,18 @@ fn pods_are_workloads_and_only_started_willing_ones_are_batch() {
     assert_eq!(walk("", true), ("pod1:2 pod3:0 pod4:0".into(), 0));
     let rule = "[[workload]]\ncgroup = 'k8s/kubepods/*'\nclass = 'batch'";
     assert_eq!(walk(rule, true), ("pod1:2 pod3:0".into(), 2));
+}
+
+#[test]
+fn a_users_jobs_are_adopted_up_to_a_limit_and_gain_nothing_over_a_rule() {
+    let (slice, apps) = (Place::UserSlice(7).path(), Place::UserManager(7).path());
+    let job = |parent: &str, pid| format!("{parent}/colo-run-level5_never-{pid}-9.scope");
+    let leaves = [job(&slice, 1), job(&apps, 2), job(&apps, 3), job(&apps, 4)];
+    let leaves = leaves.each_ref().map(String::as_str);
+    let found = inventory(&leaves, &[("user.slice/**", 0)], &[]);
+    let batch = Vec::from_iter(found.batch().map(|(job, level)| (job.path.as_str(), level.get())));
+    assert_eq!(batch, [(leaves[0], 5), (leaves[1], 5), (leaves[2], 5)]);
+    assert!(found.batch().skip(1).all(|(job, _)| job.options.evict() == Evict::Memory));
+    let found = inventory(&leaves, &[(&slice, 2)], &[]);
+    assert!(found.batch().count() == 4 && found.batch().all(|(_, level)| level.get() == 2));
 }

@@ -51,6 +51,9 @@ fn start(run: &TempDir) -> (Containers, Receiver<()>) {
 fn walk(containers: &Containers, leaves: &[String]) -> Inventory {
     let rules = "workload = [{container = 'ci-*', level = 1}, {label = 'tier=low', level = 2}]";
     let rules = Rules {
+        sessions: &<_>::default(),
+        jobs_per_user: 2,
+        is_installed: |_| false,
         overrides: &BTreeMap::new(),
         config: &Config::parse(rules).unwrap().workloads,
         vitals: &Vitals::default(),

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::{Inventory, Workload};
-use crate::model::Event;
+use crate::{config::Rule, model::Event};
 
 impl Inventory {
-    pub fn changes_since(&self, earlier: &Self) -> Vec<Event> {
+    pub fn changes_since(&self, earlier: &Self, rules: &[Rule]) -> Vec<Event> {
         let mut before: BTreeMap<_, _> = earlier.batch().map(|(it, _)| (&it.path, it)).collect();
         let mut events = Vec::new();
         for (now, level) in self.batch() {
@@ -14,7 +14,7 @@ impl Inventory {
                 |old: &Workload| (old.id, old.level, &old.name) == (now.id, now.level, &now.name);
             if !before.remove(&now.path).is_some_and(is_same) {
                 let event = event(now, format!("is batch, at level {level}"));
-                events.push(Event { evidence: now.source.describe(), ..event });
+                events.push(Event { evidence: now.source.describe(rules), ..event });
             }
         }
         events.extend(before.into_values().map(|old| event(old, "has ended, or is online".into())));
@@ -38,7 +38,7 @@ mod tests {
     #[test]
     fn each_change_of_class_or_level_is_told_once() {
         let at = |level| {
-            let (name, source) = (Some("ci-7".into()), Source::Rule { index: 0, line: 4 });
+            let (name, source) = (Some("ci-7".into()), Source::Rule { index: 0 });
             let workload = Workload {
                 path: "a".into(),
                 id: Some(1),
@@ -50,8 +50,11 @@ mod tests {
             };
             Inventory { workloads: vec![workload], ..Inventory::default() }
         };
+        let rules = crate::config::Config::parse("\n\n\n[[workload]]\ncgroup = 'a'\nlevel = 2")
+            .unwrap()
+            .workloads;
         let told = |from, to| {
-            at(to).changes_since(&at(from)).iter().map(Event::summary).collect::<String>()
+            at(to).changes_since(&at(from), &rules).iter().map(Event::summary).collect::<String>()
         };
         assert_eq!(told(0, 2), "a: the container ci-7 is batch, at level 2 (the rule on line 4)");
         assert_eq!(told(1, 2), told(0, 2));

@@ -33,7 +33,7 @@ fn a_taken_port_stops_only_the_metrics_and_a_reload_moves_them() -> Result<()> {
     let (host, squatter) = (Host::new()?, TcpListener::bind(DEFAULT)?);
     let agent = host.enforce()?;
     ensure!(feature(&agent, "metrics")?["state"] == "degraded");
-    colo("status")?.exits(0, &["no metrics are served", DEFAULT])?;
+    colo("status --verbose")?.exits(0, &["no metrics are served", DEFAULT])?;
     drop(squatter);
     wait_until("the agent takes the port", || Ok(scrape().is_ok()))?;
     ensure!(feature(&agent, "metrics").is_err(), "it is still degraded");

@@ -7,7 +7,7 @@ use nix::sys::signal::Signal;
 
 use super::{Host, NETWORK, has_fq, start_job};
 use crate::{
-    fixture::{Agent, Machine, Output, colo, sh, wait_until},
+    fixture::{Agent, Cgroup, Machine, Output, Process, colo, sh, wait_until},
     harness::NEWEST,
     test,
 };
@@ -44,9 +44,23 @@ fn input_output_arguments_and_the_exit_code_pass_through() -> Result<()> {
 }
 test!(input_output_arguments_and_the_exit_code_pass_through, kernels(NEWEST));
 
-fn without_an_agent_the_command_does_not_run() -> Result<()> {
-    colo("run -- touch /tmp/ran")?.exits(1, &["agent"])?;
-    ensure!(!Path::new("/tmp/ran").exists(), "the command ran, as online work");
-    Ok(())
+fn without_an_agent_the_command_runs_and_the_next_agent_adopts_it() -> Result<()> {
+    let host = Host::new()?;
+    let mut job = Process::spawn(Command::new("colo").args(["run", "--", "sleep", "900"]))?;
+    wait_until("it is a job", || Ok(Cgroup::of_process(job.pid()).is_ok()))?;
+    let cgroup = Cgroup::of_process(job.pid())?;
+    for flag in ["--detach", "--retry 1", "--user nobody"] {
+        colo(&format!("run {flag} -- touch /tmp/ran"))?.exits(1, &["needs systemd"])?;
+    }
+    ensure!(!Path::new("/tmp/ran").exists(), "a refused command ran");
+    let agent = Agent::start(NETWORK)?;
+    host.assert_yields(&cgroup)?;
+    let limits = "cd /sys/fs/cgroup/$(cut -d/ -f2- /proc/self/cgroup); cat memory.max cpu.max";
+    let limits = sh(format!("colo run --memory 64Mi --cpus 0.5 -- sh -c '{limits}'"))?;
+    ensure!(limits == "67108864\n50000 100000\n", "{limits}");
+
+    agent.cli(&format!("stop {}", job.pid()))?;
+    ensure!(job.exit_status()?.signal() == Some(libc::SIGTERM));
+    wait_until("the agent removes the empty cgroup", || Ok(!cgroup.path().exists()))
 }
-test!(without_an_agent_the_command_does_not_run, kernels(NEWEST));
+test!(without_an_agent_the_command_runs_and_the_next_agent_adopts_it, kernels(NEWEST));

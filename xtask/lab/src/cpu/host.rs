@@ -26,7 +26,7 @@ fn the_idle_search_is_on_only_while_batch_shares_a_machine_with_room() -> Result
     ensure!(!searches()?, "it was set without batch");
     let hog = start_hog(&tree.batch, None)?;
     wait_until("it is set", searches)?;
-    wait_until("status names it", || Ok(agent.cli("status")?.contains("NO_SIS_UTIL")))?;
+    wait_until("status names it", || Ok(agent.cli("status --verbose")?.contains("NO_SIS_UTIL")))?;
 
     let online = Actor::spawn(hogs, &8, &tree.service)?;
     wait_until("online fills the machine", || Ok(!searches()?))?;

@@ -64,7 +64,7 @@ pub fn compare(millis: u64) -> Result<Vec<Reading>> {
     };
     let readings = [Cause::Batch, Cause::Online, Cause::Quota].into_iter().map(read);
     let readings = readings.collect::<Result<_>>()?;
-    colo("status")?.exits(0, &["behind batch", "service"])?;
+    colo("status --verbose")?.exits(0, &["waits for a CPU", "service"])?;
     Ok(readings)
 }
 crate::scenario!(compare);

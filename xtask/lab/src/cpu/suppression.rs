@@ -151,7 +151,7 @@ fn batch_keeps_off_the_cores_of_a_service_that_wants_them_whole() -> Result<()> 
     };
     let agent = crate::fixture::Agent::start(&(tree.batch.batch_rule() + rule))?;
     ensure!(may_use(0)?, "batch was confined for a service that may run anywhere");
-    colo("status")?.exits(0, &["service wants whole cores", "AllowedCPUs"])?;
+    colo("status --verbose")?.exits(0, &["service wants whole cores", "AllowedCPUs"])?;
 
     tree.service.write("cpuset.cpus", 0)?;
     wait_until("batch is off CPU 0", || Ok(!may_use(0)? && may_use(1)?))?;

@@ -70,13 +70,15 @@ pub enum Flavour {
     Systemd,
     /// The same, with every controller on cgroup v1.
     HybridSystemd,
-    /// Debian 13 under its own systemd, with no container runtime.
+    /// Debian 13 under its own systemd, with logind, cron and sudo, and no container runtime.
     Debian13,
+    /// The same, with PostgreSQL, nginx and Docker, all stopped.
+    Server,
 }
 
 impl Flavour {
     pub fn has_systemd(self) -> bool {
-        matches!(self, Self::Systemd | Self::HybridSystemd | Self::Debian13)
+        matches!(self, Self::Systemd | Self::HybridSystemd | Self::Debian13 | Self::Server)
     }
 }
 
@@ -130,6 +132,7 @@ impl fmt::Display for Spec {
             Flavour::Systemd => ", systemd",
             Flavour::HybridSystemd => ", systemd, hybrid cgroups",
             Flavour::Debian13 => ", Debian 13",
+            Flavour::Server => ", a Debian 13 server",
         })?;
         [self.topology, boot_args]
             .iter()

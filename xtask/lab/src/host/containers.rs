@@ -68,7 +68,7 @@ fn rules_find_containers_by_name_and_by_label() -> Result<()> {
     daemon_reload()?;
     wait_until_idle(&early)?;
     assert_yields(&early, &web)?;
-    colo("status")?.exits(0, &["ci-1 ("])?;
+    colo("status")?.exits(0, &["ci-1 "])?;
     wait_until("the record names the container and its rule", || {
         Ok(colo("events --workload ci-1")?.success()?.contains("the rule on line 1"))
     })?;

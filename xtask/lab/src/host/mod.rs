@@ -2,6 +2,9 @@
 
 mod containers;
 mod hybrid;
+mod jobs;
+mod logins;
+pub mod server;
 mod service;
 pub(crate) mod systemd;
 mod units;

@@ -126,7 +126,7 @@ fn rank_holds_in_the_slice_and_is_degraded_outside_it() -> Result<()> {
     colo("reload")?.exits(0, &["still yields", "colo off cpu"])?;
     ensure!(slice_is_idle()?, "the warning is untrue");
     colo("off cpu")?.success()?;
-    let status = colo("status")?.success()?;
+    let status = colo("status --verbose")?.success()?;
     ensure!(!slice_is_idle()? && !status.contains("still yields"), "{status}");
     colo("on cpu")?.success()?;
     systemd::assert_no_failed_write()

@@ -79,7 +79,7 @@ test!(
 fn many_small_jobs_go_as_fast_as_online_grows() -> Result<()> {
     let jobs = (0..100).map(|it| Job::holding(&format!("job{it}"), 4));
     let jobs = jobs.collect::<Result<Vec<_>>>()?;
-    let _agent = Agent::start(&batch_rule("job*"))?;
+    let _agent = Agent::start_settled(&batch_rule("job*"))?;
     let (web, kills, size) = (accounted("web")?, oom_kills()?, room()?.1 + 150);
     let took = ready(Actor::spawn(work::grow, &(size, 200), &web)?)?.stop()?;
     let (slowdown, left) =

@@ -71,10 +71,16 @@ fn the_readme_gets_a_new_user_to_a_protected_machine() -> Result<()> {
     ensure!(colo("--version").is_err() && !has_fq()?, "the guest is not clean");
 
     let readme = fs::read_to_string(format!("{PACKAGES}/checkout/README.md"))?;
-    type_in(readme.split("```").nth(1).and_then(|block| block.strip_prefix("sh")).unwrap_or(""))?;
+    let block = |index| {
+        readme.split("```").nth(index).and_then(|block| block.strip_prefix("sh")).unwrap_or("")
+    };
+    type_in(block(1))?;
     let seen = fs::read_to_string("/tmp/job").context("the job did not run")?;
     ensure!(seen.starts_with("0::/colo.slice/") && seen.ends_with("\n1\n"), "the job saw {seen}");
     ensure!(has_fq()?, "the link is not paced");
+    type_in(block(3))?;
+    let left = remains("/etc /run /var/lib /usr/local /sys/fs")?;
+    ensure!(left.is_empty() && !has_fq()?, "the removal left {left:?}");
     Ok(())
 }
 test!(

@@ -33,7 +33,7 @@ fn a_new_agent_adopts_pacing_with_no_gap() -> Result<()> {
     let online = bed.out().send(&bed.online, Load::PROBES, window)?;
     (window.start + ms(100)).wait();
     agent.kill()?;
-    let _successor = Agent::start_settled(&config(LOW_CEILING))?;
+    let _successor = Agent::start(&config(LOW_CEILING))?;
     ensure!(Time::now() + ms(100) < window.end, "the traffic ended before the adoption did");
 
     let batch = batch.finish()?;
