@@ -241,7 +241,7 @@ mod tests {
         assert!(finding(&few).ends_with("too few for a p99: run it with --for 4m."));
 
         let report = Report { services: vec![service(0.4, 0.6), few], ..Report::default() };
-        let (page, text) = (html::page(&report).unwrap(), view(&report).into_text(None));
+        let (page, text) = (html::page(&report).unwrap(), view(&report).into_text(Some(80)));
         assert!(page.contains("&lt;b&gt;") && !page.contains("<b>") && page.contains("<svg"));
         assert!(!page.contains('\u{1b}') && !text.contains('\u{1b}'));
         assert!(text.lines().all(|line| line.len() <= 80), "{text}");

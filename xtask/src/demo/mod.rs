@@ -70,8 +70,9 @@ fn server(profile: Profile) -> Result<()> {
         match event {
             Event::Progress(text) => println!("{text}"),
             Event::Finished(outcome) => {
+                let slowdowns = server::slowdowns(&outcome.output()?)?;
                 println!("All the batch work has finished. What `colo verify` found at p99:");
-                for (service, shares) in server::slowdowns(&outcome.output()?)? {
+                for (service, shares) in slowdowns {
                     let [estimate, low, high] = shares.map(|share| share * 100.0);
                     println!(
                         "  {service}: {estimate:+.0}% (95% interval: {low:+.0} to {high:+.0}%)"

@@ -59,7 +59,7 @@ fn set_up() -> Result<()> {
     sh(format!(
         "chmod +x /usr/local/bin/*; mkdir -m 777 /srv/done; systemd-tmpfiles --create postgresql-common.conf
          sed -i 's/scram-sha-256$/trust/' /etc/postgresql/17/main/pg_hba.conf
-         systemctl start {} docker backup.timer; pgbench -iq -h 127.0.0.1 -U postgres 2>&1
+         systemctl start {} docker backup.timer; pgbench -iq -h 127.0.0.1 -U postgres postgres 2>&1
          mkdir -p /tmp/image/bin; cp /usr/local/bin/work /bin/busybox /tmp/image/bin; ln -s busybox /tmp/image/bin/sh
          tar -C /tmp/image -c . | docker import - encoder",
         SERVICES.join(" ")
@@ -84,7 +84,7 @@ pub fn story((): ()) -> Result<Value> {
     set_up()?;
     systemctl(&format!("start {AGENT} cron"))?;
     sh(
-        "systemd-run --unit=clients pgbench -nS -R 100 -T 1200 -h 127.0.0.1 -U postgres
+        "systemd-run --unit=clients pgbench -nS -R 100 -T 1200 -h 127.0.0.1 -U postgres postgres
         docker run -d --name encode --network=none -v /srv/done:/srv/done encoder work encode 200",
     )?;
     let is_over = AtomicBool::new(false);
