@@ -36,14 +36,18 @@ fn admission() {
         json!({"request": {"uid": "u", "operation": "CREATE", "namespace": "ns", "object": pod}});
     colo_fuzz::bytes(check!(), 500, &[review.to_string()], |input| {
         let review = serde_json::from_slice(input).map_err(|error| error.to_string())?;
-        let response = admit::review(review)["response"].take();
+        let response = admit::review(review, &admit::Context::EMPTY)["response"].take();
         if response["allowed"] != true {
             return Err(from::<String>(response["status"]["message"].clone()));
         }
         if let Some(ByteString(patch)) = from(response["patch"].clone()) {
             for step in serde_json::from_slice::<Vec<Value>>(&patch).unwrap() {
                 let path = step["path"].as_str().unwrap();
-                assert!(path.starts_with("/spec/") || path == "/metadata/annotations", "{path}");
+                assert!(
+                    path.starts_with("/spec/")
+                        || ["/metadata/labels", "/metadata/annotations"].contains(&path),
+                    "{path}"
+                );
             }
         }
         Ok(())

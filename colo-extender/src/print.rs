@@ -22,7 +22,11 @@ const PREFERENCE: u32 = 40;
 
 pub fn yaml(documents: &[impl Serialize]) -> Result<()> {
     let texts = documents.iter().map(serde_saphyr::to_string).collect::<Result<Vec<_>, _>>()?;
-    match io::stdout().write_all(texts.join("---\n").as_bytes()) {
+    text(&texts.join("---\n"))
+}
+
+pub fn text(text: &str) -> Result<()> {
+    match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         written => Ok(written?),
     }

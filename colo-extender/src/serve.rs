@@ -11,10 +11,13 @@ use std::{
 use anyhow::{Context, Result};
 use axum::{
     Router,
+    extract::State,
     http::StatusCode,
     middleware::from_fn,
     routing::{get, post},
 };
+use colo_common::cluster::access::Access;
+use kube::Client;
 use nix::{
     sys::resource::{Resource, getrlimit, setrlimit},
     unistd::gethostname,
@@ -34,7 +37,7 @@ use crate::{
         act::{self, Calls},
         lead::{self, LeaseName},
     },
-    http::{self, ListenerKind, Payload},
+    http::{self, ListenerKind, Payload, Refusal},
     metrics, schedule,
     tls::{self, CertManager},
     wake,
@@ -57,14 +60,24 @@ pub struct Options {
     /// The scheduler's Lease. With several replicas, only the leader's may act on pod groups
     #[arg(long, value_name = "NAMESPACE/NAME", value_parser = lead::parse)]
     lease: Option<LeaseName>,
+    /// Evict for a namespace whose pods have waited this long below its fair share, such as 2m
+    #[arg(long, value_name = "TIME", value_parser = parse_wait)]
+    reclaim_after: Option<Duration>,
     #[command(flatten)]
     webhook: Option<tls::Options>,
+}
+
+fn parse_wait(text: &str) -> Result<Duration, &'static str> {
+    let wait =
+        text.parse::<jiff::SignedDuration>().ok().and_then(|wait| Duration::try_from(wait).ok());
+    wait.filter(|wait| (1..=86_400).contains(&wait.as_secs()))
+        .ok_or("write a time from 1s to 24h, such as 2m")
 }
 
 pub async fn run(options: Options) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let config = crate::find_cluster(options.kubeconfig.as_deref()).await?;
+    let config = crate::find_cluster(options.kubeconfig.as_deref(), None).await?;
     let calls = Calls::new(config).context("cannot make a client of the API server")?;
     let client = calls.client.clone();
     let host = gethostname()?.to_string_lossy().into_owned();
@@ -73,17 +86,18 @@ pub async fn run(options: Options) -> Result<()> {
     let _ = setrlimit(Resource::RLIMIT_NOFILE, most_files, most_files);
     let cache = Cache::default();
     cache.lock().groups.stand_by(options.lease.is_some(), Instant::now());
+    cache.lock().groups.reclaim_after = options.reclaim_after;
     let certs = options.webhook.map(|options| Arc::new(CertManager::new(client.clone(), options)));
     let (stop, stopping) = watch::channel(());
 
-    let both = common_routes(cache.clone(), certs.clone());
+    let both = common_routes(cache.clone(), client.clone(), certs.clone());
     if let Some(certs) = &certs {
         let listener = bind(certs.address(), "--webhook-listen").await?;
         let (kind, routes) =
             (ListenerKind::Tls(certs.clone()), both.clone().layer(from_fn(metrics::observe)));
         tokio::spawn(http::serve(listener, kind, routes, stopping.clone()));
     }
-    let scrapes = metrics::routes(cache.clone());
+    let scrapes = metrics::routes(cache.clone(), Access::new(None, Some(client.clone())));
     if let Some(address) = options.metrics_listen {
         match bind(address, "--metrics-listen").await {
             Ok(it) => drop(tokio::spawn(http::serve(
@@ -142,7 +156,11 @@ async fn bind(address: SocketAddr, flag: &str) -> Result<TcpListener> {
 }
 
 /// What may be offered beyond the pod: none of it changes the extender's state.
-fn common_routes(cache: Cache, certs: Option<Arc<CertManager>>) -> Router {
+fn common_routes(cache: Cache, client: Client, certs: Option<Arc<CertManager>>) -> Router {
+    let admit = async |State((cache, client)): State<(Cache, Client)>, body: Payload| {
+        Ok::<_, Refusal>(axum::Json(admit::answer(body.parse()?, &cache, &client).await))
+    };
+    let admit = post(admit).with_state((cache.clone(), client));
     let ready = move || async move {
         if let Some(kind) = cache.lock().unlisted() {
             (StatusCode::SERVICE_UNAVAILABLE, format!("still listing {kind}\n"))
@@ -152,9 +170,8 @@ fn common_routes(cache: Cache, certs: Option<Arc<CertManager>>) -> Router {
             (StatusCode::OK, "ok\n".into())
         }
     };
-    let admit = |body: Payload| async move { body.parse().map(admit::review).map(axum::Json) };
     Router::new()
-        .route("/admit", post(admit))
+        .route("/admit", admit)
         .route("/readyz", get(ready))
         .route("/livez", get(|| async { "ok\n" }))
 }

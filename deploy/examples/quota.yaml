@@ -12,7 +12,7 @@ spec:
     requests.memory: 8Gi
     limits.memory: 16Gi
 ---
-# Kubernetes keeps no quota on kubernetes.io/ resources, so bound batch by its number of pods.
+# Colo keeps the limits on batch resources: a pod over them waits. Batch CPU is in millicores.
 # With the defaults below, only batch pods are BestEffort.
 apiVersion: v1
 kind: ResourceQuota
@@ -22,6 +22,8 @@ spec:
   scopes: [BestEffort]
   hard:
     pods: "20"
+    requests.kubernetes.io/batch-cpu: "4000"
+    requests.kubernetes.io/batch-memory: 16Gi
 ---
 # The defaults reach batch pods too, as batch resources. Leave out `min` and
 # `maxLimitRequestRatio`: either refuses every batch pod.

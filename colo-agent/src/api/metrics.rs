@@ -1,6 +1,5 @@
 //! The agent's Prometheus metrics. The number of series has a fixed bound.
 
-pub(crate) mod access;
 pub(crate) mod http;
 mod page;
 #[cfg(test)]

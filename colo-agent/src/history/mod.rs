@@ -20,7 +20,7 @@ use std::{
 };
 
 use anyhow::Result;
-use colo_common::cluster::AppProfile;
+use colo_common::cluster::{AppProfile, NamespaceUse};
 use colo_core::{config, model::Health, policy::lend::Outlook, profile::baseline::Exchange};
 use tokio::sync::oneshot;
 
@@ -61,8 +61,8 @@ struct Board {
     input: Option<ProfilerInput>,
     paced: Option<Paced>,
     digest: Digest,
-    /// Of the applications of pods.
-    profiles: Vec<AppProfile>,
+    /// Of the applications of pods, and of their namespaces.
+    profiles: (Vec<AppProfile>, Vec<NamespaceUse>),
 }
 
 #[derive(Clone)]
@@ -106,7 +106,7 @@ impl Profiler {
             input: None,
             paced: None,
             digest,
-            profiles: Vec::new(),
+            profiles: <_>::default(),
         })));
         let worker = Worker {
             state_dir: state_dir.into(),
@@ -157,7 +157,7 @@ impl Profiler {
         self.fault().is_none() && self.started.elapsed() < FIRST_OUTLOOK
     }
 
-    pub(crate) fn profiles(&self) -> Vec<AppProfile> {
+    pub(crate) fn profiles(&self) -> (Vec<AppProfile>, Vec<NamespaceUse>) {
         self.board.lock().profiles.clone()
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use colo_common::cluster::AppProfile;
+use colo_common::cluster::{AppProfile, NamespaceUse};
 use colo_core::{
     model::names,
     policy::whole,
@@ -44,6 +44,36 @@ impl Live {
         kept.sort_by(|a, b| a.name.cmp(&b.name));
         kept
     }
+
+    pub(super) fn namespaces(&self) -> Vec<NamespaceUse> {
+        let mut all = BTreeMap::<&str, NamespaceUse>::new();
+        for Followed { subject, usage, .. } in
+            self.sampler.running().filter(|followed| followed.subject.is_batch)
+        {
+            let Some((name, _)) =
+                application::in_cluster(&subject.application).and_then(|name| name.split_once('/'))
+            else {
+                continue;
+            };
+            let used = |resource, unit: f64| {
+                usage
+                    .and_then(|usage| usage[resource])
+                    .map_or(0, |figure| whole(figure.value * unit))
+            };
+            let sum = all.entry(name).or_insert_with(|| NamespaceUse {
+                name: name.into(),
+                cpu: 0,
+                memory: 0,
+            });
+            (sum.cpu, sum.memory) =
+                (sum.cpu + used(RESOURCES[0], 1e3), sum.memory + used(RESOURCES[1], 1.0));
+        }
+        let mut all = Vec::from_iter(all.into_values());
+        all.sort_by_key(|used| std::cmp::Reverse(used.cpu));
+        all.truncate(MAX_REPORTED);
+        all
+    }
+
     pub(super) fn answer(&self, asked: Option<&str>) -> Response {
         let only = match asked.map(|asked| self.resolve(asked)).transpose() {
             Ok(only) => only,

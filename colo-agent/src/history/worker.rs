@@ -109,8 +109,8 @@ impl Worker {
         let count = u32::try_from(live.history.applications.len()).unwrap_or(u32::MAX);
         if now >= live.summarised + SUMMARY.max(PER_PROFILE * count) {
             live.summarised = now;
-            let profiles = live.cluster_profiles();
-            self.board.lock().profiles = profiles;
+            let summary = (live.cluster_profiles(), live.namespaces());
+            self.board.lock().profiles = summary;
         }
         self.publish(live);
     }

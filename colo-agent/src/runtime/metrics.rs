@@ -7,6 +7,7 @@ use std::{
     sync::mpsc::Sender,
 };
 
+use colo_common::cluster::access::{Access, read_token};
 use colo_core::model::{Feature, Health};
 use kube::Client;
 use tokio::{runtime::Handle, task::JoinHandle};
@@ -14,7 +15,6 @@ use tokio::{runtime::Handle, task::JoinHandle};
 use super::{engine::Engine, wake::Wake};
 use crate::api::metrics::{
     Scrape,
-    access::{Access, read_token},
     http::{self, Reply},
 };
 

@@ -1,6 +1,10 @@
 //! CPU and memory, as Kubernetes writes and adds them.
 
-use std::{collections::BTreeMap, iter::Sum, ops::Add};
+use std::{
+    collections::BTreeMap,
+    iter::Sum,
+    ops::{Add, Sub},
+};
 
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use serde::{Deserialize, Serialize};
@@ -19,6 +23,11 @@ impl Amounts {
         self == Self::default()
     }
 
+    /// Whether it has more of either than `other`.
+    pub fn exceeds(self, other: Self) -> bool {
+        self.cpu > other.cpu || self.memory > other.memory
+    }
+
     /// Each resource on its own.
     pub fn zip(self, other: Self, merge: impl Fn(u64, u64) -> u64) -> Self {
         Self { cpu: merge(self.cpu, other.cpu), memory: merge(self.memory, other.memory) }
@@ -30,6 +39,14 @@ impl Add for Amounts {
 
     fn add(self, other: Self) -> Self {
         self.zip(other, u64::saturating_add)
+    }
+}
+
+impl Sub for Amounts {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_sub)
     }
 }
 

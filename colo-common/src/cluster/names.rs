@@ -31,7 +31,7 @@ pub const LATENCY: &str = "colo.dev/latency";
 
 /// On a pod: its `PodGroup`.
 pub const GROUP: &str = "scheduling.x-k8s.io/pod-group";
-/// The scheduling gate of a member that has affinity, until what it needs has a node.
+/// The scheduling gate of a member, until its group has the turn and what it needs has a node.
 pub const GATE: &str = "colo.dev/group";
 /// An annotation, `true` on a member that its group can do without.
 pub const SPARE: &str = "colo.dev/spare";
@@ -44,3 +44,25 @@ pub const UNINSTALL: &str = "colo.dev/uninstall";
 pub const DRAIN: &str = "drain";
 /// A value of [`UNINSTALL`]: put the node back as it was.
 pub const RESTORE: &str = "restore";
+
+/// An annotation of a Job: `true` makes its pods one group.
+pub const GANG: &str = "colo.dev/gang";
+/// An annotation of a member whose `PodGroup` the extender is to make: its `minMember`.
+pub const MIN_MEMBER: &str = "colo.dev/min-member";
+/// An annotation of a `PodGroup`, or of such a member, as in `master=1,worker=2`.
+pub const MIN_ROLES: &str = "colo.dev/min-roles";
+/// The labels that give a member's role. The first that it has counts.
+pub const ROLES: [&str; 5] = [
+    "colo.dev/role",
+    "training.kubeflow.org/replica-type",
+    "volcano.sh/task-spec",
+    "spark-role",
+    "ray.io/node-type",
+];
+/// An annotation of a Namespace: its weight in fair shares.
+pub const WEIGHT: &str = "colo.dev/weight";
+/// What a ResourceQuota calls the batch resources.
+pub const QUOTA_CPU: &str = "requests.kubernetes.io/batch-cpu";
+pub const QUOTA_MEMORY: &str = "requests.kubernetes.io/batch-memory";
+/// An annotation of a member whose `PodGroup` the extender is to make: its `minResources`, as JSON.
+pub const MIN_RESOURCES: &str = "colo.dev/min-resources";

@@ -32,6 +32,8 @@ pub struct PodSpec {
     pub node_name: Option<String>,
     pub scheduler_name: Option<String>,
     pub priority: Option<i32>,
+    pub priority_class_name: Option<String>,
+    pub active_deadline_seconds: Option<i64>,
     pub termination_grace_period_seconds: Option<i64>,
     pub containers: Vec<Container>,
     pub init_containers: Vec<Container>,
@@ -87,6 +89,7 @@ pub struct PodStatus {
     pub init_container_statuses: Vec<ContainerStatus>,
     pub conditions: Vec<Condition>,
     pub nominated_node_name: Option<String>,
+    pub start_time: Option<Time>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -113,6 +116,14 @@ impl Pod {
     /// The name of its `PodGroup`, which is in its own namespace.
     pub fn group(&self) -> Option<&str> {
         self.labels().get(names::GROUP).map(String::as_str).filter(|it| !it.is_empty())
+    }
+
+    /// In lower case.
+    pub fn role(&self) -> Option<String> {
+        names::ROLES
+            .iter()
+            .find_map(|label| self.labels().get(*label))
+            .map(|role| role.to_ascii_lowercase())
     }
 
     /// The UID that the kubelet names its cgroup by. A static pod's differs from its mirror's.

@@ -23,10 +23,13 @@ pub const STALE_AFTER: Duration = Duration::from_secs(180);
     printcolumn = r#"{"name":"State","type":"string","jsonPath":".status.state"}"#,
     printcolumn = r#"{"name":"Lendable-mCPU","type":"integer","jsonPath":".status.cpu.lendable"}"#,
     printcolumn = r#"{"name":"Lendable-Bytes","type":"integer","jsonPath":".status.memory.lendable"}"#,
+    printcolumn = r#"{"name":"Booked-mCPU","type":"integer","jsonPath":".status.cpu.booked"}"#,
+    printcolumn = r#"{"name":"Booked-Bytes","type":"integer","jsonPath":".status.memory.booked"}"#,
     printcolumn = r#"{"name":"CPU-Mark","type":"string","jsonPath":".status.cpu.watermark"}"#,
     printcolumn = r#"{"name":"Memory-Mark","type":"string","jsonPath":".status.memory.watermark"}"#,
     printcolumn = r#"{"name":"Batch-Pods","type":"integer","jsonPath":".status.batchPods"}"#,
     printcolumn = r#"{"name":"Heartbeat","type":"date","jsonPath":".status.heartbeat"}"#,
+    printcolumn = r#"{"name":"Interference","type":"string","jsonPath":".status.interference"}"#,
     printcolumn = r#"{"name":"Reason","type":"string","jsonPath":".status.reason","priority":1}"#
 )]
 pub struct NodeReportSpec {}
@@ -55,6 +58,9 @@ pub struct Report {
     /// Of the most intense applications that run or have run here.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub profiles: Vec<AppProfile>,
+    /// What batch pods use now, in the 32 namespaces that use the most CPU.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub namespaces: Vec<NamespaceUse>,
     /// The UIDs of the members of pod groups that Colo has evicted here in the last five minutes.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub evicted: Vec<String>,
@@ -89,6 +95,8 @@ pub struct Load {
     pub forecast: u64,
     /// What the node offers to batch, or could.
     pub lendable: u64,
+    /// What the node's batch pods request.
+    pub booked: u64,
     pub watermark: Watermark,
 }
 
@@ -103,6 +111,16 @@ pub enum Watermark {
     Scheduling,
     /// Batch pods are being evicted.
     Eviction,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct NamespaceUse {
+    pub name: String,
+    /// In millicores.
+    pub cpu: u64,
+    /// In bytes.
+    pub memory: u64,
 }
 
 /// What a node has learnt of one application.

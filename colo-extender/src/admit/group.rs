@@ -3,19 +3,29 @@
 use colo_common::cluster::{Pod, names};
 use serde_json::{Value, json};
 
-use super::Object;
+use super::{Object, marks::Gang};
+use crate::gang::roles;
 
-/// Holds back a member that has required pod affinity. Tried before the pod that it needs has a
-/// node, it would be rejected, and the scheduler does not try again for a mere reservation.
+/// Holds a member back until its group has the turn. Each turn would otherwise have the scheduler
+/// retry every waiting member. And one with pod affinity, tried before the pod that it needs has a
+/// node, would not be tried again for a mere reservation.
 pub fn gate(pod: &Pod, spec: &mut Object) {
-    let affinity = pod.spec.affinity.as_ref().and_then(|it| it.pod_affinity.as_ref());
-    let terms =
-        affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution.as_ref());
-    let is_gated = pod.spec.scheduling_gates.iter().any(|it| it.name == names::GATE);
-    if is_gated || terms.is_none_or(Vec::is_empty) {
+    if pod.spec.scheduling_gates.iter().any(|gate| gate.name == names::GATE) {
         return;
     }
     if let Value::Array(gates) = spec.entry("schedulingGates").or_insert_with(|| json!([])) {
         gates.push(json!({"name": names::GATE}));
     }
+}
+
+/// Puts on the pod what the extender makes the gang's `PodGroup` from.
+pub fn declare(pod: &Pod, gang: Gang, labels: &mut Object, annotations: &mut Object) {
+    labels.insert(names::GROUP.into(), pod.group().unwrap_or(&gang.name).into());
+    annotations.insert(names::MIN_MEMBER.into(), gang.min_member.to_string().into());
+    if !gang.min_roles.is_empty() {
+        annotations.insert(names::MIN_ROLES.into(), roles::write(&gang.min_roles).into());
+    }
+    annotations.extend(
+        gang.min_resources.map(|amounts| (names::MIN_RESOURCES.into(), amounts.to_string().into())),
+    );
 }

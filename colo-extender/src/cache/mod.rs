@@ -20,6 +20,7 @@ use std::{
     time::Instant,
 };
 
+use colo_common::cluster::Pod;
 use kube::runtime::watcher::Event;
 
 use self::{apps::Apps, pods::PodRecord, waiting::Waiting};
@@ -31,12 +32,13 @@ pub use self::{
     watch::follow,
 };
 use crate::{
-    gang::{AnyGroup, Groups, Moment, Namespace},
+    gang::{AnyGroup, Groups, Moment, Namespace, quota::ResourceQuota},
     schedule::objection,
 };
 
 /// What is watched.
-pub const KINDS: [&str; 5] = ["nodes", "nodereports", "pods", "podgroups", "namespaces"];
+pub const KINDS: [&str; 6] =
+    ["nodes", "nodereports", "pods", "podgroups", "namespaces", "resourcequotas"];
 
 #[derive(Clone, Default)]
 pub struct Cache(Arc<Mutex<Cluster>>);
@@ -63,6 +65,7 @@ pub struct Cluster {
     pod_list: Listing,
     group_list: Listing,
     namespace_list: Listing,
+    quota_list: Listing,
 }
 
 /// How far the listing of one kind has come.
@@ -93,8 +96,15 @@ impl Cluster {
 
     /// Whether each of [`KINDS`] has been.
     pub fn listed(&self) -> [bool; KINDS.len()] {
-        [&self.node_list, &self.report_list, &self.pod_list, &self.group_list, &self.namespace_list]
-            .map(|list| list.ever_finished)
+        [
+            &self.node_list,
+            &self.report_list,
+            &self.pod_list,
+            &self.group_list,
+            &self.namespace_list,
+            &self.quota_list,
+        ]
+        .map(|list| list.ever_finished)
     }
 
     /// In a loop of their own, the lookups' cache misses overlap.
@@ -113,6 +123,15 @@ impl Cluster {
 
     fn on_namespace(&mut self, event: &Event<Namespace>) {
         self.groups.on_namespace(event, self.namespace_list.note(event));
+    }
+
+    fn on_quota(&mut self, event: &Event<ResourceQuota>) {
+        self.groups.on_quota(event, self.quota_list.note(event));
+    }
+
+    /// The scheduler has a node for the pod.
+    pub fn passed(&mut self, pod: &Pod, now: Instant) {
+        self.groups.passed(pod, self.pod_list.round, now);
     }
 
     /// Forgets what has expired, and gives the next pod to wake.

@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use colo_common::cluster::{
-    Amounts, Lending, Mode, Node, NodeReport, Report, STALE_AFTER, Watermark, lean_metadata,
+    Amounts, Lending, Mode, NamespaceUse, Node, NodeReport, Report, STALE_AFTER, Watermark,
+    lean_metadata,
 };
 use jiff::Timestamp;
 use kube::{Resource, ResourceExt, api::ObjectMeta, runtime::watcher::Event};
@@ -51,6 +52,9 @@ pub struct Health {
     pub cpu: Watermark,
     pub memory: Watermark,
     pub interference: bool,
+    /// What batch uses there, in all and by namespace.
+    pub used: Amounts,
+    pub namespaces: Vec<NamespaceUse>,
 }
 
 /// A `NodeReport` that always decodes, so that one bad report cannot fail the list of all.
@@ -147,6 +151,8 @@ impl Cluster {
                     cpu: report.cpu.watermark,
                     memory: report.memory.watermark,
                     interference: report.interference.is_some(),
+                    used: Amounts { cpu: report.cpu.batch, memory: report.memory.batch },
+                    namespaces: report.namespaces.into_iter().take(MAX_PROFILES).collect(),
                 });
                 ReportFacts { health, fresh_until, heartbeat, parts, round }
             });

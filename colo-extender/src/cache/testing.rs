@@ -64,6 +64,7 @@ impl Cluster {
         self.on_pod(Event::InitDone, now);
         self.on_group(&Event::InitDone);
         self.on_namespace(&Event::InitDone);
+        self.on_quota(&Event::InitDone);
     }
 
     pub fn set_node(&mut self, name: &str, labels: Value, now: Instant) {
@@ -84,4 +85,13 @@ impl Cluster {
     pub fn woken(&mut self, now: Instant) -> Vec<String> {
         std::iter::from_fn(|| self.tick(now)).map(|pod| pod.name).collect()
     }
+}
+
+/// A cluster in which the namespace `team` has booked 1.5 cores.
+pub fn with_a_borrower() -> Cluster {
+    let container = json!({"resources": {"requests": {names::BATCH_CPU: "1500"}}});
+    let pod = json!({"metadata": {"namespace": "team", "uid": "a"}, "spec": {"nodeName": "n", "containers": [container]}});
+    let mut cluster = Cluster::default();
+    cluster.on_pod(Event::Apply(from(pod)), Instant::now());
+    cluster
 }

@@ -38,6 +38,7 @@ pub async fn follow(client: &Client, cache: &Cache) {
         follow_kind(client, all.clone(), cache, Cluster::on_pod),
         follow_kind(client, all.clone(), cache, |cluster, event, _| cluster.on_group(&event)),
         follow_kind(client, all.clone(), cache, |cluster, event, _| cluster.on_namespace(&event)),
+        follow_kind(client, all.clone(), cache, |cluster, event, _| cluster.on_quota(&event)),
         follow_kind(client, all, cache, |cluster, event, now| {
             cluster.on_report(event, now, Timestamp::now());
         }),

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use futures_util::{StreamExt, stream};
 use jiff::Timestamp;
 use tokio::{sync::Semaphore, time::timeout};
-use tracing::warn;
+use tracing::{info, warn};
 
 pub use super::api::Calls;
 use super::{Binding, Order, Subject, group::Key, object::Reason, view::View};
@@ -34,8 +34,14 @@ pub async fn run(calls: &Calls, cache: &Cache) {
             (orders.unwrap_or_default(), cluster.groups.turn.is_some())
         };
         for order in orders {
-            let is_chore =
-                matches!(order, Order::Report(..) | Order::Tell { .. } | Order::MarkSpare(..));
+            let is_chore = matches!(
+                order,
+                Order::Report(..)
+                    | Order::Tell { .. }
+                    | Order::MarkSpare(..)
+                    | Order::ShowQuota { .. }
+                    | Order::Forget(..)
+            );
             let (lane, calls, cache) =
                 (lanes[usize::from(!is_chore)].clone(), calls.clone(), cache.clone());
             tokio::spawn(async move {
@@ -60,6 +66,26 @@ async fn obey(order: Order, calls: &Calls, cache: &Cache) -> Result<()> {
             calls.denominate(&pod).await.context(format!("cannot free the room of the pod {pod}"))
         }
         Order::Evict(pod) => calls.evict(&pod).await.context(format!("cannot evict the pod {pod}")),
+        Order::Reclaim(pod, namespace) => {
+            calls
+                .evict(&pod)
+                .await
+                .context(format!("cannot evict the pod {pod} for a fair share"))?;
+            info!("evicted the pod {pod} for the fair share of the namespace {namespace}");
+            let message = "evicted, since its namespace is above its fair share and another has waited below its own";
+            calls.tell(&Subject::Pod(pod), Reason::Reclaimed, message).await
+        }
+        Order::Declare(key, declaration) => calls
+            .declare(&key, &declaration)
+            .await
+            .context(format!("cannot make the PodGroup {key}")),
+        Order::Forget(key, uid) => {
+            calls.forget(&key, uid).await.context(format!("cannot delete the PodGroup {key}"))
+        }
+        Order::ShowQuota { namespace, name, used } => calls
+            .show_quota(&namespace, &name, used)
+            .await
+            .context(format!("cannot write the status of the ResourceQuota {namespace}/{name}")),
         Order::MarkSpare(pod, is_spare) => {
             calls.mark_spare(&pod, is_spare).await.context(format!("cannot annotate the pod {pod}"))
         }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use anyhow::{Result, anyhow};
-use colo_common::cluster::{Pod, names};
+use colo_common::cluster::{Amounts, Pod, names};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1;
 use kube::{
@@ -24,9 +24,12 @@ use tokio::{
 
 use super::{
     AnyGroup, Binding, Subject,
+    declared::Declaration,
     fold::TRIGGER_NODE,
     group::Key,
-    object::{COMMIT, Reason, Status, TRIGGER},
+    object::{COMMIT, DECLARED, Reason, Status, TRIGGER},
+    quota::UNLIMITED,
+    roles,
     view::View,
 };
 use crate::cache::PodName;
@@ -87,6 +90,42 @@ impl Calls {
     pub async fn report(&self, key: &Key, status: &Status) -> Result<()> {
         let patch = Patch::Merge(json!({"status": status}));
         unless_gone(self.groups(key).patch_status(&key.name, &PatchParams::default(), &patch)).await
+    }
+
+    pub(super) async fn declare(&self, key: &Key, declaration: &Declaration) -> Result<()> {
+        let annotations =
+            json!({DECLARED: "true", names::MIN_ROLES: roles::write(&declaration.min_roles)});
+        let mut object = json!({
+            "apiVersion": AnyGroup::api_version(&()),
+            "kind": AnyGroup::kind(&()),
+            "metadata": {"name": &*key.name, "annotations": annotations},
+            "spec": {"minMember": declaration.min_member},
+        });
+        if let Some(amounts) = &declaration.min_resources {
+            object["spec"]["minResources"] = amounts.clone();
+        }
+        // Unforced, it fails where a user has meanwhile made one with another minimum.
+        strictly(self.groups(key).patch(
+            &key.name,
+            &PatchParams::apply("colo-extender"),
+            &Patch::Apply(object),
+        ))
+        .await
+        .map(drop)
+    }
+
+    pub async fn forget(&self, key: &Key, uid: String) -> Result<()> {
+        let params = DeleteParams::default()
+            .preconditions(Preconditions { uid: Some(uid), resource_version: None });
+        unless_gone(self.groups(key).delete(&key.name, &params)).await
+    }
+
+    /// The quota controller keeps the entries that it does not count itself.
+    pub async fn show_quota(&self, namespace: &str, name: &str, used: Amounts) -> Result<()> {
+        let amount = |amount: u64| (amount != UNLIMITED).then(|| amount.to_string());
+        let patch = json!({"status": {"used": {names::QUOTA_CPU: amount(used.cpu), names::QUOTA_MEMORY: amount(used.memory)}}});
+        let quotas = Api::<v1::ResourceQuota>::namespaced(self.client.clone(), namespace);
+        unless_gone(quotas.patch_status(name, &PatchParams::default(), &Patch::Merge(patch))).await
     }
 
     pub async fn wake(&self, pod: &PodName) -> Result<()> {

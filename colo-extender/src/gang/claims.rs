@@ -21,7 +21,7 @@ const CLAIM_TIMEOUT: Duration = Duration::from_millis(300);
 impl Group {
     /// Fails if too few members are free of waiting claims.
     pub fn check_claims(&self, need: usize) -> Result<(), Why> {
-        let (waiting, free): (Vec<_>, Vec<_>) = self.pending().partition(|it| it.awaits_claim);
+        let (waiting, free): (Vec<_>, Vec<_>) = self.candidates().partition(|it| it.awaits_claim);
         if free.len() >= need {
             return Ok(());
         }

@@ -5,16 +5,22 @@ use std::{
     time::{Duration, Instant},
 };
 
-use colo_common::cluster::{Node, Pod, lean_metadata, names};
-use k8s_openapi::api::core::v1;
+use colo_common::cluster::{Node, Pod, Quantities, lean_metadata, names};
+use k8s_openapi::{api::core::v1, apimachinery::pkg::api::resource::Quantity};
 use kube::{Resource, ResourceExt, api::ObjectMeta, runtime::watcher::Event};
 use serde::Deserialize;
 
 use super::{
     AnyGroup, Groups,
+    declared::Declaration,
     group::{Controller, Group, Key, Member, Observed, Spec, State},
     labels::Labels,
-    object::{COMMIT, RELEASE, SUBJECT, TRIGGER},
+    needs::Needs,
+    object::{COMMIT, DECLARED, RELEASE, SUBJECT, TRIGGER},
+    quota::{Quota, ResourceQuota},
+    reclaim,
+    restrict::WAITS,
+    roles,
     shape::Shape,
     upkeep::Published,
 };
@@ -51,13 +57,41 @@ impl Groups {
             Event::Init => {}
             Event::Apply(it) | Event::InitApply(it) => {
                 self.sites.set_namespace(&it.name_any(), Labels::of(it.labels()), round);
+                self.sites.accounts.set_weight(
+                    &it.name_any(),
+                    it.annotations().get(names::WEIGHT).map(String::as_str),
+                );
             }
             Event::Delete(it) => {
                 let gone = it.name_any();
                 self.sites.drop_namespaces(|name, _| name == gone);
+                self.sites.accounts.set_weight(&gone, None);
             }
             Event::InitDone => self.sites.drop_namespaces(|_, seen| seen != round),
         }
+    }
+
+    pub fn on_quota(&mut self, event: &Event<ResourceQuota>, round: u32) {
+        let (accounts, changes) = (&mut self.sites.accounts, &mut self.sites.changes);
+        let (object, quota) = match event {
+            Event::Init => return,
+            Event::Apply(object) | Event::InitApply(object) => (object, Quota::of(object)),
+            Event::Delete(object) => (object, None),
+            Event::InitDone => {
+                changes.gains += 1;
+                return accounts
+                    .namespaces
+                    .values_mut()
+                    .for_each(|account| account.quotas.retain(|_, (_, seen)| *seen == round));
+            }
+        };
+        accounts.edit(&object.namespace().unwrap_or_default(), |account| {
+            let old = account.quotas.remove(&object.name_any());
+            changes.gains += u64::from(
+                old.map(|(quota, _)| quota.hard) != quota.as_ref().map(|quota| quota.hard),
+            );
+            account.quotas.extend(quota.map(|quota| (object.name_any(), (quota, round))));
+        });
     }
 
     pub fn on_group(&mut self, event: &Event<AnyGroup>, round: u32) {
@@ -113,11 +147,15 @@ impl Groups {
                 let uid = cache::uid(pod);
                 self.sites.drop_tenant(uid, now);
                 self.sites.drop_unbound(uid);
+                self.refused.remove(uid);
                 self.drop_member(uid, now);
+                self.sites.accounts.remove(uid);
             }
             Event::InitDone => {
                 self.sites.sweep_tenants(round, now);
                 self.sites.sweep_unbound(round);
+                self.sites.accounts.sweep_pods(round);
+                self.refused.retain(|uid| self.sites.unbound.shape_of(uid).is_some());
                 let members = self.all.values().flat_map(|group| group.members.values());
                 let missed = members.filter(|it| it.pod.round != round).map(|it| it.uid.clone());
                 missed.collect::<Vec<_>>().iter().for_each(|uid| self.drop_member(uid, now));
@@ -145,13 +183,30 @@ impl Groups {
             _ => self.sites.drop_tenant(uid, now),
         }
         self.sites.set_unbound(pod, uid, round, now);
+        self.sites.accounts.set_pod(pod, round, now);
+        if self.sites.unbound.shape_of(uid).is_none() {
+            self.refused.remove(uid);
+        } else if !self.refused.has(uid)
+            && !self.sites.accounts.has_passed(uid)
+            && pod.status.conditions.iter().any(|condition| condition.message.contains(WAITS))
+        {
+            // By an earlier process, or before the watch had shown it.
+            self.refused.add(pod);
+        }
         let key = Key::of_member(pod);
         if self.homes.get(uid) != key.as_ref() {
             self.drop_member(uid, now);
         }
         let Some(key) = key else { return };
+        let reclaimed = self.sites.accounts.pods.get(uid).and_then(|pod| pod.reclaimed);
+        let is_displaced = reclaimed.is_some_and(|when| now < when + reclaim::WATCH_LAG)
+            || pod
+                .status
+                .conditions
+                .iter()
+                .any(|condition| condition.reason == "PreemptionByScheduler");
         let group = self.entry(key);
-        group.set_member(pod, uid, round, now);
+        let has_left = group.set_member(pod, (uid, is_displaced), round, now);
         let key = group.key.clone();
         // It writes the status once the last run is gone.
         if group.is_ours()
@@ -159,8 +214,24 @@ impl Groups {
         {
             rest.published.is_ours = true;
         }
+        if has_left {
+            self.hold_vacancies(&key, now);
+        }
         if !self.homes.contains_key(uid) {
             self.homes.insert(uid.into(), key);
+        }
+    }
+
+    /// At once, since the scheduler is already trying other pods in that room.
+    fn hold_vacancies(&mut self, key: &Key, now: Instant) {
+        if let Some(hold) = self
+            .all
+            .get_mut(key)
+            .filter(|group| group.is_ours())
+            .and_then(|group| group.hold_vacancies(&self.sites, now))
+        {
+            self.sites.holds.retain(|other| other.key != *key);
+            self.sites.holds.push(hold);
         }
     }
 
@@ -170,7 +241,11 @@ impl Groups {
         if let Some(member) = group.members.remove(uid) {
             group.version += 1;
             match member.pod.state {
-                State::Bound => group.departures.extend(member.departure(now)),
+                State::Bound => {
+                    group.departures.extend(member.departure(now));
+                    group.saving.note_loss(&member, now);
+                    self.hold_vacancies(&key, now);
+                }
                 State::Succeeded => group.collect(&member),
                 _ => {}
             }
@@ -211,13 +286,24 @@ impl Group {
             self.published = Published::of(self.is_ours());
             (self.setback, self.commit) = Default::default();
         }
-        self.version += u64::from(old.map(|it| &it.min_member) != new.map(|it| &it.min_member));
+        let minimums = |spec: &Spec| {
+            (spec.min_member.clone(), spec.min_roles.clone(), spec.min_resources.clone())
+        };
+        self.version += u64::from(old.map(minimums) != new.map(minimums));
+        self.published.is_ours |= new.is_some_and(|spec| spec.is_declared);
         self.commit.recorded =
             new.and_then(|it| it.commits.get(&self.key.commit_annotation())).cloned();
         self.spec = spec;
     }
 
-    fn set_member(&mut self, pod: &Pod, uid: &str, round: u32, now: Instant) {
+    /// Says whether the member has just left its node.
+    fn set_member(
+        &mut self,
+        pod: &Pod,
+        (uid, is_displaced): (&str, bool),
+        round: u32,
+        now: Instant,
+    ) -> bool {
         let is_ours = pod.spec.scheduler_name.as_deref() == Some(names::SCHEDULER);
         self.published.is_ours |= is_ours;
         let gates = &pod.spec.scheduling_gates;
@@ -255,6 +341,12 @@ impl Group {
             is_nominated: pod.status.nominated_node_name.as_ref().is_some_and(|it| !it.is_empty()),
             is_running: pod.status.phase.as_deref() == Some("Running"),
             is_spare: pod.annotations().get(names::SPARE).is_some_and(|it| it == "true"),
+            role: pod.role(),
+            declaration: Declaration::of(pod).map(Into::into),
+            is_displaced: is_displaced
+                || self.members.get(uid).is_some_and(|member| {
+                    member.pod.is_displaced && member.pod.state != State::Bound
+                }),
             round,
         };
 
@@ -289,15 +381,18 @@ impl Group {
                 born: (pod.creation_timestamp().map(|it| it.0), self.version),
                 is_superseded: false,
                 awaits_claim: claim_news == Some(true),
+                feasible: <_>::default(),
             };
             self.members.insert(member.uid.clone(), member);
         }
         if let Some(controller) = controller.filter(|_| is_adopted) {
             self.supersede(&controller.name);
         }
-        if has_left {
-            self.departures.extend(self.members.get(uid).and_then(|it| it.departure(now)));
+        if let Some(member) = self.members.get(uid).filter(|_| has_left) {
+            self.departures.extend(member.departure(now));
+            self.saving.note_loss(member, now);
         }
+        has_left
     }
 }
 
@@ -310,7 +405,24 @@ pub fn spec_of(object: &AnyGroup, round: u32) -> Spec {
     let min_member = written.as_u64().and_then(|it| usize::try_from(it).ok());
     let timeout = object.spec["scheduleTimeoutSeconds"].as_u64().filter(|it| *it > 0);
     let commits = object.annotations().iter().filter(|(key, _)| key.starts_with(COMMIT));
+    let mut minimum = Quantities::default();
+    // Volcano also lists what a quota would count.
+    for (name, amount) in
+        object.spec["minResources"].as_object().into_iter().flatten().filter(|(name, _)| {
+            !["requests.", "limits.", "count/"].iter().any(|prefix| name.starts_with(prefix))
+        })
+    {
+        minimum.0.insert(
+            name.clone(),
+            Quantity(amount.as_str().map_or_else(|| amount.to_string(), Into::into)),
+        );
+    }
     Spec {
+        min_roles: roles::parse(
+            object.annotations().get(names::MIN_ROLES).map_or("", String::as_str),
+        ),
+        min_resources: Some(Needs::of(&minimum)).filter(|needs| *needs != Needs::default()),
+        is_declared: object.annotations().contains_key(DECLARED),
         commits: commits.map(|(key, id)| (key.clone(), id.clone())).collect(),
         uid: object.uid().unwrap_or_default(),
         created: object.creation_timestamp().map(|it| it.0),

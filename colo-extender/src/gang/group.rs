@@ -1,7 +1,7 @@
 //! One group: its `PodGroup`, its members, and what the extender has noted of them.
 
 use std::{
-    collections::{BTreeMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashSet},
     fmt,
     sync::Arc,
     time::{Duration, Instant},
@@ -12,8 +12,9 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::ObjectMeta;
 
 use super::{
-    commit::Commit, labels::Labels, object::COMMIT, release::Departure, shape::Shape,
-    standing::Assessment, turn::Setback, upkeep::Published,
+    commit::Commit, declared::Declaration, holds::Saving, labels::Labels, needs::Needs,
+    object::COMMIT, release::Departure, roles::Minimums, shape::Shape, standing::Assessment,
+    turn::Setback, upkeep::Published,
 };
 use crate::cache::PodName;
 
@@ -85,6 +86,12 @@ pub struct Group {
     pub collected: BTreeMap<String, usize>,
     /// How often a member came with its claims only after its attempt had ended.
     pub late_claims: u32,
+    /// By UID: the members that its minimum needs, unless any will do.
+    pub chosen: Option<HashSet<Arc<str>>>,
+    pub saving: Saving,
+    /// When its `PodGroup` was last asked to be made or removed, and since when it has had no pod.
+    pub declared: Option<Instant>,
+    pub unused_since: Option<Instant>,
 }
 
 #[derive(Clone, PartialEq)]
@@ -93,6 +100,10 @@ pub struct Spec {
     pub created: Option<Timestamp>,
     /// Or else what was written, for the message.
     pub min_member: Result<usize, String>,
+    pub min_roles: Result<Minimums, String>,
+    pub min_resources: Option<Needs>,
+    /// Whether the extender has made it.
+    pub is_declared: bool,
     pub timeout: Duration,
     pub releases: bool,
     /// The commits on record, by their annotation.
@@ -118,6 +129,8 @@ pub struct Member {
     pub is_superseded: bool,
     /// Whether the scheduler holds it back for a volume or a device.
     pub awaits_claim: bool,
+    /// The nodes that its volumes are known to allow. Empty until it has had to preempt.
+    pub feasible: BTreeSet<Arc<str>>,
 }
 
 /// What the watch shows of a member.
@@ -140,6 +153,10 @@ pub struct Observed {
     pub is_nominated: bool,
     pub is_running: bool,
     pub is_spare: bool,
+    pub role: Option<String>,
+    pub declaration: Option<Box<Declaration>>,
+    /// Whether it has been preempted, or evicted for another namespace's share.
+    pub is_displaced: bool,
     pub round: u32,
 }
 

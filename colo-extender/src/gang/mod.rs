@@ -1,27 +1,37 @@
-//! Pod groups, placed all or nothing. `docs/groups.md` has the rules.
+//! Pod groups, placed all or nothing, and who else may have room: by quota, fair share and what is
+//! saved for groups. `docs/groups.md` and `docs/sharing.md` have the rules.
 //!
 //! [`Groups`] is a state machine that does no I/O. The watches feed it (`fold`), the scheduler asks
 //! it (`verbs`), and time moves it on (`turn`, `upkeep`). What it wants done it leaves as
 //! [`Order`]s, which `act` carries out.
 
+mod accounts;
 pub mod act;
 mod api;
 mod claims;
 mod commit;
+mod declared;
 mod fold;
 mod group;
+mod holds;
 mod labels;
 pub mod lead;
 mod needs;
 mod object;
 mod overbooking;
 mod problem;
+pub mod quota;
+mod reclaim;
 mod release;
 mod requeue;
+mod restrict;
+pub mod roles;
 mod room;
 mod shape;
+mod shares;
 mod shortage;
 mod sites;
+mod spread;
 mod standing;
 #[cfg(test)]
 mod tests;
@@ -36,20 +46,25 @@ mod view;
 use std::{
     collections::{BTreeMap, HashMap},
     sync::Arc,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
+use colo_common::cluster::{Amounts, Pod, names};
 use tokio::sync::Notify;
 
 pub use self::{
-    fold::Namespace,
-    object::{AnyGroup, PodGroup},
+    accounts::weight_of,
+    fold::{MAX_MEMBERS, Namespace},
+    object::{AnyGroup, PodGroup, Status},
+    restrict::{OVER_QUOTA, SAVED, SHARE},
     verbs::{Answer, Binding, Decision, PreemptionScope},
 };
 use self::{
+    declared::Declaration,
     group::{Group, Key},
-    object::{Status, Why},
+    object::Why,
     overbooking::Arrivals,
+    restrict::Refused,
     shortage::Objection,
     sites::Sites,
     standing::Standing,
@@ -74,9 +89,23 @@ pub struct Groups {
     /// When the scheduler last asked about a member.
     heard: Option<Instant>,
     kept_up: Option<Instant>,
+    shared_out: Option<Instant>,
+    quotas_shown: Option<Instant>,
+    last_turn: Option<Instant>,
+    refused: Refused,
+    /// How long a namespace waits below its fair share before pods are evicted for it, if ever.
+    pub reclaim_after: Option<Duration>,
     orders: Vec<Order>,
     /// Hurries the next step.
     signal: Arc<Notify>,
+}
+
+pub struct Borrowing<'a> {
+    pub namespace: &'a str,
+    pub booked: Amounts,
+    pub quota: Option<Amounts>,
+    /// How many pods.
+    pub waiting: usize,
 }
 
 /// What a decision needs from outside.
@@ -111,6 +140,17 @@ enum Order {
     Evict(PodName),
     /// Evicts a pod whose room another scheduler has booked too.
     Yield(PodName),
+    /// Evicts a pod for the fair share of this other namespace.
+    Reclaim(PodName, String),
+    /// Makes or changes a `PodGroup`, as its pods declare it.
+    Declare(Key, Declaration),
+    /// Deletes such a `PodGroup`, which has this UID.
+    Forget(Key, String),
+    ShowQuota {
+        namespace: Arc<str>,
+        name: String,
+        used: Amounts,
+    },
     MarkSpare(PodName, bool),
     Report(Key, Status),
     Tell {
@@ -156,6 +196,41 @@ impl Groups {
             counts[state].1 += 1;
         }
         counts
+    }
+
+    /// The tightest limits of the batch quotas that cover the pod, if any does.
+    pub fn quota_over(&self, pod: &Pod) -> Option<Amounts> {
+        let account = self.sites.accounts.namespaces.get(pod.metadata.namespace.as_deref()?)?;
+        account.tightest(|quota| quota.covers(&quota::Scope::of(pod)))
+    }
+
+    /// Whether the nodes that another colocation system lends offer more CPU than Colo's do.
+    pub fn peer_lends_most(&self) -> bool {
+        let (mut own, mut peers) = (0u64, 0u64);
+        for facts in self.sites.nodes.values().filter_map(|site| site.facts.as_ref()) {
+            let is_own = facts.labels.get(names::COLOCATION) == Some("true");
+            let sum = if is_own { &mut own } else { &mut peers };
+            *sum = sum.saturating_add(facts.offered.batch().cpu);
+        }
+        peers > own
+    }
+
+    /// What all nodes lend, and each namespace that has booked or waits for some, or has a quota.
+    pub fn borrowing(&self) -> (Amounts, Vec<Borrowing<'_>>) {
+        let lent = self
+            .sites
+            .nodes
+            .values()
+            .filter_map(|site| Some(site.facts.as_ref()?.offered.batch()))
+            .sum();
+        let namespaces =
+            self.sites.accounts.namespaces.iter().map(|(namespace, account)| Borrowing {
+                namespace,
+                booked: account.booked(),
+                quota: account.tightest(|_| true),
+                waiting: account.waiting().len(),
+            });
+        (lent, namespaces.collect())
     }
 
     pub fn stand_by(&mut self, is_standby: bool, now: Instant) {

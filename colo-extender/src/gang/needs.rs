@@ -1,8 +1,11 @@
 //! Amounts of any resource, as the scheduler books them.
 
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::{
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
+    sync::LazyLock,
+};
 
-use colo_common::cluster::{Pod, Quantities, parse_quantity};
+use colo_common::cluster::{Amounts, Pod, Quantities, names, parse_quantity};
 
 /// Amounts by the hash of the resource's name, sorted, and none of them zero.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -79,6 +82,49 @@ impl Needs {
 
     pub fn overlaps(&self, other: &Self) -> bool {
         self.0.iter().any(|&(id, _)| other.get(id) > 0)
+    }
+
+    pub fn batch(&self) -> Amounts {
+        static IDS: LazyLock<[u64; 2]> =
+            LazyLock::new(|| [names::BATCH_CPU, names::BATCH_MEMORY].map(id));
+        Amounts { cpu: self.get(IDS[0]), memory: self.get(IDS[1]) }
+    }
+
+    /// With `cpu` and `memory` counted as the batch resources.
+    pub fn as_batch(&self) -> Self {
+        let mut mapped = self.clone();
+        for (ordinary, batch) in [("cpu", names::BATCH_CPU), ("memory", names::BATCH_MEMORY)] {
+            mapped.remove(&Self(vec![(id(ordinary), u64::MAX)]));
+            mapped.add(&Self(vec![(id(batch), self.amount(ordinary))]));
+        }
+        mapped
+    }
+
+    /// As much of each resource as `free` has.
+    pub fn within(&self, free: &Self) -> Self {
+        Self(
+            self.0
+                .iter()
+                .map(|&(id, amount)| (id, amount.min(free.get(id))))
+                .filter(|(_, amount)| *amount > 0)
+                .collect(),
+        )
+    }
+
+    /// The largest part of it that `free` has, with each resource in proportion.
+    pub fn in_proportion(&self, free: &Self) -> Self {
+        let part = |amount: u64| {
+            self.0
+                .iter()
+                .map(|&(id, all)| {
+                    u128::from(amount) * u128::from(free.get(id).min(all)) / u128::from(all)
+                })
+                .min()
+        };
+        let parts = self.0.iter().filter_map(|&(id, amount)| {
+            Some((id, u64::try_from(part(amount)?).ok().filter(|part| *part > 0)?))
+        });
+        Self(parts.collect())
     }
 
     pub fn amount(&self, resource: &str) -> u64 {

@@ -11,6 +11,8 @@ use serde_json::Value;
 pub const COMMIT: &str = "colo.dev/commit";
 /// On a `PodGroup`: `false` keeps its members when an eviction has broken it.
 pub const RELEASE: &str = "colo.dev/release";
+/// On a `PodGroup` that the extender has made, and will remove.
+pub const DECLARED: &str = "colo.dev/declared";
 /// On a pod that exists only to make the scheduler retry.
 pub const TRIGGER: &str = "colo.dev/bell";
 
@@ -40,7 +42,7 @@ pub struct PodGroupSpec {
     min_member: Option<i32>,
     /// How long one attempt may hold room: 60 at most, and by default.
     schedule_timeout_seconds: Option<i32>,
-    /// Ignored: the members' own requests are used.
+    /// No member is bound until this much fits. The rest is then held for five minutes.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "quantities")]
     min_resources: Option<Value>,
@@ -90,6 +92,7 @@ pub enum Reason {
     AffinityUnmet,
     AntiAffinityUnmet,
     NoRoom,
+    OverQuota,
     ClaimPending,
     Queued,
     Assembling,
@@ -99,6 +102,7 @@ pub enum Reason {
     UndoRefused,
     GroupReleased,
     Overbooked,
+    Reclaimed,
 }
 
 impl Reason {

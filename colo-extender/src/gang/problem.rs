@@ -3,7 +3,8 @@
 use std::{collections::HashMap, sync::Arc};
 
 use super::{
-    group::{Group, Member},
+    group::{Group, Key, Member},
+    needs::Needs,
     object::some_of,
     shape::{Seen, Shape, Term},
     sites::{NodeInfo, Site, Sites, Tenant},
@@ -103,14 +104,23 @@ impl<'a> Problem<'a> {
         };
 
         let mut classes: Vec<Class> = Vec::new();
-        for member in group.pending() {
+        for member in group.candidates() {
             let shape = &*member.pod.shape;
             let ties = ties(sites.seen(home, &member.pod.labels), Some(shape));
-            match classes.iter().position(|it| std::ptr::eq(it.shape, shape) && it.ties == ties) {
+            match classes.iter().position(|it| {
+                std::ptr::eq(it.shape, shape)
+                    && it.ties == ties
+                    && it.members[0].feasible == member.feasible
+            }) {
                 Some(at) => classes[at].members.push(member),
                 None if classes.len() == LIMIT => return None,
                 None => {
-                    let suits = nodes.iter().map(|it| shape.suits(it.name, it.facts)).collect();
+                    let is_feasible =
+                        |node: &str| member.feasible.is_empty() || member.feasible.contains(node);
+                    let suits = nodes
+                        .iter()
+                        .map(|node| shape.suits(node.name, node.facts) && is_feasible(node.name))
+                        .collect();
                     classes.push(Class { shape, ties, members: vec![member], suits });
                 }
             }
@@ -132,6 +142,30 @@ impl<'a> Problem<'a> {
             }
         }
         Some(problem)
+    }
+
+    pub fn key(&self) -> &Key {
+        &self.group.key
+    }
+
+    pub fn namespace(&self) -> &str {
+        &self.group.key.namespace
+    }
+
+    /// By node: what is booked there, or saved for other groups.
+    pub fn booked(&self) -> Vec<Needs> {
+        let priority = self.group.priority().unwrap_or(0);
+        let booked = self.nodes.iter().map(|node| {
+            let mut booked = self.sites.held(node.name, Some(self.key()), priority);
+            booked.add(&node.site.booked);
+            booked
+        });
+        booked.collect()
+    }
+
+    /// Whether the tenant's room would pass to this group, if it were saved for it.
+    pub fn outlasts(&self, tenant: &Tenant) -> bool {
+        (tenant.is_ours || tenant.is_leaving) && !self.group.members.contains_key(&tenant.uid)
     }
 
     pub fn may_preempt(&self, tenant: &Tenant) -> bool {

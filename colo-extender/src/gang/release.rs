@@ -28,13 +28,20 @@ pub struct Departure {
     name: String,
     node: Arc<str>,
     when: Instant,
+    is_displaced: bool,
 }
 
 impl Member {
     pub fn departure(&self, when: Instant) -> Option<Departure> {
         let node =
             self.pod.node.clone().filter(|_| self.pod.shape.is_batch && self.doomed.is_none())?;
-        Some(Departure { uid: self.uid.clone(), name: self.name.clone(), node, when })
+        Some(Departure {
+            uid: self.uid.clone(),
+            name: self.name.clone(),
+            node,
+            when,
+            is_displaced: self.pod.is_displaced,
+        })
     }
 }
 
@@ -49,7 +56,8 @@ impl Group {
     ) {
         self.departures.retain(|it| now < it.when + REPORT_LAG);
         let is_ours = |it: &mut Departure| {
-            evicted.get(&*it.node).is_some_and(|uids| uids.iter().any(|uid| *uid == *it.uid))
+            it.is_displaced
+                || evicted.get(&*it.node).is_some_and(|uids| uids.iter().any(|uid| *uid == *it.uid))
         };
         let lost: Vec<_> = self.departures.extract_if(.., is_ours).collect();
         if !lost.is_empty() && self.need(sites).is_some_and(|need| need > 0) {
@@ -71,7 +79,7 @@ impl Group {
     fn doom(&mut self, lost: &[Departure], now: Instant, orders: &mut Vec<Order>) {
         let Some(spec) = self.spec.as_ref().filter(|it| it.releases) else { return };
         let why = Reason::GroupReleased.because(format!(
-            "fell below minMember when Colo evicted {}, so its other batch members are evicted too",
+            "fell below its minimum when {} was evicted or preempted, so its other batch members are evicted too",
             some_of(lost.iter().map(|it| it.name.as_str()))
         ));
         let mut subjects = Vec::new();
@@ -102,13 +110,21 @@ impl Group {
         }
         let needed = self.spec.as_ref().and_then(|it| it.min_member.clone().ok());
         let placed = self.placed(|node| sites.facts(node).is_some());
-        let spare = placed.saturating_sub(needed.unwrap_or(usize::MAX));
+        let mut spare = placed.saturating_sub(needed.unwrap_or(usize::MAX));
+        let mut surplus = HashMap::<String, usize>::from_iter(
+            self.roles().map(|(role, least, placed)| (role.into(), placed.saturating_sub(least))),
+        );
         let mut members: Vec<_> = self.members.values_mut().filter(|it| is_batch(it)).collect();
         members.sort_by_key(|it| !it.pod.is_spare);
-        for (at, member) in members.into_iter().enumerate() {
-            if member.pod.is_spare != (at < spare) && is_due(member.marked, MARK_PAUSE, now) {
+        for member in members {
+            let of_role = member.pod.role.as_ref().and_then(|role| surplus.get_mut(role));
+            let is_spare = spare > 0 && of_role.as_ref().is_none_or(|left| **left > 0);
+            for left in of_role.into_iter().chain([&mut spare]).filter(|_| is_spare) {
+                *left -= 1;
+            }
+            if member.pod.is_spare != is_spare && is_due(member.marked, MARK_PAUSE, now) {
                 member.marked = Some(now);
-                orders.push(Order::MarkSpare(member.id(&self.key), at < spare));
+                orders.push(Order::MarkSpare(member.id(&self.key), is_spare));
             }
         }
     }

@@ -39,7 +39,13 @@ impl Group {
     ) -> bool {
         let mut is_news = false;
         for member in self.members.values_mut() {
-            if member.pod.state == State::Pending && member.is_asleep(now) && is_wanted(member) {
+            let is_candidate =
+                self.chosen.as_ref().is_none_or(|chosen| chosen.contains(&member.uid));
+            if member.pod.state == State::Pending
+                && is_candidate
+                && member.is_asleep(now)
+                && is_wanted(member)
+            {
                 is_news |= member.requeued.replace(now).is_none();
                 let order = if member.pod.is_gated { Order::Ungate } else { Order::Wake };
                 orders.push(order(member.id(&self.key)));
@@ -65,13 +71,21 @@ impl Turn {
         now: Instant,
         orders: &mut Vec<Order>,
     ) {
-        let is_on_its_way =
-            |it: &Member| !it.pod.is_turned_down && (!it.pod.is_gated || it.requeued.is_some());
+        let is_on_its_way = |member: &Member| {
+            !member.pod.is_turned_down
+                && (!member.pod.is_gated
+                    || member.requeued.is_some()
+                    || member.pod.shape.affinity.is_empty())
+        };
         // If none is, a gated member's target is itself, or is outside the group.
         let is_any_coming = self.outstanding(group).any(is_on_its_way);
         let mut has_target: HashMap<*const Shape, bool> = HashMap::new();
         for shape in self.outstanding(group).filter(|it| it.pod.is_gated).map(|it| &it.pod.shape) {
-            let find = || !is_any_coming || self.target(group, sites, shape).is_some();
+            let find = || {
+                shape.affinity.is_empty()
+                    || !is_any_coming
+                    || self.target(group, sites, shape).is_some()
+            };
             has_target.entry(Arc::as_ptr(shape)).or_insert_with(find);
         }
         let defers_claims = self.defers_claims(group);

@@ -7,6 +7,7 @@ use super::{
     object::{Reason, Why},
     problem::{Class, Problem, Terms, Ties, chosen},
     shortage::{self, Objection},
+    spread::Spread,
     unbound::would_take,
     verdict::Reach,
 };
@@ -31,14 +32,16 @@ pub fn find(
     may_preempt: bool,
     objection: Objection,
 ) -> Result<Room, Why> {
-    let booked: Vec<_> = problem.nodes.iter().map(|it| it.site.booked.clone()).collect();
+    let booked = problem.booked();
     let mut firm = booked.clone();
-    if may_preempt && !problem.classes.iter().any(|it| it.shape.is_opaque) {
+    let is_unknown = |class: &Class| {
+        class.shape.is_opaque || (class.shape.has_volumes && class.members[0].feasible.is_empty())
+    };
+    if may_preempt && !problem.classes.iter().any(is_unknown) {
         let rivals = problem.sites.starved_rivals();
-        for (node, firm) in problem.nodes.iter().zip(&mut firm) {
+        for ((node, firm), booked) in problem.nodes.iter().zip(&mut firm).zip(&booked) {
             let victims = node.site.tenants.iter().filter(|it| problem.may_preempt(it));
             victims.for_each(|it| firm.remove(&it.needs));
-            let booked = &node.site.booked;
             if firm != booked && would_take(&rivals, node.name, node.facts, [booked, firm]) {
                 firm.clone_from(booked);
             }
@@ -58,6 +61,23 @@ pub fn find(
     Ok(best)
 }
 
+/// A node for each member that is needed, counting on the other pods that Colo has placed to end.
+pub fn eventually(problem: &Problem, reach: &Reach) -> Option<Arc<Plan>> {
+    let booked = Vec::from_iter(problem.nodes.iter().map(|node| node.site.booked.clone()));
+    let mut firm = booked.clone();
+    for (node, firm) in problem.nodes.iter().zip(&mut firm) {
+        node.site
+            .tenants
+            .iter()
+            .filter(|tenant| problem.outlasts(tenant))
+            .for_each(|tenant| firm.remove(&tenant.needs));
+    }
+    let start = Board { is_patient: true, ..Board::new(problem, booked, firm) };
+    std::iter::once(reach.clone())
+        .chain(start.narrowed(reach))
+        .find_map(|reach| Some(start.clone().fill(&reach)?.plan))
+}
+
 #[derive(Clone)]
 struct Board<'a> {
     problem: &'a Problem<'a>,
@@ -69,13 +89,24 @@ struct Board<'a> {
     present: Vec<Vec<Vec<Ties>>>,
     /// By class: whether a pod that it could follow has a node.
     has_target: Vec<bool>,
+    spreads: Vec<Spread<'a>>,
+    /// Whether what is not firm ends by itself, in place of being preempted.
+    is_patient: bool,
 }
 
 impl<'a> Board<'a> {
     fn new(problem: &'a Problem<'a>, booked: Vec<Needs>, firm: Vec<Needs>) -> Self {
         let present = problem.keys.iter().map(|key| vec![Vec::new(); key.domains]).collect();
         let has_target = vec![false; problem.classes.len()];
-        let mut board = Self { problem, booked, firm, present, has_target };
+        let mut board = Self {
+            problem,
+            booked,
+            firm,
+            present,
+            has_target,
+            spreads: Spread::all(problem),
+            is_patient: false,
+        };
         problem.fixed.iter().for_each(|it| board.note(it.ties, it.node));
         board
     }
@@ -94,8 +125,11 @@ impl<'a> Board<'a> {
 
     /// How many of the class the node's resources would hold.
     fn holds(&self, class: &Class, node: usize, preempting: bool) -> usize {
-        let booked =
-            if preempting && !class.shape.never_preempts { &self.firm } else { &self.booked };
+        let booked = if preempting && (self.is_patient || !class.shape.never_preempts) {
+            &self.firm
+        } else {
+            &self.booked
+        };
         let times =
             class.shape.needs.times_in(&self.problem.nodes[node].facts.offered, &booked[node]);
         times.min(class.members.len())
@@ -226,8 +260,11 @@ impl<'a> Board<'a> {
             there.iter().all(|it| it.conflicts(ties) & key.terms == 0)
                 && (!follows || is_first || there.iter().any(|it| it.supports(ties)))
         });
-        let fits = agrees && self.holds(class, node, preempting) > 0;
+        let fits = agrees
+            && self.holds(class, node, preempting) > 0
+            && self.spreads.iter().all(|spread| spread.allows(at, node));
         if fits {
+            self.spreads.iter_mut().for_each(|spread| spread.add(at, node));
             self.booked[node].add(&class.shape.needs);
             self.firm[node].add(&class.shape.needs);
             self.note(ties, node);

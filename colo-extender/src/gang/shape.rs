@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use colo_common::cluster::Pod;
-use k8s_openapi::api::core::v1::{NodeSelector, PodAffinityTerm, Taint, Toleration};
+use k8s_openapi::api::core::v1::{
+    NodeSelector, PodAffinityTerm, Taint, Toleration, TopologySpreadConstraint,
+};
 
 use super::{
     labels::{Labels, tolerates},
@@ -30,6 +32,10 @@ pub struct Shape {
     pub is_batch: bool,
     /// Whether the scheduler has a filter for it that the extender cannot predict.
     pub is_opaque: bool,
+    /// Whether it has volume claims. The scheduler alone knows which nodes those allow.
+    pub has_volumes: bool,
+    /// Its hard topology spread constraints.
+    pub spreads: Vec<TopologySpreadConstraint>,
 }
 
 impl Shape {
@@ -62,10 +68,23 @@ impl Shape {
             priority: spec.priority.unwrap_or(0),
             never_preempts: spec.preemption_policy.as_deref() == Some("Never"),
             is_batch: pod.is_batch(),
-            is_opaque: pod.claims().next().is_some()
-                || ports.into_iter().any(|it| it.host_port > 0)
-                || spreads.iter().any(|it| it.when_unsatisfiable == "DoNotSchedule"),
+            is_opaque: !spec.resource_claims.is_empty()
+                || ports.into_iter().any(|port| port.host_port > 0),
+            has_volumes: pod.claims().count() > spec.resource_claims.len(),
+            spreads: spreads
+                .iter()
+                .filter(|spread| spread.when_unsatisfiable == "DoNotSchedule")
+                .cloned()
+                .collect(),
         }
+    }
+
+    /// Whether any node that suits it and has its resources will do.
+    pub fn is_plain(&self) -> bool {
+        !self.is_opaque
+            && !self.has_volumes
+            && self.spreads.is_empty()
+            && self.terms().next().is_none()
     }
 
     pub fn terms(&self) -> impl Iterator<Item = &Term> {

@@ -46,6 +46,11 @@ pub fn of_class(
             .map(|it| format!("it does not tolerate the taint {}", it.key));
         taint.or_else(|| objection(node.name).filter(|_| shape.is_batch).map(Into::into))
     })));
+    if chosen(open)
+        .any(|node| problem.sites.takes_held(problem.nodes[node].name, shape, Some(problem.key())))
+    {
+        causes.push("room is saved for another group".into());
+    }
     if causes.is_empty() {
         causes.push("too few nodes have all that it requests, and suit its affinity".into());
     }
@@ -54,6 +59,15 @@ pub fn of_class(
         causes.push("it does not preempt pods that another scheduler would put back".into());
     }
     causes.join("; ")
+}
+
+/// What `minResources` lacks of the usual resources, after a colon.
+pub fn of_minimum(unplaced: &Needs) -> String {
+    let usual = ["cpu", "memory", names::BATCH_CPU, names::BATCH_MEMORY]
+        .into_iter()
+        .filter(|resource| unplaced.amount(resource) > 0);
+    let lacks = Vec::from_iter(usual.map(|resource| lack(resource, unplaced.amount(resource))));
+    if lacks.is_empty() { String::new() } else { format!(": {}", lacks.join("; ")) }
 }
 
 /// For members that each fit, but not all at once.

@@ -10,7 +10,16 @@ use colo_common::cluster::{Node, Pod, names};
 use k8s_openapi::api::core::v1::Taint;
 use kube::ResourceExt;
 
-use super::{labels::Labels, needs::Needs, shape::Seen, unbound::Unbound};
+use super::{
+    Moment,
+    accounts::Accounts,
+    holds::Hold,
+    labels::Labels,
+    needs::Needs,
+    shape::{Seen, Shape},
+    shares::Shares,
+    unbound::Unbound,
+};
 
 static NO_LABELS: LazyLock<Labels> = LazyLock::new(Labels::default);
 
@@ -22,6 +31,9 @@ pub struct Sites {
     homes: HashMap<Arc<str>, Arc<str>>,
     namespaces: HashMap<Arc<str>, (Labels, u32)>,
     pub unbound: Unbound,
+    pub accounts: Accounts,
+    pub shares: Shares,
+    pub holds: Vec<Hold>,
     pub changes: Changes,
 }
 
@@ -63,6 +75,8 @@ pub struct Tenant {
     pub priority: i32,
     pub is_batch: bool,
     pub is_leaving: bool,
+    /// Whether Colo decides who has its room next.
+    pub is_ours: bool,
     /// Whether its controller would replace it with a pod that another scheduler places.
     is_replaced_by_others: bool,
     round: u32,
@@ -83,6 +97,19 @@ impl Tenant {
 impl Sites {
     pub fn facts(&self, node: &str) -> Option<&NodeInfo> {
         self.nodes.get(node)?.facts.as_ref()
+    }
+
+    /// The nodes that suit a pod, and for a batch pod are open.
+    pub fn suited<'a>(
+        &'a self,
+        shape: &Shape,
+        at: Moment,
+    ) -> impl Iterator<Item = (&'a Arc<str>, &'a Site, &'a NodeInfo)> {
+        let all =
+            self.nodes.iter().filter_map(|(name, site)| Some((name, site, site.facts.as_ref()?)));
+        all.filter(move |(name, _, facts)| {
+            shape.suits(name, facts) && (!shape.is_batch || (at.objection)(name).is_none())
+        })
     }
 
     pub fn seen<'a>(&'a self, namespace: &'a str, labels: &'a Labels) -> Seen<'a> {
@@ -155,6 +182,7 @@ impl Sites {
             priority: pod.spec.priority.unwrap_or(0),
             is_batch: pod.is_batch(),
             is_leaving: pod.metadata.deletion_timestamp.is_some(),
+            is_ours: pod.spec.scheduler_name.as_deref() == Some(names::SCHEDULER),
             is_replaced_by_others: pod.controller().is_some()
                 && pod.spec.scheduler_name.as_deref() != Some(names::SCHEDULER),
             round,

@@ -1,15 +1,20 @@
 //! How a group stands: whole, free to go on pod by pod, barred, or fit for an attempt.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::HashSet,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use tracing::info;
 
 use super::{
     Moment,
     fold::MAX_MEMBERS,
-    group::{Group, Member, State, is_due},
+    group::{Group, State, is_due},
+    holds::Rooms,
     object::{Reason, Why, some_of},
-    problem::Problem,
+    problem::{Problem, chosen},
     room::{self, Room},
     sites::{Changes, Sites},
     verdict::{self, Reach},
@@ -84,7 +89,12 @@ impl Group {
     /// How many more members it needs, or `None` if it does not say.
     pub fn need(&self, sites: &Sites) -> Option<usize> {
         let min_member = self.spec.as_ref()?.min_member.as_ref().ok()?;
-        Some(min_member.saturating_sub(self.placed(|node| sites.facts(node).is_some())))
+        let of_roles = self.roles().map(|(_, least, placed)| least.saturating_sub(placed)).sum();
+        Some(
+            min_member
+                .saturating_sub(self.placed(|node| sites.facts(node).is_some()))
+                .max(of_roles),
+        )
     }
 
     fn has_terms(&self) -> bool {
@@ -93,11 +103,20 @@ impl Group {
 
     fn judge(&mut self, input: AssessmentInput) -> Result<Standing, Why> {
         let mut kept = self.assessment.verdict.take();
+        self.chosen = None;
         let need = self.check_rules(input.sites)?;
+        self.chosen = self.choose(need)?;
+        self.check_claims(need)?;
+        let awaits_minimum =
+            self.unbooked_minimum().is_some() && self.in_state(State::Bound).next().is_none();
         if need == 0 {
             return Ok(Standing::Whole);
-        } else if need == 1 && !self.commit.is_open() {
+        } else if need == 1 && !self.commit.is_open() && !awaits_minimum {
             return Ok(Standing::Free);
+        }
+        self.check_quota(input.sites)?;
+        if awaits_minimum {
+            self.check_min_resources(input)?;
         }
         let room = self.find_room(need, input, &mut kept);
         self.assessment.verdict = kept;
@@ -106,6 +125,7 @@ impl Group {
 
     /// Gives how many more members it needs.
     fn check_rules(&self, sites: &Sites) -> Result<usize, Why> {
+        self.check_declaration()?;
         let Some(spec) = &self.spec else {
             return Err(Reason::GroupMissing.because(
                 "has no PodGroup in this namespace; create one, or mend the pods' label",
@@ -115,11 +135,12 @@ impl Group {
             Reason::BadMinMember.because(format!("has {written}; set it to 1 to {MAX_MEMBERS}"))
         })?;
         let pending = self.pending().count();
-        if pending > 0 {
-            self.check_priorities()?;
-        }
+        spec.min_roles
+            .as_ref()
+            .map_err(|fault| Reason::BadMinMember.because(format!("has {fault}")))?;
         let need = self.need(sites).unwrap_or_default();
         if pending < need {
+            let min_member = need.max(*min_member);
             let have = min_member - need + pending;
             let mut message = format!("has {have} of the {min_member} members that it needs");
             let held = some_of(self.in_state(State::Held).map(|it| it.name.as_str()));
@@ -128,25 +149,7 @@ impl Group {
             }
             return Err(Reason::TooFewMembers.because(message));
         }
-        self.check_claims(need)?;
         Ok(need)
-    }
-
-    fn check_priorities(&self) -> Result<(), Why> {
-        let preemptors = || self.live().filter(|it| !it.pod.shape.never_preempts);
-        let priority = |member: &Member| member.pod.shape.priority;
-        let (low, high) = (preemptors().map(priority).min(), preemptors().map(priority).max());
-        let Some((low, high)) = low.zip(high).filter(|(low, high)| low != high) else {
-            return Ok(());
-        };
-        let with =
-            |value| some_of(preemptors().filter(|it| priority(it) == value).map(|it| &*it.name));
-        Err(Reason::MixedPriority.because(format!(
-            "mixes the priorities {high} ({}) and {low} ({}); only a member whose preemptionPolicy \
-             is Never may differ",
-            with(high),
-            with(low),
-        )))
     }
 
     fn find_room(
@@ -176,17 +179,41 @@ impl Group {
             info!("checked the pod group {} of {pods} pods in {took} us", self.key);
         }
 
-        let mut reach = verdict.result.clone()?;
-        for (_, nodes) in problem.classes.iter().zip(&mut reach).filter(|it| it.0.shape.is_batch) {
-            for (may, node) in nodes.iter_mut().zip(&problem.nodes) {
-                *may = *may && (input.at.objection)(node.name).is_none();
-            }
-        }
+        let reach = among_open(&problem, verdict.result.clone()?, input.at);
         room::find(&problem, &reach, self.may_preempt(input.at.now), input.at.objection)
+    }
+
+    /// Where the members that it needs would go, once the other pods that Colo has placed have ended,
+    /// and the nodes that they could use. `None` if not even then.
+    pub fn plan_eventual_room(&self, input: AssessmentInput) -> Option<(Rooms, HashSet<Arc<str>>)> {
+        let need = self.need(input.sites).filter(|_| self.fits_quota_alone(input.sites))?;
+        let problem = Problem::of(self, need, input.sites)?;
+        let reach = among_open(&problem, verdict::check(&problem).ok()?, input.at);
+        let mut rooms = Rooms::new();
+        for (uid, node) in room::eventually(&problem, &reach)?.iter() {
+            rooms.entry(node.clone()).or_default().add(&self.members.get(uid)?.pod.shape.needs);
+        }
+        let suited = reach
+            .iter()
+            .flat_map(|nodes| chosen(nodes))
+            .map(|node| problem.nodes[node].name.clone());
+        Some((rooms, suited.collect()))
     }
 
     /// Makes the next assessment a fresh one.
     pub fn doubt(&mut self) {
         self.assessment.basis = None;
     }
+}
+
+/// Leaves out the nodes that are closed to batch members.
+fn among_open(problem: &Problem, mut reach: Reach, at: Moment) -> Reach {
+    for (_, nodes) in
+        problem.classes.iter().zip(&mut reach).filter(|(class, _)| class.shape.is_batch)
+    {
+        for (may, node) in nodes.iter_mut().zip(&problem.nodes) {
+            *may = *may && (at.objection)(node.name).is_none();
+        }
+    }
+    reach
 }

@@ -13,7 +13,7 @@ use tracing::info;
 use super::{
     Groups, Moment, Order,
     commit::Stage,
-    group::{Group, Key, Member, is_due},
+    group::{Group, Key, Member, State, is_due},
     object::some_of,
     room::Room,
     standing::{AssessmentInput, LAG, Standing},
@@ -84,7 +84,7 @@ impl Group {
         })
     }
 
-    fn failures(&self) -> u32 {
+    pub fn failures(&self) -> u32 {
         self.setback.as_ref().map_or(0, |it| it.failures)
     }
 }
@@ -92,7 +92,7 @@ impl Group {
 impl Turn {
     /// The pending members that are not parked.
     pub fn outstanding<'a>(&self, group: &'a Group) -> impl Iterator<Item = &'a Member> {
-        group.pending().filter(|it| !self.parked.contains_key(&it.uid))
+        group.candidates().filter(|it| !self.parked.contains_key(&it.uid))
     }
 
     /// Why the attempt is hopeless. `heard` is when the scheduler last asked about any member.
@@ -197,8 +197,21 @@ impl Groups {
             let failed = group.setback.as_ref().map(|it| it.when);
             // Groups that always fail must not hand the turn round among themselves.
             let priority = group.priority().filter(|_| group.failures() < 2);
-            (!group.commit.is_open(), Reverse(priority), failed, created)
+            let share = input
+                .sites
+                .shares
+                .share_of(input.sites.accounts.namespaces.get(&group.key.namespace));
+            // Such numbers have the order of their bits.
+            (
+                !group.commit.is_open(),
+                !input.sites.has_hold(&group.key),
+                Reverse(priority),
+                failed,
+                share.to_bits(),
+                created,
+            )
         });
+        let mut hold = None;
         for group in line {
             if group.is_backing_off(gains, at.now) {
                 return;
@@ -206,7 +219,23 @@ impl Groups {
             let Standing::Eligible(_, room) = group.assess(input, Duration::ZERO).clone() else {
                 continue;
             };
+            let is_owed = input.sites.owed_to_others(
+                &group.key.namespace,
+                group.priority().unwrap_or(0),
+                group.unbooked_need(input.sites),
+            );
+            if !group.commit.is_open()
+                && !input.sites.has_hold(&group.key)
+                && room.plan.values().any(|node| is_owed(node))
+            {
+                continue;
+            }
+            drop(is_owed);
             info!("the pod group {} has the turn", group.key);
+            group.saving.started = (group.unbooked_minimum().is_some()
+                && group.in_state(State::Bound).next().is_none())
+            .then_some(at.now);
+            hold = group.hold_minimum(input);
             let turn = self.turn.insert(Turn {
                 key: group.key.clone(),
                 steers: room.preempts || group.failures() % 2 == 1,
@@ -223,8 +252,9 @@ impl Groups {
             });
             turn.requeue(group, input.sites, at.now, &mut self.orders);
             self.signal.notify_one();
-            return;
+            break;
         }
+        self.sites.holds.extend(hold);
     }
 
     /// Ends an attempt, unless its binds are under way.
@@ -244,6 +274,9 @@ impl Groups {
         turn.parked.into_values().for_each(|it| drop(it.reply.send(Err(answer.clone()))));
         self.signal.notify_one();
         let Some(group) = self.all.get_mut(&turn.key) else { return };
+        if failure.is_some() {
+            group.saving.started = None;
+        }
         if turn.has_shielded {
             self.orders.extend(group.trigger(Default::default()));
         }

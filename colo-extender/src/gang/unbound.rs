@@ -13,7 +13,7 @@ use std::{
 use colo_common::cluster::{Pod, names};
 
 use super::{
-    group::is_due,
+    group::{Key, is_due},
     needs::Needs,
     shape::Shape,
     sites::{NodeInfo, Sites},
@@ -34,7 +34,7 @@ pub struct Unbound {
     own: HashMap<Arc<str>, Waiter>,
     /// Other schedulers' pods.
     rivals: HashMap<Arc<str>, Waiter>,
-    /// Colo's binds beside a rival, until the watch shows them: the node, and when.
+    /// Colo's binds beside a rival or saved room, until the watch shows them: the node, and when.
     binding: HashMap<Arc<str>, (String, Instant)>,
 }
 
@@ -54,6 +54,27 @@ pub enum Clearance {
     Wait,
     /// Another scheduler has booked the room.
     Taken,
+    /// It is saved for a group.
+    Saved,
+}
+
+impl Unbound {
+    /// Of one of Colo's own.
+    pub fn shape_of(&self, uid: &str) -> Option<&Shape> {
+        Some(&self.own.get(uid)?.shape)
+    }
+
+    /// What the binds that the watch has yet to show will book there.
+    pub fn binding_on<'a>(&'a self, node: &'a str) -> impl Iterator<Item = &'a Needs> {
+        self.binding
+            .iter()
+            .filter(move |(_, (on, _))| on == node)
+            .filter_map(|(uid, _)| Some(&self.shape_of(uid)?.needs))
+    }
+
+    pub fn forget_binding(&mut self, uid: &str) {
+        self.binding.remove(uid);
+    }
 }
 
 impl Sites {
@@ -90,21 +111,30 @@ impl Sites {
     }
 
     /// Whether one of Colo's pods may be bound now. `asked` is when the scheduler's call came.
-    pub fn clear(&mut self, uid: &str, node: &str, asked: Instant, now: Instant) -> Clearance {
+    pub fn clear(
+        &mut self,
+        (uid, group): (&str, Option<&Key>),
+        node: &str,
+        asked: Instant,
+        now: Instant,
+    ) -> Clearance {
         let may_lag = now < asked + WATCH_LAG;
+        self.unbound.forget_binding(uid);
         let site = self.nodes.get(node).and_then(|site| Some((site, site.facts.as_ref()?)));
         let known = self.unbound.own.get(uid).zip(site);
         let Some((Waiter { shape, .. }, (site, facts))) =
             known.filter(|(pod, (_, facts))| pod.shape.suits(node, facts))
         else {
-            let has_rivals = !self.unbound.rivals.is_empty();
+            let has_rivals = !self.unbound.rivals.is_empty() || !self.holds.is_empty();
             return if may_lag && has_rivals { Clearance::Wait } else { Clearance::Go };
         };
         let mut booked = site.booked.clone();
         booked.add(&shape.needs);
         if shape.needs.overbooks_listed(&facts.offered, &booked) {
             return if may_lag { Clearance::Wait } else { Clearance::Taken };
-        } else if self.unbound.rivals.is_empty() {
+        } else if self.takes_held(node, shape, group) {
+            return Clearance::Saved;
+        } else if self.unbound.rivals.is_empty() && self.holds.is_empty() {
             return Clearance::Go;
         } else if self.is_contended(node, &shape.needs, asked, now) {
             return Clearance::Wait;

@@ -8,12 +8,19 @@ use std::{
 use super::{
     Groups, Moment, Order, Subject,
     commit::Stage,
-    group::{Group, Key, State, is_due},
+    group::{Group, Key, Member, State, is_due},
     object::{Reason, Status, Why},
     standing::{AssessmentInput, Standing},
 };
 
 const EVERY: Duration = Duration::from_millis(200);
+/// How long after the last turn the scheduler is taken to be idle.
+const QUIET: Duration = Duration::from_secs(5);
+/// cluster-autoscaler buys no node for a pod below this priority.
+const AUTOSCALER_CUTOFF: i32 = -10;
+/// The pause between two looks at shares and saved room, for each node and waiting namespace.
+const PER_LOOK: Duration = Duration::from_micros(50);
+const LONGEST_LOOK_PAUSE: Duration = Duration::from_secs(5);
 /// Between one group's writes of its status.
 const STATUS_PAUSE: Duration = Duration::from_secs(1);
 /// A fault must last this long to get an Event, since a group is short of members while it is made.
@@ -57,8 +64,14 @@ impl Groups {
 
         let input = AssessmentInput { sites: &self.sites, at };
         let (silent, orders) = (self.silent_runs(), &mut self.orders);
+        let with_runs = BTreeSet::from_iter(
+            self.all.keys().filter(|key| key.run.is_some()).map(Key::without_run),
+        );
+        self.last_turn = self.turn.as_ref().map(|_| at.now).or(self.last_turn);
+        let is_quiet = is_due(self.last_turn, QUIET, at.now);
         for group in self.all.values_mut().filter(|it| it.is_ours()) {
             let has_turn = self.turn.as_ref().is_some_and(|it| it.key == group.key);
+            group.keep_declared(with_runs.contains(&group.key), at.now, orders);
             if !has_turn {
                 group.mend(input.sites, at.now, orders);
                 group.release(input.sites, &self.evicted, at.now, orders);
@@ -72,22 +85,71 @@ impl Groups {
             }
             group.mark_spares(input.sites, at.now, orders);
             let why = group.why(has_turn, input.sites.changes.gains, at.now);
-            // An autoscaler sees no gated pod, and these are the faults that a new node can cure.
-            if matches!(
-                why.reason,
-                Reason::NoNodeSuits
-                    | Reason::NoRoom
-                    | Reason::AffinityUnmet
-                    | Reason::AntiAffinityUnmet
-            ) {
-                group.requeue(|member| member.pod.is_gated, at.now, orders);
-            }
+            // An autoscaler sees no gated pod, and these are the faults that a new node can cure. The
+            // scheduler retries every ungated pod in every turn, so a lack of room waits for a lull.
+            let is_curable = match why.reason {
+                Reason::NoRoom => is_quiet,
+                reason => [Reason::NoNodeSuits, Reason::AffinityUnmet, Reason::AntiAffinityUnmet]
+                    .contains(&reason),
+            };
+            // Only the scheduler can tell where a member with volumes could preempt.
+            let is_wanted = |Member { pod, .. }: &Member| {
+                pod.is_gated
+                    && ((is_curable && pod.shape.priority >= AUTOSCALER_CUTOFF)
+                        || (why.reason == Reason::NoRoom
+                            && pod.shape.has_volumes
+                            && !pod.shape.never_preempts))
+            };
+            group.requeue(is_wanted, at.now, orders);
             let why = group.commit.explain(why);
             group.tell(&why, at.now, orders);
             if silent.contains(&group.key) {
                 group.published.status = None;
             } else {
                 group.report(why, at.now, orders);
+            }
+        }
+        self.share_out(at);
+    }
+
+    /// Quotas, fair shares and saved room.
+    fn share_out(&mut self, at: Moment) {
+        self.sites.changes.gains += u64::from(self.sites.accounts.expire_passes(at.now));
+        // Each look goes over the nodes for every namespace and group that waits.
+        let waiting = self
+            .sites
+            .accounts
+            .namespaces
+            .values()
+            .filter(|account| account.waiting().len() > 0)
+            .count();
+        let pause =
+            PER_LOOK * u32::try_from(self.sites.nodes.len() * (1 + waiting)).unwrap_or(u32::MAX);
+        if !is_due(self.shared_out, pause.min(LONGEST_LOOK_PAUSE), at.now) {
+            return;
+        }
+        self.shared_out = Some(at.now);
+        self.assess_demands(at);
+        self.refresh_holds(at);
+        self.wake_refused(at);
+        if is_due(self.quotas_shown, STATUS_PAUSE, at.now) {
+            self.quotas_shown = Some(at.now);
+            self.show_quotas();
+            self.reclaim_after.into_iter().for_each(|after| self.reclaim(after, at));
+        }
+    }
+
+    fn show_quotas(&mut self) {
+        for (namespace, account) in &self.sites.accounts.namespaces {
+            for (name, (quota, _)) in &account.quotas {
+                let used = quota.to_show(account.booked_under(quota));
+                if used != quota.to_show(quota.shown) {
+                    self.orders.push(Order::ShowQuota {
+                        namespace: namespace.clone(),
+                        name: name.clone(),
+                        used,
+                    });
+                }
             }
         }
     }

@@ -14,6 +14,7 @@ use super::{
     commit::Stage,
     group::{Group, Key, State},
     object::Reason,
+    restrict::SAVED,
     standing::Standing,
     turn::Parked,
     unbound::Clearance,
@@ -28,6 +29,7 @@ const FILTER_TIMEOUT: Duration = Duration::from_secs(1);
 const ARRIVALS: Duration = Duration::from_millis(50);
 /// and for this long in all.
 const ALL_ARRIVALS: Duration = Duration::from_secs(3);
+const MAX_FEASIBLE: usize = 512;
 
 #[derive(Debug, PartialEq)]
 pub enum Answer {
@@ -95,9 +97,11 @@ impl Groups {
         let why = group.why(own.is_some(), gains, at.now);
         let is_free = matches!(group.assessment.standing, Standing::Whole | Standing::Free);
         let has_claims = pod.claims().next().is_some();
-        let is_deferred = has_claims && own.is_some_and(|turn| turn.defers_claims(group));
+        let is_surplus = !group.is_candidate(uid);
+        let is_deferred =
+            is_surplus || (has_claims && own.is_some_and(|turn| turn.defers_claims(group)));
         let answer = match why.reason {
-            _ if is_free => Answer::Pass,
+            _ if is_free && !is_surplus => Answer::Pass,
             Reason::Queued | Reason::Assembling if is_ending && is_patient => return Answer::Wait,
             Reason::GroupMissing | Reason::TooFewMembers if group.is_arriving(at.now) => {
                 return Answer::Wait;
@@ -127,12 +131,36 @@ impl Groups {
         answer
     }
 
+    /// Notes nodes that the scheduler has found fit for a member with volumes. It has had no room if
+    /// it `is_preempting`, and only from then on is it held to such nodes.
+    pub fn note_feasible<'a>(
+        &mut self,
+        pod: &Pod,
+        nodes: impl Iterator<Item = &'a str>,
+        is_preempting: bool,
+    ) {
+        let Some(group) = Key::of_member(pod).and_then(|key| self.all.get_mut(&key)) else {
+            return;
+        };
+        let member =
+            group.members.get_mut(cache::uid(pod)).filter(|member| member.pod.shape.has_volumes);
+        if let Some(member) = member.filter(|member| is_preempting || !member.feasible.is_empty()) {
+            let before = member.feasible.len();
+            member.feasible.extend(nodes.take(MAX_FEASIBLE.saturating_sub(before)).map(Into::into));
+            group.version += u64::from(member.feasible.len() > before);
+        }
+    }
+
     pub fn preempt(&mut self, pod: &Pod, at: Moment) -> PreemptionScope {
         let Some(key) = Key::of_member(pod) else { return PreemptionScope::Anywhere };
         let uid = cache::uid(pod);
         self.heard = Some(at.now);
+        self.standing(&key, at);
+        let is_candidate = self.all.get(&key).is_none_or(|group| group.is_candidate(uid));
         let is_eligible = match self.standing(&key, at) {
-            Some(Standing::Whole | Standing::Free) => return PreemptionScope::Anywhere,
+            Some(Standing::Whole | Standing::Free) if is_candidate => {
+                return PreemptionScope::Anywhere;
+            }
             standing => matches!(standing, Some(Standing::Eligible(..))),
         };
         let turn = self.turn.as_mut().filter(|it| it.key == key && it.room.preempts);
@@ -159,9 +187,10 @@ impl Groups {
             Some(Standing::Barred(_)) => Some(usize::MAX),
         };
         let Some((key, need)) = key.clone().zip(need) else {
-            return match self.sites.clear(uid, node, asked, at.now) {
+            return match self.sites.clear((uid, key.as_ref()), node, asked, at.now) {
                 Clearance::Go => Decision::Bind(key.and_then(|key| self.view(&key, 1))),
                 Clearance::Wait => Decision::Wait,
+                Clearance::Saved => Decision::Refuse(SAVED.into()),
                 Clearance::Taken => {
                     Decision::Refuse(format!("another scheduler took the room on {node}"))
                 }

@@ -14,6 +14,9 @@ impl Groups {
             self.turn.iter_mut().for_each(|turn| turn.has_shielded = true);
             return None;
         }
+        if self.would_refuse(pod, node) {
+            return None;
+        }
         let Some(key) = Key::of_member(pod) else { return Some(proposed) };
         let is_member = |uid: &str| self.homes.get(uid) == Some(&key);
         if proposed.iter().any(|uid| is_member(uid)) {
@@ -55,8 +58,7 @@ impl Groups {
         let Some(turn) = self.turn.as_ref().filter(|it| it.key == *key) else {
             // The scheduler may have chosen its victims for more than their resources.
             let shape = Shape::of(pod);
-            let is_plain = !shape.is_opaque && shape.terms().next().is_none();
-            return is_plain.then_some(shape.needs);
+            return shape.is_plain().then_some(shape.needs);
         };
         turn.room.plan.get(cache::uid(pod)).filter(|planned| ***planned == *node)?;
         let (members, mut needs) = (&self.all.get(key)?.members, Needs::default());

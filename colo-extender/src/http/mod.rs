@@ -67,10 +67,10 @@ pub async fn serve(
     let places = Arc::new(Semaphore::new(most));
     loop {
         let next = async { (places.clone().acquire_owned().await, listener.accept().await) };
-        let (place, stream) = tokio::select! {
+        let (place, stream, peer) = tokio::select! {
             _ = stopping.changed() => return,
             next = next => match next {
-                (place, Ok((stream, _))) => (place, stream),
+                (place, Ok((stream, peer))) => (place, stream, peer),
                 (_, Err(error)) => {
                     warn!("cannot accept a connection: {error}");
                     sleep(Duration::from_millis(100)).await;
@@ -80,7 +80,7 @@ pub async fn serve(
         };
         let _ = stream.set_nodelay(true);
         let acceptor = tls.as_ref().map(|certs| certs.acceptor());
-        let (routes, stopping) = (routes.clone(), stopping.clone());
+        let (routes, stopping) = (routes.clone().layer(Extension(peer.ip())), stopping.clone());
         tokio::spawn(async move {
             match acceptor {
                 None => converse(stream, routes, stopping).await,

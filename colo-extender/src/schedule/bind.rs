@@ -37,16 +37,15 @@ pub(super) async fn run(
     body: Payload,
 ) -> Result<Json<Outcome>, Refusal> {
     let Args { pod_name: name, pod_namespace: namespace, pod_uid: uid, node } = body.parse()?;
-    // They become part of a path.
-    let is_name = |it: &str| {
-        it.starts_with(|c: char| c.is_ascii_alphanumeric())
-            && it.bytes().all(|c| c.is_ascii_alphanumeric() || b"-.".contains(&c))
-    };
-    if !is_name(&name) || !is_name(&namespace) {
+    if !crate::is_object_name(&name) || !crate::is_object_name(&namespace) {
         return Err(Refusal::bad("PodName and PodNamespace must be names of Kubernetes objects"));
     }
     let bound =
-        bind(&Binding { pod: PodName { uid, namespace, name }, node }, &cache, &calls).await;
+        bind(&Binding { pod: PodName { uid: uid.clone(), namespace, name }, node }, &cache, &calls)
+            .await;
+    if bound.is_err() {
+        cache.lock().groups.unpass(&uid);
+    }
     crate::metrics::count_bind(bound.is_ok());
     Ok(Json(Outcome { error: bound.err().unwrap_or_default() }))
 }

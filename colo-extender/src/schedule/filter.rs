@@ -1,8 +1,8 @@
-//! Which nodes may take a batch pod now. Any other pod passes everywhere.
+//! Which nodes may take a batch pod now. Any other pod passes wherever no room is saved.
 //!
 //! A reason holds no name or figure, so that the scheduler counts the nodes that share it.
 
-use std::{collections::HashMap, time::Instant};
+use std::{borrow::Cow, collections::HashMap, time::Instant};
 
 use colo_common::cluster::{Lending, Pod, Watermark};
 use k8s_openapi::api::core::v1::Affinity;
@@ -55,21 +55,26 @@ pub(super) fn run<'a>(
     mut names: Vec<&'a str>,
     now: Instant,
 ) -> Filtered<'a> {
-    if !pod.is_batch() {
-        return Filtered { node_names: names, ..Filtered::default() };
-    }
-    if cluster.unlisted().is_some() {
+    if pod.is_batch() && cluster.unlisted().is_some() {
         return Filtered { error: STILL_READING, ..Filtered::default() };
     }
-    cluster.unguess(pod);
     let sampled = names.len() >= SMALLEST_SAMPLE;
-    let (mut failed, mut is_any_shunned) = (HashMap::new(), false);
+    cluster.groups.note_feasible(pod, names.iter().copied(), false);
+    let mut failed: HashMap<_, Cow<str>> = HashMap::from_iter(cluster.groups.restrict(pod, &names));
+    if !failed.is_empty() {
+        names.retain(|name| !failed.contains_key(name));
+    }
+    if !pod.is_batch() {
+        return Filtered { node_names: names, failed_and_unresolvable_nodes: failed, error: "" };
+    }
+    cluster.unguess(pod);
+    let (is_restricted, mut is_any_shunned) = (names.is_empty() && !failed.is_empty(), false);
     let mut nodes = cluster.find_nodes(&names).into_iter();
     names.retain(|name| {
         let node = nodes.next().flatten();
         let reason = objection(node, now);
         is_any_shunned |= node.and_then(|it| it.object.as_ref()).is_some_and(|it| it.is_shunned);
-        failed.extend(reason.map(|reason| (*name, reason)));
+        failed.extend(reason.map(|reason| (*name, reason.into())));
         reason.is_none()
     });
 
@@ -81,11 +86,12 @@ pub(super) fn run<'a>(
     let uid = cache::uid(pod);
     if let [first, others @ ..] = names.as_slice() {
         cluster.waiting.forget(uid);
+        cluster.passed(pod, now);
         // With one node left, no score is asked for.
         if others.is_empty() {
             cluster.guess(pod, first, now);
         }
-    } else {
+    } else if !is_restricted {
         cluster.waiting.rejected(pod, now);
         if sampled && cluster.nodes.values().any(|node| objection(Some(node), now).is_none()) {
             cluster.waiting.resample(uid);

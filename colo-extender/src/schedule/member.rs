@@ -36,7 +36,7 @@ pub(super) fn narrow<'a>(
     rest: impl FnOnce(Vec<&'a str>) -> Filtered<'a>,
 ) -> Filtered<'a> {
     let refuse = |reason: &'a str| Filtered {
-        failed_and_unresolvable_nodes: names.iter().map(|name| (*name, reason)).collect(),
+        failed_and_unresolvable_nodes: names.iter().map(|name| (*name, reason.into())).collect(),
         ..Filtered::default()
     };
     match answer {

@@ -10,7 +10,7 @@ mod score;
 #[cfg(test)]
 mod tests;
 
-use std::{collections::HashMap, time::Instant};
+use std::{borrow::Cow, collections::HashMap, time::Instant};
 
 use axum::{
     Json, Router,
@@ -41,7 +41,7 @@ struct Args<'a> {
 struct Filtered<'a> {
     node_names: Vec<&'a str>,
     /// Unresolvable, since preempting a pod cures none of these.
-    failed_and_unresolvable_nodes: HashMap<&'a str, &'a str>,
+    failed_and_unresolvable_nodes: HashMap<&'a str, Cow<'a, str>>,
     /// The scheduler shows it, and tries again within seconds.
     error: &'static str,
 }

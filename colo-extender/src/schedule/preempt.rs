@@ -35,6 +35,7 @@ pub(super) fn run(cluster: &mut Cluster, pod: &Pod, mut plans: Plans, now: Insta
                 && victims.pods.iter().all(|victim| cluster.is_batch(&victim.uid))
         });
     }
+    cluster.groups.note_feasible(pod, plans.keys().map(String::as_str), true);
     let is_member_too_soon = pod.group().is_some() && cluster.unlisted().is_some();
     cluster.ask_groups(now, |groups, at| {
         let scope =

@@ -36,7 +36,7 @@ pub struct Cluster {
 
 impl Cluster {
     pub async fn connect(kubeconfig: Option<&Path>, config_map: &ConfigMapName) -> Result<Self> {
-        let mut config = crate::find_cluster(kubeconfig).await?;
+        let mut config = crate::find_cluster(kubeconfig, None).await?;
         config.read_timeout = Some(TIMEOUT);
         let client = Client::try_from(config.clone())?;
         config.default_retry = false;

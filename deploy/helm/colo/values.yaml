@@ -51,6 +51,8 @@ scheduler:
       memory: 128Mi
 
 extender:
+  # Evict for a namespace whose pods have waited this long below its fair share, such as 2m.
+  reclaimAfter: ""
   resources:
     requests:
       cpu: 50m
@@ -63,7 +65,7 @@ webhook:
   # A name or address at which the API server reaches the port, if not by the Service.
   host: ""
   timeoutSeconds: 10
-  # Gate the members of Colo's pod groups that have required pod affinity.
+  # Review Jobs that are gangs, and the members of Colo's pod groups that are not batch.
   groups: true
 
 metrics:

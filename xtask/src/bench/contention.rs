@@ -13,11 +13,11 @@ use super::{Bench, Table};
 const GROUPS: usize = 200;
 
 pub fn run(bench: &mut Bench) -> Result<()> {
-    let under = |stock: bool| -> Result<Figures> {
-        let job = Job::new(measure, &Run { groups: GROUPS, stock })?;
+    let under = |stock: bool, has_faults: bool| -> Result<Figures> {
+        let job = Job::new(measure, &Run { groups: GROUPS, stock, has_faults })?;
         bench.lab.in_cluster(&Job { timeout: Duration::from_secs(900), ..job })
     };
-    let (stock, colo) = (under(true)?, under(false)?);
+    let (stock, colo, calm) = (under(true, true)?, under(false, true)?, under(false, false)?);
 
     let Figures { pods, room, .. } = colo;
     let title = format!("{GROUPS} groups, {pods} pods, room for {room} on simulated nodes");
@@ -31,6 +31,19 @@ pub fn run(bench: &mut Bench) -> Result<()> {
     table.note("pods that they run", cells(|it| it.pods_of_whole));
     let settled = both.map(|it| String::from(if it.settled { "yes" } else { "no" }));
     table.note("binding had stopped", settled);
+    table.note(
+        "seconds to fill the room",
+        both.map(|figures| format!("{:.0}", figures.seconds_to_fill)),
+    );
+    let is_full = calm.settled && calm.pods_of_whole * 100 >= room * 95;
+    let cells =
+        [String::new(), format!("{:.0}, with {} pods", calm.seconds_to_fill, calm.pods_of_whole)];
+    table.row(
+        "the same, with no faults",
+        cells,
+        "60 or less",
+        is_full && calm.seconds_to_fill <= 60.0,
+    );
     bench.print(&table);
-    bench.save("contention", &both)
+    bench.save("contention", &[&stock, &colo, &calm])
 }

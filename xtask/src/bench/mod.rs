@@ -27,6 +27,7 @@ mod saturation;
 mod scheduler;
 mod scheduling;
 mod services;
+mod sharing;
 mod switch;
 mod table;
 mod threaded;
@@ -88,6 +89,7 @@ const SUITES: &[Suite] = &[
     ("lending", lending::run),
     ("extender", extender::run),
     ("scheduling", scheduling::run),
+    ("sharing", sharing::run),
     ("contention", contention::run),
     ("groups", groups::run),
     ("replay", replay::run),

@@ -11,13 +11,14 @@ use colo_lab::{
 use super::{Bench, Table, median};
 
 const SIZE: Size = Size { nodes: 500, pods: 2000, runs: 5 };
-const PERCENT: f64 = 80.0;
+const PERCENT: f64 = 85.0;
 
 pub fn run(bench: &mut Bench) -> Result<()> {
     let job = Job { timeout: Duration::from_secs(600), ..Job::new(measure, &SIZE)? };
     let figures: Figures = bench.lab.in_cluster(&job)?;
 
-    let title = format!("Scheduling {} batch pods on {} nodes", SIZE.pods, SIZE.nodes);
+    let title =
+        format!("Scheduling {} batch pods on {} nodes, under a quota", SIZE.pods, SIZE.nodes);
     let mut table = Table::new(title, &["stock", "Colo"]).native();
     let both = [&figures.stock, &figures.colo];
     let show = |rates: &Vec<f64>| rates.iter().map(|it| format!("{it:.0}")).collect::<Vec<_>>();

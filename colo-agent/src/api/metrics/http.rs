@@ -25,7 +25,8 @@ use tokio::{
     time::{Instant, sleep, sleep_until, timeout, timeout_at},
 };
 
-use super::{Scrape, access::Access};
+use super::Scrape;
+use colo_common::cluster::access::Access;
 
 pub(super) const MAX_HEAD: usize = 8 << 10;
 const MAX_HEADERS: usize = 64;
@@ -93,10 +94,9 @@ async fn converse(mut stream: TcpStream, router: Router) {
 }
 
 async fn scrape(ask: impl Fn(Reply), access: Access, peer: IpAddr, headers: HeaderMap) -> Response {
-    let credentials =
-        headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let token = credentials.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-    let sees_services = access.allows(peer, token.map(|(_, token)| token.trim())).await;
+    let sees_services = access
+        .admits(peer, headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()))
+        .await;
     let (reply, answer) = oneshot::channel();
     ask(reply);
     let scrape = timeout(FOR_ENGINE, answer).await.ok().and_then(Result::ok);

@@ -114,7 +114,7 @@ async fn only_a_scrape_reaches_the_engine_and_a_silent_caller_delays_nobody() {
             asked.send(()).unwrap();
             drop(reply.send(full()));
         },
-        access::Access::default(),
+        colo_common::cluster::access::Access::default(),
     ));
     let mut silent = TcpStream::connect(address).await.unwrap();
     let large = format!("GET /metrics HTTP/1.1\r\na: {}\r\n\r\n", "a".repeat(http::MAX_HEAD));

@@ -126,6 +126,7 @@ impl Engine {
         } else {
             Lending::Observing
         };
+        let (profiles, namespaces) = self.profiler.profiles();
         let mut report = Report {
             agent_version: env!("CARGO_PKG_VERSION").into(),
             state,
@@ -135,11 +136,12 @@ impl Engine {
                 .map(|(why, _)| why.clone())
                 .or(it.unsaved.clone())
                 .or(blind),
-            cpu,
-            memory,
+            cpu: Load { booked: bound.cpu, ..cpu },
+            memory: Load { booked: bound.memory, ..memory },
             interference: self.report.interference.clone(),
             batch_pods: batch_pods.try_into().unwrap_or(u32::MAX),
-            profiles: self.profiler.profiles(),
+            profiles,
+            namespaces,
             evicted: it.link.api.evicted().uids(Instant::now()),
             ..Report::default()
         };

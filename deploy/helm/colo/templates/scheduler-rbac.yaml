@@ -26,7 +26,7 @@ metadata:
     {{- include "colo.labels" (list $ "scheduler") | nindent 4 }}
 rules:
   - apiGroups: [""]
-    resources: [namespaces, nodes, pods]
+    resources: [namespaces, nodes, pods, resourcequotas]
     verbs: [list, watch]
   # It annotates pods, lifts their gate, and undoes a commit that fell short. The policy
   # colo-only-bells confines what it creates.
@@ -34,7 +34,7 @@ rules:
     resources: [pods]
     verbs: [create, patch, delete]
   - apiGroups: [""]
-    resources: [pods/status]
+    resources: [pods/status, resourcequotas/status]
     verbs: [patch]
   - apiGroups: [""]
     resources: [pods/binding, pods/eviction]
@@ -44,7 +44,18 @@ rules:
     verbs: [create]
   - apiGroups: [scheduling.x-k8s.io]
     resources: [podgroups]
-    verbs: [list, watch, patch]
+    verbs: [list, watch, create, patch, delete]
+  # A pod may name one of Volcano's or the older coscheduling plugin's.
+  - apiGroups: [scheduling.volcano.sh, scheduling.sigs.k8s.io]
+    resources: [podgroups]
+    verbs: [get]
+  # To learn whether a scraper's token may read the series that name a namespace.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
   - apiGroups: [scheduling.x-k8s.io]
     resources: [podgroups/status]
     verbs: [patch]

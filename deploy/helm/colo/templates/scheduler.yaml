@@ -73,6 +73,9 @@ spec:
             - --webhook=colo
             - --secret={{ .Release.Namespace }}/colo-webhook
             - --service=colo-webhook
+            {{- with .Values.extender.reclaimAfter }}
+            - --reclaim-after={{ . }}
+            {{- end }}
             {{- with .Values.webhook.host }}
             - {{ print "--webhook-host=" . | quote }}
             {{- end }}

@@ -17,6 +17,11 @@ namespaceSelector:
     - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system]}
 {{- end }}
 
+{{/* Takes the expression for a pod's spec. */}}
+{{- define "colo.namesBatchResource" -}}
+({{ . }}.?containers.orValue([]) + {{ . }}.?initContainers.orValue([])).exists(container, [container.?resources.?requests.orValue({}), container.?resources.?limits.orValue({})].exists(list, list.exists(name, name.startsWith('kubernetes.io/batch-'))))
+{{- end }}
+
 {{/* Entries of `matchConditions`. */}}
 {{- define "colo.webhookExemptions" -}}
 - name: not-static
@@ -90,23 +95,60 @@ webhooks:
     {{- include "colo.webhook" . | nindent 4 }}
     # Admitted as it is, a member could start without its group, or never.
     failurePolicy: Fail
-    # For affinity that a later webhook adds.
     reinvocationPolicy: IfNeeded
     rules:
       - apiGroups: [""]
         apiVersions: [v1]
         resources: [pods]
         operations: [CREATE]
-    objectSelector:
-      matchExpressions:
-        - {key: scheduling.x-k8s.io/pod-group, operator: Exists}
-        - {key: scheduling.x-k8s.io/pod-group, operator: NotIn, values: [""]}
     matchConditions:
-      # Other schedulers use the same label. A member that is labelled batch meets the first entry.
+      # Other schedulers use the same marks. A batch member meets another entry.
       - name: colos
+        expression: object.spec.?schedulerName.orValue('') == 'colo'
+      - name: marked
         expression: >-
-          object.spec.schedulerName == 'colo' || (object.spec.schedulerName == 'default-scheduler' &&
-            object.spec.containers.exists(container,
-              container.?resources.?requests.orValue({}).exists(name, name.startsWith('kubernetes.io/batch-'))))
+          [object.metadata.?labels.orValue({}), object.metadata.?annotations.orValue({})].exists(marks,
+            marks.exists(key, marks[key] != '' && key.matches('pod-group|^gang[.]|/group-name$|^colo[.]dev/(gang|min-member)$')))
       {{- include "colo.webhookExemptions" . | nindent 6 }}
+  - name: owners.colo.dev
+    {{- include "colo.webhook" . | nindent 4 }}
+    failurePolicy: Fail
+    rules:
+      # A Job's template cannot change.
+      - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [CREATE]}
+      - {apiGroups: [batch], apiVersions: [v1], resources: [cronjobs], operations: [CREATE, UPDATE]}
+      - {apiGroups: [apps], apiVersions: [v1], resources: [deployments, statefulsets], operations: [CREATE, UPDATE]}
+    matchConditions:
+      - name: marked
+        expression: >-
+          [object, oldObject].exists(owner, owner != null && (
+            owner.metadata.?annotations[?'colo.dev/gang'].hasValue() ||
+            owner.spec.?template.?metadata.?annotations[?'colo.dev/gang'].hasValue() ||
+            owner.metadata.?annotations[?'scheduling.volcano.sh/group-min-member'].hasValue() && has(owner.spec.template) && (
+              owner.spec.template.?metadata.?labels[?'colo.dev/class'].orValue('').lowerAscii() == 'batch' ||
+              owner.spec.template.spec.?schedulerName.orValue('') == 'colo' ||
+              {{ include "colo.namesBatchResource" "owner.spec.template.spec" }})))
+      # The removal of a finalizer must work with the webhook down.
+      - name: not-deleted
+        expression: "!has(object.metadata.deletionTimestamp)"
   {{- end }}
+  - name: requests.colo.dev
+    {{- include "colo.webhook" . | nindent 4 }}
+    # Admitted as it is, the pod would pass every quota and watermark.
+    failurePolicy: Fail
+    reinvocationPolicy: IfNeeded
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+    matchConditions:
+      # Such a pod meets the first entry, unless it is critical.
+      - name: not-labelled
+        expression: >-
+          object.metadata.?labels[?'colo.dev/class'].orValue('').lowerAscii() != 'batch' ||
+          object.spec.?priority.orValue(0) >= 2000000000
+      - name: borrows
+        expression: >-
+          {{ include "colo.namesBatchResource" "object.spec" }}
+      {{- include "colo.webhookExemptions" . | nindent 6 }}

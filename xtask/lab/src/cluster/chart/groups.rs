@@ -34,7 +34,8 @@ pub fn while_down(plane: &ControlPlane) -> Result<()> {
     let mut unlabelled = member.clone();
     unlabelled["spec"]["schedulerName"] = Value::Null;
     unlabelled["spec"]["containers"][0]["resources"] = json!({"limits": {CPU: "500"}});
-    refused(admit(plane, "default", &unlabelled), "groups.colo.dev")?;
+    unlabelled["metadata"]["labels"] = Value::Null;
+    refused(admit(plane, "default", &unlabelled), "requests.colo.dev")?;
     member["metadata"]["labels"][LABEL] = "".into();
     admit(plane, "default", &member)?;
     admit(plane, "default", &trigger()).map(drop)
@@ -104,7 +105,7 @@ pub fn binds_whole(plane: &ControlPlane) -> Result<()> {
         json!({"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
 
     let spec = plane.create(&pods("default"), &leader)?["spec"].take();
-    ensure!(spec["schedulerName"] == "colo" && spec["schedulingGates"].is_null(), "{spec}");
+    ensure!(spec["schedulerName"] == "colo", "{spec}");
     says("TooFewMembers")?;
     ensure!(node("leader")?.is_null(), "a member was bound alone");
 

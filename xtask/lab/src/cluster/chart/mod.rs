@@ -2,6 +2,7 @@
 //! own command lines, with their own service accounts.
 
 mod admission;
+mod gangs;
 pub mod generated;
 mod groups;
 mod neighbours;
@@ -58,6 +59,9 @@ fn the_chart_installs_confines_and_uninstalls() -> Result<()> {
     steps.run("the scheduler places a Job", || admission::schedules(plane));
     steps.run("nodeName does not skip it", || admission::checks_a_named_node(plane));
     steps.run("a group binds whole", || groups::binds_whole(plane));
+    steps.run("a Job's annotation makes a gang", || gangs::of_a_job(plane));
+    steps.run("others' marks do, or are refused", || gangs::of_other_schedulers(plane));
+    steps.run("a batch quota cannot be skipped", || gangs::under_a_quota(plane));
     drop(scheduler);
     steps.run("the quota recipe works", || admission::quotas(plane));
     steps.run("every example is accepted", || admission::examples(plane));

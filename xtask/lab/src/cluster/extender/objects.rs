@@ -98,6 +98,11 @@ impl Pod {
         self.with("nodeSelector", json!({POOL: pool}))
     }
 
+    /// As the webhook leaves a member of a pod group.
+    pub fn gated(self) -> Self {
+        self.with("schedulingGates", json!([{"name": "colo.dev/group"}]))
+    }
+
     /// Bound from the start.
     pub fn on(self, node: &str) -> Self {
         self.with("nodeName", node)

@@ -54,10 +54,14 @@ impl Rig {
 
     /// Returns once its caches are full.
     pub fn start_extender(&mut self) -> Result<()> {
+        self.start_extender_with(&[])
+    }
+
+    pub fn start_extender_with(&mut self, flags: &[&str]) -> Result<()> {
         self.stop_extender();
         let mut serve = Command::new("colo-extender");
         serve.args(["serve", "--listen", LISTEN, "--kubeconfig"]).arg(self.kubeconfig());
-        let extender = Daemon::start("extender", &mut serve)?;
+        let extender = Daemon::start("extender", serve.args(flags))?;
         let ask = || Caller::connect()?.exchange(&Caller::request("GET", "/readyz", b""));
         wait_for("the extender is ready", 120, || {
             extender.check().map(|()| matches!(ask(), Ok((200, _))))

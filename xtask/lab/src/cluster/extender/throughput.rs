@@ -5,6 +5,7 @@ use std::{thread, time::Duration};
 use anyhow::{Context, Result};
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::{Lender, Pod, Rig, rig::status_patch};
 use crate::cluster::wait_for;
@@ -35,6 +36,9 @@ pub fn measure(size: Size) -> Result<Figures> {
         let namespace = format!("run-{run}");
         rig.namespace(&namespace)?;
         let path = format!("/api/v1/namespaces/{namespace}/pods");
+        let hard = json!({"requests.kubernetes.io/batch-cpu": (size.pods * 500).to_string()});
+        let quota = json!({"metadata": {"name": "batch"}, "spec": {"hard": hard}});
+        rig.create(&format!("/api/v1/namespaces/{namespace}/resourcequotas"), &quota)?;
         let pods = (0..size.pods).map(|at| Pod::batch(&pod_name(at), 500).app("backlog"));
         // They take turns at going first, since the cluster fills as they go.
         if matches!(run % 4, 0 | 3) {

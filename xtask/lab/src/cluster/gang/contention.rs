@@ -38,6 +38,7 @@ const LONGEST_WATCH: Duration = Duration::from_secs(480);
 pub struct Run {
     pub groups: usize,
     pub stock: bool,
+    pub has_faults: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,6 +52,8 @@ pub struct Figures {
     pub pods_of_partly_bound: usize,
     /// Whether binding had stopped, with no group in line, when the groups were counted.
     pub settled: bool,
+    /// From the start of the extender to the first look that found all that were bound in the end.
+    pub seconds_to_fill: f64,
 }
 
 struct Contest {
@@ -71,26 +74,30 @@ pub fn measure(run: Run) -> Result<Figures> {
     let mut pods = populate(case, &sizes, &mut random)?;
     if run.stock {
         pods = pods.into_iter().map(Pod::for_stock_scheduler).collect();
+    } else {
+        pods = pods.into_iter().map(Pod::gated).collect();
     }
     let nodes = pods.len() / CROWDING / PODS_A_NODE;
     case.add_nodes(0..nodes)?;
-    Refusal::AfterRehearsal.impose(case)?;
+    if run.has_faults {
+        Refusal::AfterRehearsal.impose(case)?;
+    }
     case.flood(pods.iter().cloned())?;
 
-    let mut contest = Contest { stock: None, rig, pods, nodes, random };
+    let (mut contest, began) = (Contest { stock: None, rig, pods, nodes, random }, Instant::now());
     if run.stock {
         contest.stock = Some(contest.rig.start_stock_scheduler()?);
     } else {
         contest.rig.start_extender()?;
         contest.rig.start_scheduler()?;
     }
-    for _ in 0..ROUNDS {
+    for _ in (0..ROUNDS).filter(|_| run.has_faults) {
         contest.replace_member()?;
         contest.replace_node()?;
         contest.kill_scheduler()?;
         contest.kill_extender()?;
     }
-    count(contest.case(), &sizes, nodes * PODS_A_NODE)
+    count(contest.case(), &sizes, nodes * PODS_A_NODE, began)
 }
 crate::scenario!(measure);
 
@@ -213,10 +220,9 @@ fn look(case: Case, groups: usize) -> Result<Vec<usize>> {
 }
 
 /// A group is partly bound if it is at each of the last looks, so a commit under way is not.
-fn count(case: Case, sizes: &[usize], room: usize) -> Result<Figures> {
-    let started = Instant::now();
+fn count(case: Case, sizes: &[usize], room: usize, started: Instant) -> Result<Figures> {
     let mut looks = vec![look(case, sizes.len())?];
-    let mut settled = false;
+    let (mut settled, mut filled) = (false, started.elapsed());
     while looks.len() < LOOKS || (!settled && started.elapsed() < LONGEST_WATCH) {
         thread::sleep(LOOK_EVERY);
         if let Ok(extender) = case.rig.extender() {
@@ -224,6 +230,9 @@ fn count(case: Case, sizes: &[usize], room: usize) -> Result<Figures> {
         }
         looks.insert(0, look(case, sizes.len())?);
         looks.truncate(LOOKS);
+        if looks[0] != looks[1] {
+            filled = started.elapsed();
+        }
         settled = looks.iter().all(|it| *it == looks[0])
             && case.rig.list(&case.groups())?.iter().all(|it| it["status"]["reason"] != "Queued");
     }
@@ -235,6 +244,7 @@ fn count(case: Case, sizes: &[usize], room: usize) -> Result<Figures> {
         partly_bound: 0,
         pods_of_partly_bound: 0,
         settled,
+        seconds_to_fill: filled.as_secs_f64(),
     };
     for (at, &size) in sizes.iter().enumerate() {
         if looks[0][at] == size {

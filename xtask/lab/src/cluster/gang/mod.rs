@@ -5,6 +5,7 @@ mod batch;
 mod case;
 mod claims;
 pub mod contention;
+pub mod fairness;
 mod faults;
 mod group;
 mod kills;
@@ -14,6 +15,8 @@ mod membership;
 mod refusal;
 mod rivals;
 mod room;
+mod sharing;
+mod team;
 
 use anyhow::Result;
 use serde_json::json;

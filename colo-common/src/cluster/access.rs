@@ -1,4 +1,4 @@
-//! Who may read the metrics that name a workload: a caller on loopback, or one with a good token.
+//! Who may read the metrics that name a workload or a namespace: a caller on loopback, or one with a good token.
 
 use std::{
     collections::BTreeMap,
@@ -37,7 +37,7 @@ const REVIEW_GAP: Duration = Duration::from_millis(500);
 const REVIEW_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Default)]
-pub(crate) struct Access {
+pub struct Access {
     token_file: Option<PathBuf>,
     cluster: Option<Client>,
     /// By token: when it was reviewed, and whether it may read.
@@ -45,11 +45,19 @@ pub(crate) struct Access {
 }
 
 impl Access {
-    pub(crate) fn new(token_file: Option<PathBuf>, cluster: Option<Client>) -> Self {
+    pub fn new(token_file: Option<PathBuf>, cluster: Option<Client>) -> Self {
         Self { token_file, cluster, reviews: Arc::default() }
     }
 
-    pub(super) async fn allows(&self, peer: IpAddr, token: Option<&str>) -> bool {
+    /// `authorization` is the request's header of that name.
+    pub async fn admits(&self, peer: IpAddr, authorization: Option<&str>) -> bool {
+        let bearer = authorization
+            .and_then(|header| header.split_once(' '))
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
+        self.allows(peer, bearer.map(|(_, token)| token.trim())).await
+    }
+
+    async fn allows(&self, peer: IpAddr, token: Option<&str>) -> bool {
         if peer.to_canonical().is_loopback() {
             return true;
         }
@@ -78,7 +86,7 @@ impl Access {
 }
 
 /// Without the space around it.
-pub(crate) fn read_token(file: &Path) -> std::io::Result<String> {
+pub fn read_token(file: &Path) -> std::io::Result<String> {
     let mut bytes = Vec::new();
     File::open(file)?.take(MAX_TOKEN_BYTES).read_to_end(&mut bytes)?;
     Ok(encoding_rs::UTF_8.decode(&bytes).0.trim().into())

@@ -1,3 +1,5 @@
+mod gangs;
+
 use colo_common::cluster::{
     Amounts, Pod,
     names::{BATCH_CPU, BATCH_MEMORY, CLASS, GATE, GROUP, LEVEL},
@@ -6,7 +8,7 @@ use k8s_openapi::ByteString;
 use proptest::prelude::*;
 use serde_json::{Value, json};
 
-use super::review;
+use super::{Context, review};
 use crate::cache::testing::{from, seeded};
 
 fn batch(spec: Value) -> Value {
@@ -14,7 +16,11 @@ fn batch(spec: Value) -> Value {
 }
 
 fn ask(request: Value) -> Value {
-    review(from(json!({"request": request})))["response"].take()
+    ask_in(&Context::EMPTY, request)
+}
+
+fn ask_in(context: &Context, request: Value) -> Value {
+    review(from(json!({"request": request})), context)["response"].take()
 }
 
 fn create(pod: &Value) -> Value {
@@ -23,7 +29,11 @@ fn create(pod: &Value) -> Value {
 
 /// The pod as patched, and the warnings.
 fn admit(pod: &Value) -> (Value, String) {
-    let (response, mut pod) = (create(pod), pod.clone());
+    patched(pod, &create(pod))
+}
+
+fn patched(pod: &Value, response: &Value) -> (Value, String) {
+    let mut pod = pod.clone();
     assert_eq!(response["allowed"], true, "{response}");
     let patch: Option<ByteString> = from(response["patch"].clone());
     for step in patch.map_or(Vec::new(), |it| serde_json::from_slice::<Vec<Value>>(&it.0).unwrap())
@@ -167,19 +177,20 @@ fn required(kind: &str) -> Value {
 }
 
 #[test]
-fn a_member_is_colos_if_it_names_colo_or_is_batch_and_names_no_other() {
+fn a_member_is_colos_if_it_names_colo_or_is_batch() {
     for (class, named, scheduler) in [
         ("online", "default-scheduler", "default-scheduler"),
         ("online", "theirs", "theirs"),
         ("online", "colo", "colo"),
         ("batch", "default-scheduler", "colo"),
-        ("batch", "theirs", "theirs"),
+        ("batch", "theirs", "colo"),
     ] {
         let mut pod = member(class, required("podAffinity"));
         pod["spec"]["schedulerName"] = named.into();
         let (admitted, warnings) = admit(&pod);
         let spec = &admitted["spec"];
-        assert_eq!((&spec["schedulerName"], &*warnings), (&json!(scheduler), "[]"));
+        assert_eq!(spec["schedulerName"], scheduler);
+        assert_eq!(warnings.contains("not by theirs"), (class, named) == ("batch", "theirs"));
         assert_eq!(spec.get("schedulingGates").is_some(), scheduler == "colo", "{admitted}");
         assert_eq!(spec["containers"] == pod["spec"]["containers"], class == "online");
     }
@@ -207,9 +218,9 @@ fn a_batch_pods_node_name_becomes_a_part_of_each_term_of_its_node_affinity() {
 }
 
 #[test]
-fn a_member_with_required_affinity_is_gated_once_beside_its_other_gates() {
+fn a_member_is_gated_once_beside_its_other_gates() {
     for class in ["online", "batch"] {
-        let mut pod = member(class, required("podAffinity"));
+        let mut pod = member(class, Value::Null);
         assert_eq!(admit(&pod).0["spec"]["schedulingGates"], json!([{"name": GATE}]));
 
         pod["spec"]["schedulingGates"] = json!([{"name": "queue"}]);
@@ -223,18 +234,12 @@ fn a_member_with_required_affinity_is_gated_once_beside_its_other_gates() {
 
 #[test]
 fn no_other_pod_is_gated() {
-    let term = json!({"weight": 1, "podAffinityTerm": {"topologyKey": "zone"}});
-    let preferred = json!({"podAffinity": {
-        "requiredDuringSchedulingIgnoredDuringExecution": [],
-        "preferredDuringSchedulingIgnoredDuringExecution": [term],
-    }});
     let mut placed = member("online", required("podAffinity"));
     placed["spec"]["nodeName"] = "a".into();
     assert!(admit(&placed).1.contains("without waiting for its group"));
     let mut alone = member("batch", required("podAffinity"));
     alone["metadata"]["labels"][GROUP] = "".into();
-    let apart = member("online", required("podAntiAffinity"));
-    for pod in [member("online", preferred), apart, placed, alone] {
+    for pod in [placed, alone] {
         assert_eq!(admit(&pod).0["spec"].get("schedulingGates"), None, "{pod}");
     }
 

@@ -1,15 +1,21 @@
-//! The extender's Prometheus metrics. Every label has a fixed set of values.
+//! The extender's Prometheus metrics. Every label but `pod_namespace` has a fixed set of values.
 
-use std::{sync::LazyLock, time::Instant};
+mod lending;
+
+use std::{net::IpAddr, sync::LazyLock, time::Instant};
 
 use axum::{
-    Router,
+    Extension, Router,
     extract::{Request, State},
-    http::header::CONTENT_TYPE,
+    http::{
+        HeaderMap,
+        header::{AUTHORIZATION, CONTENT_TYPE},
+    },
     middleware::Next,
     response::Response,
     routing::get,
 };
+use colo_common::cluster::access::Access;
 use prometheus_client::{
     encoding::prometheus_text,
     metrics::{
@@ -101,9 +107,14 @@ pub fn count_overbooking() {
     COUNTS.overbookings.inc();
 }
 
-pub fn routes(cache: Cache) -> Router {
-    let scrape = |State(cache): State<Cache>| async move {
-        let registry = gather(&cache.lock(), Instant::now());
+pub fn routes(cache: Cache, access: Access) -> Router {
+    let scrape = |State(cache): State<Cache>,
+                  Extension(peer): Extension<IpAddr>,
+                  headers: HeaderMap| async move {
+        let may_see_names = access
+            .admits(peer, headers.get(AUTHORIZATION).and_then(|header| header.to_str().ok()))
+            .await;
+        let registry = gather(&cache.lock(), may_see_names, Instant::now());
         ([(CONTENT_TYPE, prometheus_text::CONTENT_TYPE)], text(&registry))
     };
     Router::new().route("/metrics", get(scrape)).with_state(cache)
@@ -116,7 +127,7 @@ fn text(registry: &Registry) -> String {
     text
 }
 
-fn gather(cluster: &Cluster, now: Instant) -> Registry {
+fn gather(cluster: &Cluster, may_see_names: bool, now: Instant) -> Registry {
     let mut all = Registry::with_prefix("colo_extender");
     all.register("build_info", "Always 1", gauges("version", [(env!("CARGO_PKG_VERSION"), 1)]));
     let listed = KINDS.into_iter().zip(cluster.listed().map(usize::from));
@@ -127,6 +138,7 @@ fn gather(cluster: &Cluster, now: Instant) -> Registry {
     let groups = gauges("state", cluster.groups.census());
     all.register("pod_groups", "Pod groups, counted on the leader", groups);
 
+    lending::register(&mut all, cluster, may_see_names, now);
     let Counts { durations, refusals, admissions, binds, watch_errors, write_errors, overbookings } =
         &*COUNTS;
     all.register("request_duration_seconds", "A histogram of calls", durations.clone());
@@ -170,8 +182,16 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_stranger_sees_totals_and_no_namespace() {
+        let cluster = crate::cache::testing::with_a_borrower();
+        let [open, full] = [false, true].map(|may| text(&gather(&cluster, may, Instant::now())));
+        assert!(open.contains("colo_extender_batch_cpu_cores{state=\"booked\"} 1.5"), "{open}");
+        assert!(full.contains("namespace=\"team\"") && !open.contains("team"));
+    }
+
+    #[test]
     fn the_manual_is_current() {
-        let text = text(&gather(&Cluster::default(), Instant::now()));
+        let text = text(&gather(&crate::cache::testing::with_a_borrower(), true, Instant::now()));
         colo_manual::check("metrics.md", &[("extender", colo_manual::metrics(&text))]);
     }
 }
