@@ -202,6 +202,12 @@ spec:
     - jsonPath: .status.memory.lendable
       name: Lendable-Bytes
       type: integer
+    - jsonPath: .status.cpu.booked
+      name: Booked-mCPU
+      type: integer
+    - jsonPath: .status.memory.booked
+      name: Booked-Bytes
+      type: integer
     - jsonPath: .status.cpu.watermark
       name: CPU-Mark
       type: string
@@ -214,6 +220,9 @@ spec:
     - jsonPath: .status.heartbeat
       name: Heartbeat
       type: date
+    - jsonPath: .status.interference
+      name: Interference
+      type: string
     - jsonPath: .status.reason
       name: Reason
       priority: 1
@@ -242,6 +251,7 @@ spec:
               cpu:
                 default:
                   batch: 0
+                  booked: 0
                   capacity: 0
                   forecast: 0
                   lendable: 0
@@ -253,6 +263,12 @@ spec:
                   batch:
                     default: 0
                     description: The use of batch.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  booked:
+                    default: 0
+                    description: What the node's batch pods request.
                     format: uint64
                     minimum: 0.0
                     type: integer
@@ -315,6 +331,7 @@ spec:
               memory:
                 default:
                   batch: 0
+                  booked: 0
                   capacity: 0
                   forecast: 0
                   lendable: 0
@@ -326,6 +343,12 @@ spec:
                   batch:
                     default: 0
                     description: The use of batch.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  booked:
+                    default: 0
+                    description: What the node's batch pods request.
                     format: uint64
                     minimum: 0.0
                     type: integer
@@ -370,6 +393,27 @@ spec:
                     - Eviction
                     type: string
                 type: object
+              namespaces:
+                description: What batch pods use now, in the 32 namespaces that use the most CPU.
+                items:
+                  properties:
+                    cpu:
+                      default: 0
+                      description: In millicores.
+                      format: uint64
+                      minimum: 0.0
+                      type: integer
+                    memory:
+                      default: 0
+                      description: In bytes.
+                      format: uint64
+                      minimum: 0.0
+                      type: integer
+                    name:
+                      default: ""
+                      type: string
+                  type: object
+                type: array
               profiles:
                 description: Of the most intense applications that run or have run here.
                 items:
@@ -487,7 +531,7 @@ metadata:
     app.kubernetes.io/version: "0.1.0"
 rules:
   - apiGroups: [""]
-    resources: [namespaces, nodes, pods]
+    resources: [namespaces, nodes, pods, resourcequotas]
     verbs: [list, watch]
   # It annotates pods, lifts their gate, and undoes a commit that fell short. The policy
   # colo-only-bells confines what it creates.
@@ -495,7 +539,7 @@ rules:
     resources: [pods]
     verbs: [create, patch, delete]
   - apiGroups: [""]
-    resources: [pods/status]
+    resources: [pods/status, resourcequotas/status]
     verbs: [patch]
   - apiGroups: [""]
     resources: [pods/binding, pods/eviction]
@@ -505,7 +549,18 @@ rules:
     verbs: [create]
   - apiGroups: [scheduling.x-k8s.io]
     resources: [podgroups]
-    verbs: [list, watch, patch]
+    verbs: [list, watch, create, patch, delete]
+  # A pod may name one of Volcano's or the older coscheduling plugin's.
+  - apiGroups: [scheduling.volcano.sh, scheduling.sigs.k8s.io]
+    resources: [podgroups]
+    verbs: [get]
+  # To learn whether a scraper's token may read the series that name a namespace.
+  - apiGroups: [authentication.k8s.io]
+    resources: [tokenreviews]
+    verbs: [create]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
   - apiGroups: [scheduling.x-k8s.io]
     resources: [podgroups/status]
     verbs: [patch]
@@ -1061,24 +1116,85 @@ webhooks:
         - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system]}
     # Admitted as it is, a member could start without its group, or never.
     failurePolicy: Fail
-    # For affinity that a later webhook adds.
     reinvocationPolicy: IfNeeded
     rules:
       - apiGroups: [""]
         apiVersions: [v1]
         resources: [pods]
         operations: [CREATE]
-    objectSelector:
-      matchExpressions:
-        - {key: scheduling.x-k8s.io/pod-group, operator: Exists}
-        - {key: scheduling.x-k8s.io/pod-group, operator: NotIn, values: [""]}
     matchConditions:
-      # Other schedulers use the same label. A member that is labelled batch meets the first entry.
+      # Other schedulers use the same marks. A batch member meets another entry.
       - name: colos
+        expression: object.spec.?schedulerName.orValue('') == 'colo'
+      - name: marked
         expression: >-
-          object.spec.schedulerName == 'colo' || (object.spec.schedulerName == 'default-scheduler' &&
-            object.spec.containers.exists(container,
-              container.?resources.?requests.orValue({}).exists(name, name.startsWith('kubernetes.io/batch-'))))
+          [object.metadata.?labels.orValue({}), object.metadata.?annotations.orValue({})].exists(marks,
+            marks.exists(key, marks[key] != '' && key.matches('pod-group|^gang[.]|/group-name$|^colo[.]dev/(gang|min-member)$')))
+      - name: not-static
+        expression: "!object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()"
+      # A trigger pod has some of a member's labels.
+      - name: not-a-bell
+        expression: "!(object.spec.?nodeName.orValue('') == 'bell.colo.invalid')"
+  - name: owners.colo.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    timeoutSeconds: 10
+    clientConfig:
+      service:
+        name: colo-webhook
+        namespace: "colo-system"
+        path: /admit
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system]}
+    failurePolicy: Fail
+    rules:
+      # A Job's template cannot change.
+      - {apiGroups: [batch], apiVersions: [v1], resources: [jobs], operations: [CREATE]}
+      - {apiGroups: [batch], apiVersions: [v1], resources: [cronjobs], operations: [CREATE, UPDATE]}
+      - {apiGroups: [apps], apiVersions: [v1], resources: [deployments, statefulsets], operations: [CREATE, UPDATE]}
+    matchConditions:
+      - name: marked
+        expression: >-
+          [object, oldObject].exists(owner, owner != null && (
+            owner.metadata.?annotations[?'colo.dev/gang'].hasValue() ||
+            owner.spec.?template.?metadata.?annotations[?'colo.dev/gang'].hasValue() ||
+            owner.metadata.?annotations[?'scheduling.volcano.sh/group-min-member'].hasValue() && has(owner.spec.template) && (
+              owner.spec.template.?metadata.?labels[?'colo.dev/class'].orValue('').lowerAscii() == 'batch' ||
+              owner.spec.template.spec.?schedulerName.orValue('') == 'colo' ||
+              (owner.spec.template.spec.?containers.orValue([]) + owner.spec.template.spec.?initContainers.orValue([])).exists(container, [container.?resources.?requests.orValue({}), container.?resources.?limits.orValue({})].exists(list, list.exists(name, name.startsWith('kubernetes.io/batch-')))))))
+      # The removal of a finalizer must work with the webhook down.
+      - name: not-deleted
+        expression: "!has(object.metadata.deletionTimestamp)"
+  - name: requests.colo.dev
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    timeoutSeconds: 10
+    clientConfig:
+      service:
+        name: colo-webhook
+        namespace: "colo-system"
+        path: /admit
+    namespaceSelector:
+      matchExpressions:
+        - {key: kubernetes.io/metadata.name, operator: NotIn, values: [kube-system]}
+    # Admitted as it is, the pod would pass every quota and watermark.
+    failurePolicy: Fail
+    reinvocationPolicy: IfNeeded
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+    matchConditions:
+      # Such a pod meets the first entry, unless it is critical.
+      - name: not-labelled
+        expression: >-
+          object.metadata.?labels[?'colo.dev/class'].orValue('').lowerAscii() != 'batch' ||
+          object.spec.?priority.orValue(0) >= 2000000000
+      - name: borrows
+        expression: >-
+          (object.spec.?containers.orValue([]) + object.spec.?initContainers.orValue([])).exists(container, [container.?resources.?requests.orValue({}), container.?resources.?limits.orValue({})].exists(list, list.exists(name, name.startsWith('kubernetes.io/batch-'))))
       - name: not-static
         expression: "!object.metadata.?annotations[?'kubernetes.io/config.mirror'].hasValue()"
       # A trigger pod has some of a member's labels.

@@ -224,14 +224,11 @@ impl Groups {
 
     /// At once, since the scheduler is already trying other pods in that room.
     fn hold_vacancies(&mut self, key: &Key, now: Instant) {
-        if let Some(hold) = self
-            .all
-            .get_mut(key)
-            .filter(|group| group.is_ours())
-            .and_then(|group| group.hold_vacancies(&self.sites, now))
-        {
+        let Some(group) = self.all.get_mut(key).filter(|group| group.is_ours()) else { return };
+        let hold = group.hold_vacancies(&self.sites, now);
+        if hold.is_some() || group.live().next().is_none() {
             self.sites.holds.retain(|other| other.key != *key);
-            self.sites.holds.push(hold);
+            self.sites.holds.extend(hold);
         }
     }
 

@@ -179,11 +179,13 @@ fn a_success_counts_only_in_its_own_run_and_if_it_was_not_cut_short() {
 fn groups_that_always_fail_do_not_starve_one_of_lower_priority() {
     let mut world = world(2, &[("a", 2), ("b", 2), ("c", 2)]);
     ["c-0", "c-1"].iter().for_each(|it| world.set(with(member(it), "priority", -1)));
-    let holders = (0..4).map(|_| {
-        world.after(15);
-        world.groups.turn.as_ref().expect("a turn").key.name.to_string()
-    });
-    assert_eq!(holders.collect::<Vec<_>>(), ["b", "a", "b", "c"]);
+    let mut holders = Vec::new();
+    for _ in 0..70 {
+        world.after(1);
+        holders.push(world.groups.turn.as_ref().map(|turn| turn.key.name.to_string()));
+    }
+    holders.dedup();
+    assert_eq!(Vec::from_iter(holders.into_iter().flatten()), ["a", "a", "b", "b", "c"]);
 }
 
 #[test]

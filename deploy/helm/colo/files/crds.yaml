@@ -21,6 +21,12 @@ spec:
     - jsonPath: .status.memory.lendable
       name: Lendable-Bytes
       type: integer
+    - jsonPath: .status.cpu.booked
+      name: Booked-mCPU
+      type: integer
+    - jsonPath: .status.memory.booked
+      name: Booked-Bytes
+      type: integer
     - jsonPath: .status.cpu.watermark
       name: CPU-Mark
       type: string
@@ -33,6 +39,9 @@ spec:
     - jsonPath: .status.heartbeat
       name: Heartbeat
       type: date
+    - jsonPath: .status.interference
+      name: Interference
+      type: string
     - jsonPath: .status.reason
       name: Reason
       priority: 1
@@ -61,6 +70,7 @@ spec:
               cpu:
                 default:
                   batch: 0
+                  booked: 0
                   capacity: 0
                   forecast: 0
                   lendable: 0
@@ -72,6 +82,12 @@ spec:
                   batch:
                     default: 0
                     description: The use of batch.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  booked:
+                    default: 0
+                    description: What the node's batch pods request.
                     format: uint64
                     minimum: 0.0
                     type: integer
@@ -134,6 +150,7 @@ spec:
               memory:
                 default:
                   batch: 0
+                  booked: 0
                   capacity: 0
                   forecast: 0
                   lendable: 0
@@ -145,6 +162,12 @@ spec:
                   batch:
                     default: 0
                     description: The use of batch.
+                    format: uint64
+                    minimum: 0.0
+                    type: integer
+                  booked:
+                    default: 0
+                    description: What the node's batch pods request.
                     format: uint64
                     minimum: 0.0
                     type: integer
@@ -189,6 +212,27 @@ spec:
                     - Eviction
                     type: string
                 type: object
+              namespaces:
+                description: What batch pods use now, in the 32 namespaces that use the most CPU.
+                items:
+                  properties:
+                    cpu:
+                      default: 0
+                      description: In millicores.
+                      format: uint64
+                      minimum: 0.0
+                      type: integer
+                    memory:
+                      default: 0
+                      description: In bytes.
+                      format: uint64
+                      minimum: 0.0
+                      type: integer
+                    name:
+                      default: ""
+                      type: string
+                  type: object
+                type: array
               profiles:
                 description: Of the most intense applications that run or have run here.
                 items:

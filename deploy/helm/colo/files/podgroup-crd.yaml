@@ -49,7 +49,7 @@ spec:
               minResources:
                 additionalProperties:
                   x-kubernetes-int-or-string: true
-                description: "Ignored: the members' own requests are used."
+                description: No member is bound until this much fits. The rest is then held for five minutes.
                 type: object
               scheduleTimeoutSeconds:
                 description: "How long one attempt may hold room: 60 at most, and by default."
