@@ -52,7 +52,8 @@ fn verdict(pod: &Pod) -> Option<&str> {
     let condition = pod.status.conditions.iter().find(|condition| {
         ["Unschedulable", "SchedulerError"].contains(&condition.reason.as_str())
     })?;
-    condition.message.split(" preemption: ").next()
+    let verdict = condition.message.split(" preemption: ").next()?;
+    Some(verdict.trim_end_matches(" no new claims to deallocate,"))
 }
 
 fn other_gate(pod: &Pod) -> Option<&str> {
@@ -98,7 +99,7 @@ fn explain(
         None => {}
     }
     let amounts = if pod.is_batch() {
-        format!(" for {} CPUs and {} of lent capacity", cores(cpu), bytes(memory))
+        format!(" for lent capacity (CPU {}, memory {})", cores(cpu), bytes(memory))
     } else {
         String::new()
     };
