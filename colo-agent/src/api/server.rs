@@ -10,7 +10,7 @@ use std::{
     },
     path::Path,
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
@@ -25,7 +25,7 @@ use nix::{
 use tokio::{
     io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader},
     net::{UnixListener, UnixStream},
-    sync::{Semaphore, oneshot},
+    sync::oneshot,
     task::{AbortHandle, yield_now},
     time::{sleep, timeout},
 };
@@ -36,7 +36,9 @@ const MAX_REQUEST: u64 = 256 << 10;
 const IO_TIMEOUT: Duration = Duration::from_secs(5);
 /// Users other than root get this many calls at once, each followed by a pause, so that they can
 /// neither keep root out nor keep the agent busy.
-const UNPRIVILEGED_CALLS: usize = 8;
+const UNPRIVILEGED_CALLS: usize = 16;
+/// So that one of them cannot keep the others' jobs from starting.
+const CALLS_PER_USER: usize = 8;
 const UNPRIVILEGED_PAUSE: Duration = Duration::from_millis(250);
 /// Past this many of root's connections, the oldest that has sent no request is closed.
 const MAX_CONNECTIONS: usize = 128;
@@ -133,7 +135,8 @@ pub(crate) fn bind(path: &Path) -> Result<UnixListener> {
 }
 
 pub(crate) async fn serve(listener: UnixListener, submit: impl Fn(Call) + Clone + Send + 'static) {
-    let unprivileged = Arc::new(Semaphore::new(UNPRIVILEGED_CALLS));
+    // The uid of each call by a user other than root, for as long as it counts.
+    let mut users = Vec::<Weak<u32>>::new();
     // The oldest first, each with whether it has sent its request.
     let mut connections = VecDeque::<(AbortHandle, Arc<AtomicBool>)>::new();
     loop {
@@ -146,7 +149,11 @@ pub(crate) async fn serve(listener: UnixListener, submit: impl Fn(Call) + Clone 
         };
         let Ok(peer) = stream.peer_cred() else { continue };
         let caller = Caller { uid: peer.uid(), pid: peer.pid().filter(|pid| *pid > 0) };
-        let permit = (caller.uid != 0).then(|| unprivileged.clone().try_acquire_owned());
+        users.retain(|user| user.strong_count() > 0);
+        let own = users.iter().filter_map(Weak::upgrade).filter(|uid| **uid == caller.uid).count();
+        let is_busy = caller.uid != 0 && (own >= CALLS_PER_USER || users.len() >= UNPRIVILEGED_CALLS);
+        let permit = (caller.uid != 0 && !is_busy).then(|| Arc::new(caller.uid));
+        users.extend(permit.as_ref().map(Arc::downgrade));
         connections.retain(|(task, _)| !task.is_finished());
         if caller.uid == 0 && connections.len() >= MAX_CONNECTIONS {
             let idle = connections.iter().position(|(_, asked)| !asked.load(Ordering::Relaxed));
@@ -160,15 +167,12 @@ pub(crate) async fn serve(listener: UnixListener, submit: impl Fn(Call) + Clone 
             submit(call);
         };
         let task = tokio::spawn(async move {
-            let response = match &permit {
-                Some(Err(_)) => Response::Busy,
-                _ => answer(&mut stream, caller, submit).await,
-            };
+            let response = if is_busy { Response::Busy } else { answer(&mut stream, caller, submit).await };
             if let Ok(line) = serde_json::to_string(&response) {
                 let _ = timeout(IO_TIMEOUT, stream.write_all((line + "\n").as_bytes())).await;
             }
             drop(stream);
-            if let Some(Ok(_held)) = permit {
+            if let Some(_held) = permit {
                 sleep(UNPRIVILEGED_PAUSE).await;
             }
         });

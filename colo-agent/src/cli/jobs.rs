@@ -81,6 +81,9 @@ fn read(socket: &Path, only: Option<&str>) -> Result<Vec<JobStatus>> {
     let units = manager.map(|manager| manager.job_units(only.map(cgroup::name))).transpose()?;
     for unit in units.unwrap_or_default() {
         let known = jobs.extract_if(.., |job| job.cgroup == unit.path).next();
+        // What its command has left in the background is still the job.
+        let has_ended = unit.has_ended && known.as_ref().is_none_or(|job| job.state.has_ended());
+        let unit = JobUnit { has_ended, ..unit };
         let started =
             Some(unit.started).filter(|at| *at > 0).unwrap_or(Timestamp::now().as_second());
         let job = known.or_else(|| JobStatus::of(&unit.path, &Record::started_at(started)));

@@ -237,23 +237,14 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
         id: Option<u64>,
         outer: Option<&Workload>,
     ) -> Option<(Level, Source, WorkloadOptions)> {
-        let inherited = |options: WorkloadOptions| WorkloadOptions::default().or(options);
         if let Some((_, origin)) = self.rules.sessions.get(path).filter(|(own, _)| id == Some(*own))
         {
             if let Some(origin) =
                 self.found.workloads.iter().find(|workload| workload.path == *origin)
             {
-                return Some((origin.level?, Source::Session, inherited(origin.options)));
+                return Some((origin.level?, Source::Session, WorkloadOptions::default().or(origin.options)));
             }
-            // A job's own cgroup goes when its last process leaves for the session.
-            let (job, options) = (Job::at(origin)?, self.options_of(origin, None, None, None));
-            let level =
-                self.asked_for(origin, None).and_then(|(level, _)| level).unwrap_or(job.level);
-            return Some((
-                level,
-                Source::Session,
-                inherited(WorkloadOptions { evict: job.evict.or(options.evict), ..options }),
-            ));
+            return self.session_of(origin);
         }
         let job = Job::at(path).filter(|job| job.place != Place::BatchSlice)?;
         let siblings = self.found.workloads.iter().rev();
@@ -270,6 +261,27 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
         let level = outer.map_or(job.level, |(level, _)| job.level.min(level));
         let evict = job.evict.map(|evict| outer.map_or(evict, |(_, least)| evict.max(least)));
         Some((level, Source::Job, WorkloadOptions { evict, ..WorkloadOptions::default() }))
+    }
+
+    /// What a session gets from an origin that the walk has yet to reach, or whose cgroup has gone
+    /// with the process that opened the session.
+    fn session_of(&mut self, origin: &str) -> Option<(Level, Source, WorkloadOptions)> {
+        let options = cgroup::ancestors(origin).fold(self.options_of(origin, None, None, None), |inner, path| {
+            inner.or(self.options_of(path, None, None, None))
+        });
+        let mut options = WorkloadOptions::default().or(options);
+        let own = self.asked_for(origin, None).and_then(|(level, _)| level);
+        let outer = cgroup::ancestors(origin).find_map(|path| self.asked_for(path, None));
+        let outer = outer.and_then(|(level, _)| level);
+        let Some(job) = Job::at(origin) else {
+            return Some((own.or(outer)?, Source::Session, options));
+        };
+        // As for the job itself, a user gains nothing over a rule.
+        let bound = outer.filter(|_| job.place != Place::BatchSlice);
+        let evict = job.evict.map(|evict| bound.map_or(evict, |_| evict.max(options.evict())));
+        options.evict = evict.or(options.evict);
+        let level = own.unwrap_or(bound.map_or(job.level, |bound| job.level.min(bound)));
+        Some((level, Source::Session, options))
     }
 
     /// `whole` was to be batch, but holds `online`.

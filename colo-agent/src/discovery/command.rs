@@ -40,10 +40,20 @@ pub(crate) fn script_of(command: &[OsString]) -> String {
     colo_core::model::jobs::as_name(program_of(command).rsplit(':').next().unwrap_or_default())
 }
 
-fn what_runs(runner: &str, words: &mut impl Iterator<Item: AsRef<str>>) -> Option<String> {
-    let runner = runner.trim_end_matches(|c: char| !c.is_alphabetic());
-    let (family, alone, valued) =
-        RUNNERS.into_iter().find(|(family, ..)| family.split(' ').any(|it| it == runner))?;
+/// Whether it is an interpreter or a wrapper, such as `python3.12` or `nice`.
+pub(crate) fn is_runner(program: &str) -> bool {
+    runner_of(program).is_some()
+}
+
+/// Its name without a version, and its entry in [`RUNNERS`].
+fn runner_of(program: &str) -> Option<(&str, (&str, &str, &str))> {
+    let runner = program.trim_end_matches(|c: char| !c.is_alphabetic());
+    let entry = RUNNERS.into_iter().find(|(family, ..)| family.split(' ').any(|it| it == runner));
+    Some((runner, entry?))
+}
+
+fn what_runs(program: &str, words: &mut impl Iterator<Item: AsRef<str>>) -> Option<String> {
+    let (runner, (family, alone, valued)) = runner_of(program)?;
     let mut has_script = false;
     loop {
         let word = words.next()?;
@@ -118,4 +128,5 @@ fn a_command_is_known_by_its_program_or_its_script_and_by_no_argument() {
     for (command, program) in cases {
         assert_eq!(program_of(&Vec::from_iter(command.split('|').map(Into::into))), program);
     }
+    assert_eq!(["python3.12", "nice", "etl.py"].map(is_runner), [true, true, false]);
 }

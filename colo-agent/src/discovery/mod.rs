@@ -11,7 +11,7 @@ mod vital;
 
 pub(crate) use self::{
     classify::{Kubelet, Rules, classify},
-    command::{program_of, script_of},
+    command::{is_runner, program_of, script_of},
     containers::{Containers, stop_signal},
     root_cgroup::service_in_root,
     tree::{Tree, Watcher},

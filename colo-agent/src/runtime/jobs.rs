@@ -11,7 +11,7 @@ use std::{
 use colo_core::{
     model::{
         Cgroup, Event, FeatureName,
-        jobs::{JOB_DAEMON_PROGRAMS, JOB_DAEMONS, Job},
+        jobs::{JOB_DAEMON_PROGRAMS, JOB_DAEMONS, Job, cron_job},
     },
     policy::jobs::{
         admission::Queue,
@@ -37,6 +37,10 @@ const FORMAT: u32 = 1;
 const SAVE_PERIOD: Duration = Duration::from_secs(10);
 /// How long the parent of a job that has ended has to reap it.
 const REAP_SECONDS: i64 = 5;
+/// How many jobs are moved out of cron in one pass, since each move waits for systemd.
+const MAX_MOVES: usize = 8;
+/// How many of one user's may be out of cron at once. Any more stay under cron's limits.
+const MAX_CRON_JOBS: usize = 64;
 
 pub(super) struct Jobs {
     pub ledger: Ledger,
@@ -196,9 +200,12 @@ impl Engine {
         let key = |task: &Task| (task.stat.pid, task.stat.starttime);
         self.jobs.unmoved.retain(|unmoved| tasks.iter().any(|task| key(task) == *unmoved));
         let is_in_cron = |task: &Task| {
-            task.credentials().ok().filter(|own| services.contains(&own.cgroup) && !own.is_vital)
+            let own = task.credentials().ok()?;
+            (services.contains(&own.cgroup) && !(own.is_vital && own.uids[0] == 0)).then_some(own)
         };
-        let mut has_moved = false;
+        let running = self.jobs.ledger.jobs.iter().filter(|(_, record)| record.ended.is_none());
+        let mut owners = Vec::<u32>::from_iter(running.filter_map(|(path, _)| cron_job(path)?.0.parse().ok()));
+        let (mut has_moved, mut moves) = (false, 0);
         for task in tasks.iter().filter(|task| !JOB_DAEMON_PROGRAMS.contains(&&*task.stat.comm)) {
             let Some(own) = is_in_cron(task).filter(|_| !self.jobs.unmoved.contains(&key(task)))
             else {
@@ -211,6 +218,14 @@ impl Engine {
             else {
                 continue;
             };
+            let uid = own.uids[0];
+            if moves == MAX_MOVES {
+                break;
+            } else if uid != 0 && owners.iter().filter(|owner| **owner == uid).count() >= MAX_CRON_JOBS {
+                continue;
+            }
+            moves += 1;
+            owners.push(uid);
             let job = Job { level, ..job };
             let launch =
                 Launch { hierarchies: &self.hierarchies, job: &job, millicores: None, task };

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use colo_core::model::{Cgroup, Event, cgroup};
+use colo_core::model::{Cgroup, Event, cgroup, jobs::Job};
 
 use super::engine::Engine;
 use crate::{
@@ -26,7 +26,7 @@ impl Engine {
                 if record.ended.is_none() { &mut running } else { &mut ended }.insert(path.clone());
             } else if systemd::is_transient(cgroup::name(path)) {
                 running.insert(path.clone());
-            } else if self.transient_units.contains(path) || systemd::is_scope(path) {
+            } else if self.transient_units.contains(path) || systemd::is_scope(path) || Job::at(path).is_some() {
                 // The cgroup can outlast the unit's file by a moment.
                 if exists() { &mut running } else { &mut ended }.insert(path.clone());
             }

@@ -122,7 +122,7 @@ impl Pod {
     pub fn role(&self) -> Option<String> {
         names::ROLES
             .iter()
-            .find_map(|label| self.labels().get(*label))
+            .find_map(|key| self.labels().get(*key).or(self.annotations().get(*key)))
             .map(|role| role.to_ascii_lowercase())
     }
 

@@ -118,7 +118,9 @@ fn of_object(pod: &Pod, spec: Option<&Value>) -> Result<Option<Gang>, String> {
     )
     .map_err(|_| unsupported("its PodGroup's minTaskMember"))?;
     // Volcano ignores the tasks' minimums where they add up to more than the group's.
-    if min_roles.values().sum::<usize>() as u64 > min_member || min_roles.len() < 2 {
+    // One task that is all of the minimum adds nothing to it.
+    let sum = min_roles.values().sum::<usize>() as u64;
+    if sum > min_member || (min_roles.len() == 1 && sum == min_member) {
         min_roles.clear();
     }
     // With a larger minimum, it is the sum of those members' requests.

@@ -82,8 +82,8 @@ pub struct Group {
     pub commit: Commit,
     pub departures: Vec<Departure>,
     pub published: Published,
-    /// By their controller, or else their commit: how many members succeeded and were then deleted.
-    pub collected: BTreeMap<String, usize>,
+    /// By their controller, or else their commit, and their role: how many members succeeded and were then deleted.
+    pub collected: BTreeMap<(String, Option<String>), usize>,
     /// How often a member came with its claims only after its attempt had ended.
     pub late_claims: u32,
     /// By UID: the members that its minimum needs, unless any will do.
@@ -200,14 +200,21 @@ impl Group {
     pub fn placed(&self, has_node: impl Fn(&str) -> bool) -> usize {
         let bound = self.in_state(State::Bound);
         let bound = bound.filter(|it| it.pod.node.as_deref().is_some_and(&has_node)).count();
-        let mut succeeded = self.in_state(State::Succeeded).peekable();
+        bound + self.succeeded(|_| true)
+    }
+
+    /// How many that have succeeded still count, of the roles that `has_role` takes.
+    pub fn succeeded(&self, has_role: impl Fn(Option<&str>) -> bool) -> usize {
+        let succeeded = self.in_state(State::Succeeded);
+        let mut succeeded = succeeded.filter(|it| has_role(it.pod.role.as_deref())).peekable();
         if succeeded.peek().is_none() && self.collected.is_empty() {
-            return bound;
+            return 0;
         }
         let live: HashSet<_> = self.live().flat_map(Member::origins).collect();
-        let collected = self.collected.iter().filter(|(origin, _)| live.contains(origin.as_str()));
-        bound
-            + succeeded.filter(|it| it.origins().any(|origin| live.contains(origin))).count()
+        let collected = self.collected.iter().filter(|((origin, role), _)| {
+            live.contains(origin.as_str()) && has_role(role.as_deref())
+        });
+        succeeded.filter(|it| it.origins().any(|origin| live.contains(origin))).count()
             + collected.map(|(_, count)| count).sum::<usize>()
     }
 
@@ -215,8 +222,8 @@ impl Group {
     pub fn collect(&mut self, member: &Member) {
         let Some(origin) = member.origins().next() else { return };
         let others: HashSet<_> = self.members.values().flat_map(Member::origins).collect();
-        self.collected.retain(|kept, _| kept == origin || others.contains(kept.as_str()));
-        *self.collected.entry(origin.into()).or_default() += 1;
+        self.collected.retain(|(kept, _), _| kept == origin || others.contains(kept.as_str()));
+        *self.collected.entry((origin.into(), member.pod.role.clone())).or_default() += 1;
     }
 
     /// Of the members whose controllers have this name, only those of the newest controller count.

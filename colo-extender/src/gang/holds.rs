@@ -19,7 +19,7 @@ use super::{
     needs::Needs,
     object::{Reason, Why},
     shape::Shape,
-    sites::Sites,
+    sites::{Site, Sites},
     standing::{AssessmentInput, Standing},
 };
 
@@ -47,6 +47,8 @@ pub struct Hold {
     rooms: Rooms,
     /// What it keeps of its namespace's quotas.
     batch: Amounts,
+    /// Whether the group has yet to start. It then gives way to one that has.
+    is_waiting: bool,
 }
 
 #[derive(Default)]
@@ -82,7 +84,11 @@ impl Sites {
         own: Option<&'a Key>,
         priority: i32,
     ) -> impl Iterator<Item = &'a Hold> {
-        self.holds.iter().filter(move |hold| Some(&hold.key) != own && priority <= hold.priority)
+        let started = self.holds.iter().find(|hold| Some(&hold.key) == own && !hold.is_waiting);
+        self.holds.iter().filter(move |hold| {
+            let gives_way = hold.is_waiting && started.is_some_and(|it| hold.priority <= it.priority);
+            Some(&hold.key) != own && priority <= hold.priority && !gives_way
+        })
     }
 
     /// What is saved on a node, from a pod of this group and priority.
@@ -145,13 +151,38 @@ impl Group {
         (left != Needs::default()).then_some(left)
     }
 
+    /// Its `minResources`, until a member is bound.
+    pub fn awaited_minimum(&self) -> Option<Needs> {
+        self.unbooked_minimum().filter(|_| self.in_state(State::Bound).next().is_none())
+    }
+
     /// Lays `wanted` over the free room. Also gives what found none.
-    fn spread(
+    fn spread(&self, wanted: Needs, input: AssessmentInput) -> (Rooms, Needs) {
+        let priority = self.top_priority();
+        self.spread_beside(wanted, input, |name, site| {
+            let mut taken = input.sites.held(name, Some(&self.key), priority);
+            taken.add(&site.booked);
+            taken
+        })
+    }
+
+    /// Where `wanted` would go, once the other pods that Colo has placed have ended.
+    pub fn spread_eventually(&self, wanted: Needs, input: AssessmentInput) -> Option<Rooms> {
+        let (rooms, unplaced) = self.spread_beside(wanted, input, |_, site| {
+            let (mut taken, tenants) = (site.booked.clone(), site.tenants.iter());
+            tenants.filter(|it| it.is_ours || it.is_leaving).for_each(|it| taken.remove(&it.needs));
+            taken
+        });
+        (unplaced == Needs::default()).then_some(rooms)
+    }
+
+    fn spread_beside(
         &self,
         mut wanted: Needs,
         AssessmentInput { sites, at }: AssessmentInput,
+        taken: impl Fn(&str, &Site) -> Needs,
     ) -> (Rooms, Needs) {
-        let (is_batch, priority) = (!wanted.batch().is_zero(), self.top_priority());
+        let is_batch = !wanted.batch().is_zero();
         // An online driver's node selector says nothing of its batch executors'.
         let is_unknown = is_batch && !self.shapes().any(|shape| shape.is_batch);
         let nodes = sites.nodes.iter().filter_map(|(name, site)| {
@@ -159,9 +190,7 @@ impl Group {
                 is_unknown || self.shapes().any(|shape| shape.suits(name, facts))
             })?;
             let mut free = facts.offered.clone();
-            [&site.booked, &sites.held(name, Some(&self.key), priority)]
-                .into_iter()
-                .for_each(|taken| free.remove(taken));
+            free.remove(&taken(name, site));
             (!is_batch || (at.objection)(name).is_none()).then_some((name, free))
         });
         let (mut nodes, mut rooms) = (Vec::from_iter(nodes), Rooms::new());
@@ -201,6 +230,7 @@ impl Group {
             priority: self.top_priority(),
             rooms,
             batch,
+            is_waiting: false,
         })
     }
 
@@ -272,8 +302,16 @@ impl Groups {
         });
         // Only one group saves room on any node.
         let (mut taken, mut plans) = (HashSet::<Arc<str>>::new(), 0);
+        // The namespaces in which one saves anything, and those in which one saves only quota.
+        let (mut saving, mut over_quota) = (HashSet::new(), HashSet::new());
         for group in line {
-            let overlaps = |plan: &(Rooms, HashSet<_>, _)| !plan.1.is_disjoint(&taken);
+            // Free room is of no use to such a group, so other namespaces may have it.
+            let is_over_quota = matches!(&group.assessment.standing, Standing::Barred(why) if why.reason == Reason::OverQuota);
+            let namespace = group.key.namespace.clone();
+            if over_quota.contains(&namespace) || (is_over_quota && saving.contains(&namespace)) {
+                continue;
+            }
+            let overlaps = |plan: &(Rooms, HashSet<_>, _)| !is_over_quota && !plan.1.is_disjoint(&taken);
             if group
                 .saving
                 .plan
@@ -291,12 +329,18 @@ impl Groups {
             else {
                 continue;
             };
-            let Some(hold) = group.hold(rooms.clone()) else { continue };
+            let Some(mut hold) = group.hold(rooms.clone()) else { continue };
             let is_owed =
                 input.sites.owed_to_others(&group.key.namespace, hold.priority, hold.batch);
             if group.saving.saved_since.is_some() || !rooms.keys().any(|node| is_owed(node)) {
-                taken.extend(suited.iter().cloned());
-                holds.push(hold);
+                if is_over_quota {
+                    hold.rooms.clear();
+                    over_quota.insert(namespace.clone());
+                } else {
+                    taken.extend(suited.iter().cloned());
+                }
+                saving.insert(namespace);
+                holds.push(Hold { is_waiting: true, ..hold });
                 if group.saving.saved_since.is_none() {
                     info!("saving room for the pod group {}", group.key);
                     group.saving.saved_since = Some(now);

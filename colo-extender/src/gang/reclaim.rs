@@ -14,7 +14,7 @@ use colo_common::cluster::Amounts;
 use super::{
     Groups, Moment, Order,
     accounts::{Account, Borrower},
-    group::State,
+    group::{Key, State},
     needs::Needs,
     shape::Shape,
     sites::{Site, Tenant},
@@ -76,7 +76,12 @@ impl Groups {
                     }
                     None => self.shape_of(uid).into_iter().collect(),
                 };
-                let Some(next) = self.make_room(outcome.clone(), &demand.namespace, &shapes, at)
+                // Only the scheduler can tell where any other could go.
+                if !shapes.iter().all(|shape| shape.is_plain()) {
+                    continue;
+                }
+                let applicant = (&*demand.namespace, group.map(|group| &group.key));
+                let Some(next) = self.make_room(outcome.clone(), applicant, &shapes, at)
                 else {
                     break;
                 };
@@ -128,14 +133,16 @@ impl Groups {
     fn make_room<'a>(
         &'a self,
         mut outcome: Outcome<'a>,
-        namespace: &'a str,
+        (namespace, group): (&'a str, Option<&Key>),
         shapes: &[&Shape],
         at: Moment,
     ) -> Option<Outcome<'a>> {
         let (comes, _) = outcome.changes.entry(namespace).or_default();
         *comes = *comes + shapes.iter().map(|shape| shape.needs.batch()).sum();
         for shape in shapes {
-            let nodes = self.sites.suited(shape, at).filter(|_| shape.is_plain());
+            let nodes = self.sites.suited(shape, at).filter(|(name, ..)| {
+!self.sites.held(name, group, shape.priority).overlaps(&shape.needs)
+});
             let plans = nodes.filter_map(|(name, site, _)| {
                 Some((name, self.victims_on((name, site), &outcome, (namespace, shape), at.now)?))
             });
@@ -210,10 +217,22 @@ impl Groups {
             self.evict(&mut next, pod, namespace);
             if pod.id.namespace != namespace && self.share(&next, &pod.id.namespace) >= least {
                 booked.remove(&tenant.needs);
-                victims.push((cost, pod));
+                victims.push((cost, pod, &tenant.needs));
                 after = next;
             }
         }
-        (!shape.needs.is_overbooked(offered, &booked)).then_some(victims)
+        if shape.needs.is_overbooked(offered, &booked) {
+            return None;
+        }
+        // A cheap victim may be needless beside a larger one that came after it.
+        let needed = victims.into_iter().rev().filter(|(.., needs)| {
+            booked.add(needs);
+            let is_needed = shape.needs.is_overbooked(offered, &booked);
+            if is_needed {
+                booked.remove(needs);
+            }
+            is_needed
+        });
+        Some(needed.map(|(cost, pod, _)| (cost, pod)).collect())
     }
 }

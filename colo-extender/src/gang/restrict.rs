@@ -222,10 +222,7 @@ impl Group {
             (member.pod.shape.needs.batch().cpu, member.pod.shape.needs.batch().memory)
         });
         let needed = others.iter().take(self.need(sites).unwrap_or(0).saturating_sub(passed.len()));
-        let minimum = self
-            .unbooked_minimum()
-            .filter(|_| self.in_state(State::Bound).next().is_none())
-            .unwrap_or_default()
+        let minimum = self.awaited_minimum().unwrap_or_default()
             .batch();
         let passed: Amounts = passed.iter().map(|member| member.pod.shape.needs.batch()).sum();
         needed

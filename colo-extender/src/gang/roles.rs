@@ -52,14 +52,9 @@ impl Group {
     pub fn roles(&self) -> impl Iterator<Item = (&str, usize, usize)> {
         let minimums = self.spec.iter().flat_map(|spec| spec.min_roles.iter().flatten());
         minimums.map(|(role, least)| {
-            let placed = self.in_state(State::Bound).chain(self.in_state(State::Succeeded));
-            // The role of one that succeeded and was deleted is not known.
-            let collected: usize = self.collected.values().sum();
-            (
-                role.as_str(),
-                *least,
-                collected + placed.filter(|member| member.pod.role.as_ref() == Some(role)).count(),
-            )
+            let has_role = |own: Option<&str>| own == Some(role);
+            let bound = self.in_state(State::Bound).filter(|it| has_role(it.pod.role.as_deref()));
+            (role.as_str(), *least, bound.count() + self.succeeded(has_role))
         })
     }
 

@@ -107,8 +107,7 @@ impl Group {
         let need = self.check_rules(input.sites)?;
         self.chosen = self.choose(need)?;
         self.check_claims(need)?;
-        let awaits_minimum =
-            self.unbooked_minimum().is_some() && self.in_state(State::Bound).next().is_none();
+        let awaits_minimum = self.awaited_minimum().is_some();
         if need == 0 {
             return Ok(Standing::Whole);
         } else if need == 1 && !self.commit.is_open() && !awaits_minimum {
@@ -193,11 +192,15 @@ impl Group {
         for (uid, node) in room::eventually(&problem, &reach)?.iter() {
             rooms.entry(node.clone()).or_default().add(&self.members.get(uid)?.pod.shape.needs);
         }
+        if let Some(minimum) = self.awaited_minimum() {
+            rooms = self.spread_eventually(minimum, input)?;
+        }
         let suited = reach
             .iter()
             .flat_map(|nodes| chosen(nodes))
             .map(|node| problem.nodes[node].name.clone());
-        Some((rooms, suited.collect()))
+        let suited = suited.chain(rooms.keys().cloned()).collect();
+Some((rooms, suited))
     }
 
     /// Makes the next assessment a fresh one.

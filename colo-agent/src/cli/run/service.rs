@@ -4,7 +4,7 @@ use std::{
     env,
     ffi::OsString,
     fs::File,
-    io::{self, PipeReader, Read, Seek, Write},
+    io::{self, IsTerminal, PipeReader, Read, Seek, Write},
     os::{
         fd::{AsFd, AsRawFd},
         unix::ffi::OsStringExt,
@@ -61,6 +61,8 @@ struct Input {
     environment: Vec<(Word, Word)>,
     directory: Word,
     umask: u32,
+    /// Whether its errors go to something that may mail them.
+    is_quiet: bool,
 }
 
 /// Any bytes, in few when they are text.
@@ -153,6 +155,7 @@ fn start(
             .into_os_string()
             .into(),
         umask: mask.bits(),
+is_quiet: pipes.is_some() && !io::stderr().is_terminal(),
     };
     let program =
         env::current_exe().context("cannot find colo itself")?.to_string_lossy().into_owned();
@@ -209,9 +212,9 @@ pub(in crate::cli) fn start_job() -> Result<(), Failure> {
         file.rewind()?;
         anyhow::Ok(serde_json::from_reader::<_, Input>(io::BufReader::new(file))?)
     };
-    let Input { socket, command, environment, directory, umask: mask } =
+    let Input { socket, command, environment, directory, umask: mask, is_quiet } =
         read().context("only systemd runs this, for `colo run --detach`")?;
-    ask_until_started(&socket, &protocol::Request::StartJob, output::tell)?;
+    ask_until_started(&socket, &protocol::Request::StartJob, if is_quiet { |_| {} } else { output::tell })?;
     let directory = OsString::from(directory);
     env::set_current_dir(&directory).with_context(|| {
         format!(

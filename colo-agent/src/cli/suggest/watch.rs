@@ -29,7 +29,7 @@ use crate::{
         protocol::{Request, Response, WorkloadStatus},
     },
     cli::{Failure, output::Progress, refusal},
-    discovery::script_of,
+    discovery::{is_runner, script_of},
     kernel::{
         cgroup::{Hierarchies, ReadCgroup},
         pressure::{Pressure, Resource},
@@ -43,9 +43,8 @@ use crate::{
 const STEP: Duration = Duration::from_secs(1);
 /// Of each workload, in each step.
 const MAX_PROCESSES: usize = 256;
-/// Those that say nothing of which job they are.
-const LAUNCHERS: [&str; 10] =
-    ["", "sh", "bash", "dash", "cd", "test", "command", "run-parts", "flock", "anacron"];
+/// Like interpreters and wrappers, these say nothing of which job they are.
+const LAUNCHERS: [&str; 7] = ["", "cd", "test", "command", "run-parts", "flock", "anacron"];
 
 #[derive(Default)]
 struct Watched {
@@ -260,7 +259,7 @@ impl Watch<'_> {
             BTreeMap::from_iter(pids.iter().filter_map(|pid| Some((*pid, process::stat(*pid)?))));
         let program = |pid: i32| {
             Some(script_of(&process::command(pid))).filter(|name| {
-                !LAUNCHERS.contains(&name.as_str())
+                !LAUNCHERS.contains(&name.as_str()) && !is_runner(name)
                     && !JOB_DAEMON_PROGRAMS.contains(&&*stats[&pid].comm)
             })
         };

@@ -98,7 +98,7 @@ impl Meter {
                 "there is no batch and no objective, so requests are not timed",
                 "set `always = true` under [latency]",
             ),
-            Self::Loading(_) => Health::enforced("its probe is loading"),
+            Self::Loading(_) => Health::off("its probe is loading", "wait a few seconds"),
             Self::Failed(health, _) => health.clone(),
             Self::On(metering) if metering.probe.is_full => Health::degraded(
                 format!("over {MAX_SERVICES} workloads have requests, and not all are timed"),

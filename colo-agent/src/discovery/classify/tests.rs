@@ -102,6 +102,27 @@ fn roots_logins_are_never_batch_even_before_the_first() {
 }
 
 #[test]
+fn roots_session_has_the_rule_of_the_users_job_or_service_that_opened_it() {
+    let text = "[[workload]]\ncgroup = 'user.slice/user-9.slice'\nlevel = 1\nevict = 'never'\npause = false";
+    let (config, session) = (Config::parse(text).unwrap(), "user.slice/user-0.slice/session-1.scope");
+    for origin in ["user.slice/user-9.slice", "user.slice/user-9.slice/colo-run-level5-7-9-make.scope"] {
+        let rules = Rules {
+            sessions: &[(session.into(), (1, origin.into()))].into(),
+            jobs_per_user: 2,
+            is_installed: |_| false,
+            overrides: &BTreeMap::new(),
+            config: &config.workloads,
+            vitals: &Vitals::default(),
+            containers: &Catalog::default(),
+            kubelet: None,
+        };
+        let found = classify(&rules, |parent| children(&[session, origin], parent));
+        let (own, level) = found.batch().find(|(it, _)| it.path == session).expect(origin);
+        assert_eq!((level.get(), own.options.evict(), own.options.may_pause()), (1, Evict::Never, false));
+    }
+}
+
+#[test]
 fn an_override_outranks_a_rule_and_reaches_any_depth() {
     let found = inventory(&["a", "p/q/r"], &[("a", 3)], &[("a", 0), ("p/q/r", 5)]);
     assert_eq!(levels(&found), [("a", 0), ("p", 0), ("p/q/r", 5)]);

@@ -7,7 +7,7 @@ use colo_common::units::{Class, Level};
 use colo_core::{
     model::{
         Cgroup, Event,
-        jobs::{Job, JobState, Place, user_of},
+        jobs::{Job, JobState, Place, cron_job, user_of},
     },
     policy::jobs::{admission::Verdict, ledger::Record, permission},
 };
@@ -87,22 +87,15 @@ impl Engine {
             .get(&credentials.cgroup)
             .map(|(_, job)| job.as_str()));
         if let Some(job) = around.filter(|_| caller.uid != 0 || run.pid.is_some()) {
-            // A new job would shed the limits of the one that it is in.
-            let Run {
-                level: None,
-                evict: None,
-                memory_mib: None,
-                millicores: None,
-                pid: None,
-                service: None,
-                ..
-            } = run
-            else {
+            if let Run { level: None, evict: None, memory_mib: None, millicores: None, pid: None, service: None, .. } = run {
+                return Ok(Response::Started { cgroup: None, notes: Vec::new() });
+            }
+            // A new job would shed the limits of the one that it is in. One from cron has none.
+            if cron_job(job).is_none() {
                 return Err(refuse(format!(
                     "it is in the job {job} already: change that with `colo level`"
                 )));
-            };
-            return Ok(Response::Started { cgroup: None, notes: Vec::new() });
+            }
         }
         if caller.uid != 0 || run.pid.is_some() {
             credentials.check(caller.uid, has_systemd).map_err(refuse)?;
@@ -321,6 +314,10 @@ impl Engine {
             }
             return self.set_class(&path, Class::Batch, Some(level), caller);
         };
+        // Until it is a workload, its level is only what its name claims.
+        if !self.jobs.ledger.cgroups_of(name).any(|path| self.members.is_batch(path)) {
+            return Err(denied("it is not running now: try again once `colo jobs` says that it is"));
+        }
         if caller.uid != 0 {
             permission::users_level(Some(level), Some(job.level)).map_err(denied)?;
         }

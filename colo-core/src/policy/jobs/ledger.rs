@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::model::{
     cgroup,
-    jobs::{Job, JobState, Usage},
+    jobs::{Job, JobState, Place, Usage},
 };
 
 /// How many of each user's jobs are remembered once they have ended.
@@ -94,8 +94,10 @@ fn add(sum: Usage, part: &Usage) -> Usage {
 impl Ledger {
     /// The record of the job at `path`, whose cgroup has this id. It is made if need be.
     pub fn open(&mut self, now: i64, path: &str, id: u64) -> &mut Record {
-        let main =
-            Job::at(path).filter(|job| !job.is_service).map(|job| (job.pid, job.start_ticks));
+        // A name that a user chose could give any process, such as sshd, and so claim its sessions.
+        let main = Job::at(path)
+            .filter(|job| !job.is_service && !matches!(job.place, Place::UserManager(_)))
+            .map(|job| (job.pid, job.start_ticks));
         let new = || Record { main, first_id: id, ..Record::started_at(now) };
         self.jobs.entry(path.into()).or_insert_with(new)
     }
@@ -178,6 +180,14 @@ mod tests {
             (record.held_back_seconds, record.evictions, record.state()),
             (1.0, 1, JobState::Evicted)
         );
+    }
+
+    #[test]
+    fn a_name_that_a_user_chose_claims_no_process() {
+        let main = |place| {
+            Ledger::default().open(0, &Job { place, ..Job::sample(7, 1) }.path(), 1).main
+        };
+        assert_eq!([Place::UserSlice(7), Place::UserManager(7)].map(main), [Some((1, 99)), None]);
     }
 
     #[test]

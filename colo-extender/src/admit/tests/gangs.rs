@@ -67,6 +67,7 @@ fn volcanos_minimums_for_tasks_and_resources_carry_over() {
         annotations(json!({"minMember": 3, "minTaskMember": {"ps": 1, "worker": 2}}))[MIN_ROLES],
         "ps=1,worker=2"
     );
+    assert_eq!(annotations(json!({"minMember": 3, "minTaskMember": {"ps": 1}}))[MIN_ROLES], "ps=1");
     assert_eq!(
         annotations(json!({"minMember": 1, "minResources": {"cpu": "5"}}))[MIN_RESOURCES],
         r#"{"cpu":"5"}"#

@@ -1,5 +1,6 @@
 //! The state machine, fed as the watches and the scheduler would feed it.
 
+mod holds;
 mod life;
 mod placement;
 mod rivals;
@@ -52,6 +53,10 @@ fn member(name: &str) -> Value {
     pod["metadata"]["labels"] = json!({names::GROUP: name.split('-').next()});
     pod["spec"]["schedulerName"] = names::SCHEDULER.into();
     pod
+}
+
+fn own(name: &str) -> Value {
+    with(outsider(name), "schedulerName", names::SCHEDULER)
 }
 
 fn on(node: &str, mut pod: Value) -> Value {

@@ -10,9 +10,6 @@ use super::{
 };
 use crate::cache::testing::from;
 
-fn own(name: &str) -> serde_json::Value {
-    with(outsider(name), "schedulerName", names::SCHEDULER)
-}
 
 #[test]
 fn a_bind_waits_only_for_a_rival_that_could_be_about_to_take_its_room() {

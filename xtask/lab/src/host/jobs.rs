@@ -128,6 +128,13 @@ fn systemd_retries_a_job_and_keeps_its_output_and_its_exit_code() -> Result<()> 
             == "nobody 65534\n"
     );
 
+    sh("colo run --detach --name forks -- sh -c 'sleep 932 &'")?;
+    let child = sleeper(932)?;
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    ensure!(job("forks")?["state"] == "running", "its child is not counted");
+    colo("stop forks")?.success()?;
+    wait_until("the child has ended", || Ok(!fs::exists(format!("/proc/{child}"))?))?;
+
     // On a terminal it ends with a summary, and by any of its names it can be limited.
     let seen = sh("script -qec 'colo run --name nap -- sleep 1; sleep 2' /dev/null </dev/null")?;
     ensure!(seen.contains("nap took") && seen.contains("of CPU"), "{seen}");

@@ -28,19 +28,19 @@ const SERVICES: [&str; 2] = ["postgresql@17-main.service", "nginx.service"];
 const JOBS: [&str; 4] = ["backup", "report", "build", "encode"];
 const OBJECTIVE: f64 = 0.05;
 
-/// Each job is a fixed amount of work, and then leaves a file.
+/// Each job computes for so many seconds of CPU time, and then leaves a file.
 const FILES: [(&str, &str); 7] = [
     (
         "/usr/local/bin/work",
-        "#!/bin/sh\nfor i in $(seq $2); do head -c 8M /dev/zero | sha256sum >/dev/null; done\ntouch /srv/done/$1\n",
+        "#!/bin/sh\ntrap \"touch /srv/done/$1; exit\" XCPU\nulimit -S -t $2\nwhile :; do :; done\n",
     ),
     (
         "/usr/local/bin/backup",
-        "#!/bin/sh -e\npg_dump postgres | gzip > /tmp/backup.gz\nwork backup 100\n",
+        "#!/bin/sh -e\npg_dump postgres | gzip > /tmp/backup.gz\nwork backup 25\n",
     ),
     (
         "/usr/local/bin/report",
-        "#!/bin/sh -e\npsql -qtc 'select count(*) from pgbench_accounts' postgres >/dev/null\n/usr/local/bin/work report 200\n",
+        "#!/bin/sh -e\npsql -qtc 'select count(*) from pgbench_accounts' postgres >/dev/null\n/usr/local/bin/work report 50\n",
     ),
     (
         "/etc/systemd/system/backup.service",
@@ -48,7 +48,7 @@ const FILES: [(&str, &str); 7] = [
     ),
     ("/etc/systemd/system/backup.timer", "[Timer]\nOnActiveSec=12h\nOnUnitActiveSec=1d\n"),
     ("/etc/cron.d/report", "@reboot postgres /usr/local/bin/report\n"),
-    ("/home/alice/Makefile", "all:\n\twork build 100\n"),
+    ("/home/alice/Makefile", "all:\n\twork build 25\n"),
 ];
 
 fn set_up() -> Result<()> {
@@ -85,7 +85,7 @@ pub fn story((): ()) -> Result<Value> {
     systemctl(&format!("start {AGENT} cron"))?;
     sh(
         "systemd-run --unit=clients pgbench -nS -R 100 -T 1200 -h 127.0.0.1 -U postgres postgres
-        docker run -d --name encode --network=none -v /srv/done:/srv/done encoder work encode 200",
+        docker run -d --name encode --network=none -v /srv/done:/srv/done encoder work encode 50",
     )?;
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
