@@ -151,7 +151,8 @@ pub(crate) async fn serve(listener: UnixListener, submit: impl Fn(Call) + Clone 
         let caller = Caller { uid: peer.uid(), pid: peer.pid().filter(|pid| *pid > 0) };
         users.retain(|user| user.strong_count() > 0);
         let own = users.iter().filter_map(Weak::upgrade).filter(|uid| **uid == caller.uid).count();
-        let is_busy = caller.uid != 0 && (own >= CALLS_PER_USER || users.len() >= UNPRIVILEGED_CALLS);
+        let is_busy =
+            caller.uid != 0 && (own >= CALLS_PER_USER || users.len() >= UNPRIVILEGED_CALLS);
         let permit = (caller.uid != 0 && !is_busy).then(|| Arc::new(caller.uid));
         users.extend(permit.as_ref().map(Arc::downgrade));
         connections.retain(|(task, _)| !task.is_finished());
@@ -167,7 +168,8 @@ pub(crate) async fn serve(listener: UnixListener, submit: impl Fn(Call) + Clone 
             submit(call);
         };
         let task = tokio::spawn(async move {
-            let response = if is_busy { Response::Busy } else { answer(&mut stream, caller, submit).await };
+            let response =
+                if is_busy { Response::Busy } else { answer(&mut stream, caller, submit).await };
             if let Ok(line) = serde_json::to_string(&response) {
                 let _ = timeout(IO_TIMEOUT, stream.write_all((line + "\n").as_bytes())).await;
             }

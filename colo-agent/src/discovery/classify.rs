@@ -242,7 +242,11 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
             if let Some(origin) =
                 self.found.workloads.iter().find(|workload| workload.path == *origin)
             {
-                return Some((origin.level?, Source::Session, WorkloadOptions::default().or(origin.options)));
+                return Some((
+                    origin.level?,
+                    Source::Session,
+                    WorkloadOptions::default().or(origin.options),
+                ));
             }
             return self.session_of(origin);
         }
@@ -266,9 +270,10 @@ impl<'a, F: FnMut(&str) -> BTreeMap<String, Option<u64>>> Walk<'a, F> {
     /// What a session gets from an origin that the walk has yet to reach, or whose cgroup has gone
     /// with the process that opened the session.
     fn session_of(&mut self, origin: &str) -> Option<(Level, Source, WorkloadOptions)> {
-        let options = cgroup::ancestors(origin).fold(self.options_of(origin, None, None, None), |inner, path| {
-            inner.or(self.options_of(path, None, None, None))
-        });
+        let options = cgroup::ancestors(origin)
+            .fold(self.options_of(origin, None, None, None), |inner, path| {
+                inner.or(self.options_of(path, None, None, None))
+            });
         let mut options = WorkloadOptions::default().or(options);
         let own = self.asked_for(origin, None).and_then(|(level, _)| level);
         let outer = cgroup::ancestors(origin).find_map(|path| self.asked_for(path, None));

@@ -204,7 +204,8 @@ impl Engine {
             (services.contains(&own.cgroup) && !(own.is_vital && own.uids[0] == 0)).then_some(own)
         };
         let running = self.jobs.ledger.jobs.iter().filter(|(_, record)| record.ended.is_none());
-        let mut owners = Vec::<u32>::from_iter(running.filter_map(|(path, _)| cron_job(path)?.0.parse().ok()));
+        let mut owners =
+            Vec::<u32>::from_iter(running.filter_map(|(path, _)| cron_job(path)?.0.parse().ok()));
         let (mut has_moved, mut moves) = (false, 0);
         for task in tasks.iter().filter(|task| !JOB_DAEMON_PROGRAMS.contains(&&*task.stat.comm)) {
             let Some(own) = is_in_cron(task).filter(|_| !self.jobs.unmoved.contains(&key(task)))
@@ -221,7 +222,9 @@ impl Engine {
             let uid = own.uids[0];
             if moves == MAX_MOVES {
                 break;
-            } else if uid != 0 && owners.iter().filter(|owner| **owner == uid).count() >= MAX_CRON_JOBS {
+            } else if uid != 0
+                && owners.iter().filter(|owner| **owner == uid).count() >= MAX_CRON_JOBS
+            {
                 continue;
             }
             moves += 1;

@@ -26,7 +26,10 @@ impl Engine {
                 if record.ended.is_none() { &mut running } else { &mut ended }.insert(path.clone());
             } else if systemd::is_transient(cgroup::name(path)) {
                 running.insert(path.clone());
-            } else if self.transient_units.contains(path) || systemd::is_scope(path) || Job::at(path).is_some() {
+            } else if self.transient_units.contains(path)
+                || systemd::is_scope(path)
+                || Job::at(path).is_some()
+            {
                 // The cgroup can outlast the unit's file by a moment.
                 if exists() { &mut running } else { &mut ended }.insert(path.clone());
             }

@@ -86,7 +86,8 @@ impl Sites {
     ) -> impl Iterator<Item = &'a Hold> {
         let started = self.holds.iter().find(|hold| Some(&hold.key) == own && !hold.is_waiting);
         self.holds.iter().filter(move |hold| {
-            let gives_way = hold.is_waiting && started.is_some_and(|it| hold.priority <= it.priority);
+            let gives_way =
+                hold.is_waiting && started.is_some_and(|it| hold.priority <= it.priority);
             Some(&hold.key) != own && priority <= hold.priority && !gives_way
         })
     }
@@ -311,7 +312,8 @@ impl Groups {
             if over_quota.contains(&namespace) || (is_over_quota && saving.contains(&namespace)) {
                 continue;
             }
-            let overlaps = |plan: &(Rooms, HashSet<_>, _)| !is_over_quota && !plan.1.is_disjoint(&taken);
+            let overlaps =
+                |plan: &(Rooms, HashSet<_>, _)| !is_over_quota && !plan.1.is_disjoint(&taken);
             if group
                 .saving
                 .plan

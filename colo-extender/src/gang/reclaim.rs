@@ -81,8 +81,7 @@ impl Groups {
                     continue;
                 }
                 let applicant = (&*demand.namespace, group.map(|group| &group.key));
-                let Some(next) = self.make_room(outcome.clone(), applicant, &shapes, at)
-                else {
+                let Some(next) = self.make_room(outcome.clone(), applicant, &shapes, at) else {
                     break;
                 };
                 (outcome, served) = (next, served + 1);
@@ -141,8 +140,8 @@ impl Groups {
         *comes = *comes + shapes.iter().map(|shape| shape.needs.batch()).sum();
         for shape in shapes {
             let nodes = self.sites.suited(shape, at).filter(|(name, ..)| {
-!self.sites.held(name, group, shape.priority).overlaps(&shape.needs)
-});
+                !self.sites.held(name, group, shape.priority).overlaps(&shape.needs)
+            });
             let plans = nodes.filter_map(|(name, site, _)| {
                 Some((name, self.victims_on((name, site), &outcome, (namespace, shape), at.now)?))
             });

@@ -116,7 +116,9 @@ impl Group {
         );
         let mut members: Vec<_> = self.members.values_mut().filter(|it| is_batch(it)).collect();
         // A driver is older than its executors, and may outrank them.
-        members.sort_by_key(|it| (it.pod.shape.priority, !it.pod.is_spare, std::cmp::Reverse(it.born)));
+        members.sort_by_key(|it| {
+            (it.pod.shape.priority, !it.pod.is_spare, std::cmp::Reverse(it.born))
+        });
         for member in members {
             let of_role = member.pod.role.as_ref().and_then(|role| surplus.get_mut(role));
             let is_spare = spare > 0 && of_role.as_ref().is_none_or(|left| **left > 0);

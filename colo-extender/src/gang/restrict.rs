@@ -222,8 +222,7 @@ impl Group {
             (member.pod.shape.needs.batch().cpu, member.pod.shape.needs.batch().memory)
         });
         let needed = others.iter().take(self.need(sites).unwrap_or(0).saturating_sub(passed.len()));
-        let minimum = self.awaited_minimum().unwrap_or_default()
-            .batch();
+        let minimum = self.awaited_minimum().unwrap_or_default().batch();
         let passed: Amounts = passed.iter().map(|member| member.pod.shape.needs.batch()).sum();
         needed
             .map(|member| member.pod.shape.needs.batch())

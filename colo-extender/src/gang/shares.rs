@@ -218,9 +218,10 @@ impl Groups {
                 continue;
             };
             // Room for one member is of no use to a group that needs several.
-            let goes_alone = self.homes.get(uid).and_then(|key| self.all.get(key)).is_none_or(|group| {
-                matches!(group.assessment.standing, Standing::Whole | Standing::Free)
-            });
+            let goes_alone =
+                self.homes.get(uid).and_then(|key| self.all.get(key)).is_none_or(|group| {
+                    matches!(group.assessment.standing, Standing::Whole | Standing::Free)
+                });
             let offered = (*has_room && goes_alone)
                 .then(|| pod.offered.filter(|_| unused < Some(IGNORED)).unwrap_or(at.now));
             offers.extend((offered != pod.offered).then(|| (uid.clone(), offered)));

@@ -200,7 +200,7 @@ impl Group {
             .flat_map(|nodes| chosen(nodes))
             .map(|node| problem.nodes[node].name.clone());
         let suited = suited.chain(rooms.keys().cloned()).collect();
-Some((rooms, suited))
+        Some((rooms, suited))
     }
 
     /// Makes the next assessment a fresh one.

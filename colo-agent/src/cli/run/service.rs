@@ -155,7 +155,7 @@ fn start(
             .into_os_string()
             .into(),
         umask: mask.bits(),
-is_quiet: pipes.is_some() && !io::stderr().is_terminal(),
+        is_quiet: pipes.is_some() && !io::stderr().is_terminal(),
     };
     let program =
         env::current_exe().context("cannot find colo itself")?.to_string_lossy().into_owned();
@@ -214,7 +214,11 @@ pub(in crate::cli) fn start_job() -> Result<(), Failure> {
     };
     let Input { socket, command, environment, directory, umask: mask, is_quiet } =
         read().context("only systemd runs this, for `colo run --detach`")?;
-    ask_until_started(&socket, &protocol::Request::StartJob, if is_quiet { |_| {} } else { output::tell })?;
+    ask_until_started(
+        &socket,
+        &protocol::Request::StartJob,
+        if is_quiet { |_| {} } else { output::tell },
+    )?;
     let directory = OsString::from(directory);
     env::set_current_dir(&directory).with_context(|| {
         format!(

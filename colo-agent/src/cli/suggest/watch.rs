@@ -259,7 +259,8 @@ impl Watch<'_> {
             BTreeMap::from_iter(pids.iter().filter_map(|pid| Some((*pid, process::stat(*pid)?))));
         let program = |pid: i32| {
             Some(script_of(&process::command(pid))).filter(|name| {
-                !LAUNCHERS.contains(&name.as_str()) && !is_runner(name)
+                !LAUNCHERS.contains(&name.as_str())
+                    && !is_runner(name)
                     && !JOB_DAEMON_PROGRAMS.contains(&&*stats[&pid].comm)
             })
         };

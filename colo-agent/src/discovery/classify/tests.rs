@@ -104,8 +104,11 @@ fn roots_logins_are_never_batch_even_before_the_first() {
 #[test]
 fn roots_session_has_the_rule_of_the_users_job_or_service_that_opened_it() {
     let text = "[[workload]]\ncgroup = 'user.slice/user-9.slice'\nlevel = 1\nevict = 'never'\npause = false";
-    let (config, session) = (Config::parse(text).unwrap(), "user.slice/user-0.slice/session-1.scope");
-    for origin in ["user.slice/user-9.slice", "user.slice/user-9.slice/colo-run-level5-7-9-make.scope"] {
+    let (config, session) =
+        (Config::parse(text).unwrap(), "user.slice/user-0.slice/session-1.scope");
+    for origin in
+        ["user.slice/user-9.slice", "user.slice/user-9.slice/colo-run-level5-7-9-make.scope"]
+    {
         let rules = Rules {
             sessions: &[(session.into(), (1, origin.into()))].into(),
             jobs_per_user: 2,
@@ -118,7 +121,10 @@ fn roots_session_has_the_rule_of_the_users_job_or_service_that_opened_it() {
         };
         let found = classify(&rules, |parent| children(&[session, origin], parent));
         let (own, level) = found.batch().find(|(it, _)| it.path == session).expect(origin);
-        assert_eq!((level.get(), own.options.evict(), own.options.may_pause()), (1, Evict::Never, false));
+        assert_eq!(
+            (level.get(), own.options.evict(), own.options.may_pause()),
+            (1, Evict::Never, false)
+        );
     }
 }
 

@@ -87,7 +87,16 @@ impl Engine {
             .get(&credentials.cgroup)
             .map(|(_, job)| job.as_str()));
         if let Some(job) = around.filter(|_| caller.uid != 0 || run.pid.is_some()) {
-            if let Run { level: None, evict: None, memory_mib: None, millicores: None, pid: None, service: None, .. } = run {
+            if let Run {
+                level: None,
+                evict: None,
+                memory_mib: None,
+                millicores: None,
+                pid: None,
+                service: None,
+                ..
+            } = run
+            {
                 return Ok(Response::Started { cgroup: None, notes: Vec::new() });
             }
             // A new job would shed the limits of the one that it is in. One from cron has none.
@@ -316,7 +325,9 @@ impl Engine {
         };
         // Until it is a workload, its level is only what its name claims.
         if !self.jobs.ledger.cgroups_of(name).any(|path| self.members.is_batch(path)) {
-            return Err(denied("it is not running now: try again once `colo jobs` says that it is"));
+            return Err(denied(
+                "it is not running now: try again once `colo jobs` says that it is",
+            ));
         }
         if caller.uid != 0 {
             permission::users_level(Some(level), Some(job.level)).map_err(denied)?;

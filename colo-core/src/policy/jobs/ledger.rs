@@ -184,9 +184,8 @@ mod tests {
 
     #[test]
     fn a_name_that_a_user_chose_claims_no_process() {
-        let main = |place| {
-            Ledger::default().open(0, &Job { place, ..Job::sample(7, 1) }.path(), 1).main
-        };
+        let main =
+            |place| Ledger::default().open(0, &Job { place, ..Job::sample(7, 1) }.path(), 1).main;
         assert_eq!([Place::UserSlice(7), Place::UserManager(7)].map(main), [Some((1, 99)), None]);
     }
 

@@ -35,7 +35,7 @@ impl Credentials {
             unit == "init.scope" && is_user_manager(cgroup::name(cgroup::parent(path)));
         let is_free = user_of(path).is_some()
             || path.is_empty()
-|| cron_job(path).is_some()
+            || cron_job(path).is_some()
             || (cgroup::parent(path) == "system.slice" && JOB_DAEMONS.contains(&unit))
             || (caller == 0 && !has_systemd);
         Err(if caller != 0 && self.uids[0] != caller {
@@ -85,7 +85,9 @@ fn a_user_moves_only_a_plain_process_of_their_own_from_a_login_or_from_cron() {
         cgroup: cgroup.into(),
         ..<_>::default()
     };
-    for cgroup in [login, "", "system.slice/cron.service", "colo.slice/colo-run-level3-1-1-cron:7:a.scope"] {
+    for cgroup in
+        [login, "", "system.slice/cron.service", "colo.slice/colo-run-level3-1-1-cron:7:a.scope"]
+    {
         assert_eq!(own(cgroup).check(7, true), Ok(()), "{cgroup}");
     }
     let rootless =

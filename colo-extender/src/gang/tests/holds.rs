@@ -51,7 +51,9 @@ fn a_group_over_its_quota_saves_quota_and_no_room() {
     world.members("a", 5, Some("n"));
     world.members("b", 5, None);
     world.settle(5);
-    assert!(world.refusal_of(batch("ns", 1, own("small"))).is_some_and(|why| why.contains("Quota")));
+    assert!(
+        world.refusal_of(batch("ns", 1, own("small"))).is_some_and(|why| why.contains("Quota"))
+    );
     assert_eq!(world.refusal_of(batch("other", 5, own("large"))), None);
 }
 

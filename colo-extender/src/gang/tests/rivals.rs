@@ -10,7 +10,6 @@ use super::{
 };
 use crate::cache::testing::from;
 
-
 #[test]
 fn a_bind_waits_only_for_a_rival_that_could_be_about_to_take_its_room() {
     let decision = |cpus, seconds, rival| {

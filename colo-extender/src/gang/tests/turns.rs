@@ -185,7 +185,10 @@ fn groups_that_always_fail_do_not_starve_one_of_lower_priority() {
         holders.push(world.groups.turn.as_ref().map(|turn| turn.key.name.to_string()));
     }
     holders.dedup();
-    assert_eq!(Vec::from_iter(holders.into_iter().flatten().take(6)), ["a", "a", "b", "a", "b", "c"]);
+    assert_eq!(
+        Vec::from_iter(holders.into_iter().flatten().take(6)),
+        ["a", "a", "b", "a", "b", "c"]
+    );
 }
 
 #[test]

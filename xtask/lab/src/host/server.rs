@@ -83,10 +83,8 @@ pub fn story((): ()) -> Result<Value> {
     )?;
     set_up()?;
     systemctl(&format!("start {AGENT} cron"))?;
-    sh(
-        "systemd-run --unit=clients pgbench -nS -R 100 -T 1200 -h 127.0.0.1 -U postgres postgres
-        docker run -d --name encode --network=none -v /srv/done:/srv/done encoder work encode 50",
-    )?;
+    sh("systemd-run --unit=clients pgbench -nS -R 100 -T 1200 -h 127.0.0.1 -U postgres postgres
+        docker run -d --name encode --network=none -v /srv/done:/srv/done encoder work encode 50")?;
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
         scope.spawn(|| {
