@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{
     Decision, Order, PreemptionScope, Reason, Standing, World, commits, member, of_job, on,
-    outsider, refusal, turned_down, with, world,
+    outsider, own, refusal, turned_down, with, world,
 };
 use crate::cache::testing::from;
 
