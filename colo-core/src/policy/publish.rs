@@ -1,7 +1,9 @@
 //! What a node offers to the scheduler, and when that is worth a write to the API server.
 //!
 //! The offer is the forecast's allowance, but no more than would fit under the eviction mark if
-//! batch used all of it. Memory, which only an eviction gives back, also leaves the hysteresis free.
+//! batch used all of it. For CPU, which online takes back at once, that is beside online's likely
+//! peak. Memory, which only an eviction gives back, must fit beside the forecast's bound, and also
+//! leaves the hysteresis free.
 //!
 //! What is published is never less than is bound: a kubelet that restarts fails the pods that no
 //! longer fit. So a node that holds more than it offers is shut, or a waiting pod would take the room
@@ -16,7 +18,7 @@ use super::{
     watermark::Marks,
     whole,
 };
-use crate::config::Kubernetes;
+use crate::{config::Kubernetes, profile::forecast::Forecast};
 
 /// The published amount follows a fall of this share of the capacity, and this much of a rise.
 const FALL: f64 = 0.02;
@@ -40,13 +42,16 @@ pub fn offers(
 ) -> [(Load, Wish); 2] {
     // `most` is what online's peak and the offer may come to together.
     let settle = |load: Load,
-                  most: u64,
+                  (most, peak_of): (u64, fn(Forecast) -> f64),
                   fixed: Option<u64>,
                   offer: Option<Offer>,
                   [unit, share]: [f64; 2]| {
-        let peak = |it: Offer| it.supply.forecast.bound.max(it.supply.online);
-        let forecast = offer.map_or(0, |it| whole(peak(it) * unit * share));
-        let amount = offer.map(|it| whole(it.allowance * unit).min(most.saturating_sub(forecast)));
+        let peak = |it: Offer, peak: f64| whole(peak.max(it.supply.online) * unit * share);
+        let forecast = offer.map_or(0, |it| peak(it, it.supply.forecast.bound));
+        let amount = offer.map(|it| {
+            whole(it.allowance * unit)
+                .min(most.saturating_sub(peak(it, peak_of(it.supply.forecast))))
+        });
         let wish = match (fixed, amount) {
             (Some(fixed), _) => Wish::Exactly(fixed),
             (None, Some(amount)) => Wish::About { amount, capacity: load.capacity },
@@ -64,8 +69,20 @@ pub fn offers(
     let reserve = memory.online.saturating_sub(online);
     let most_memory = Marks::of_memory(config, memory.capacity).relief().saturating_sub(reserve);
     [
-        settle(cpu, most_cpu, fixed_cpu, outlook.map(|it| it.cpu), [1e3, 1.0 - pinned]),
-        settle(memory, most_memory, fixed_memory, outlook.map(|it| it.memory), [1.0, 1.0]),
+        settle(
+            cpu,
+            (most_cpu, |it| it.expected),
+            fixed_cpu,
+            outlook.map(|it| it.cpu),
+            [1e3, 1.0 - pinned],
+        ),
+        settle(
+            memory,
+            (most_memory, |it| it.bound),
+            fixed_memory,
+            outlook.map(|it| it.memory),
+            [1.0, 1.0],
+        ),
     ]
 }
 
@@ -162,17 +179,17 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{
-        policy::lend::Supply,
-        profile::forecast::{Forecast, Method},
-    };
+    use crate::{policy::lend::Supply, profile::forecast::Method};
 
     #[test]
     fn a_fully_used_offer_stays_under_the_eviction_mark() {
-        let lendable = |allowance: f64, bound: f64| {
+        let lendable = |allowance: f64, expected: f64, bound: f64| {
             let offer = |unit: f64| {
-                let forecast =
-                    Forecast { bound: bound / unit, expected: 0.0, method: Method::Trees };
+                let forecast = Forecast {
+                    bound: bound / unit,
+                    expected: expected / unit,
+                    method: Method::Trees,
+                };
                 let supply = Supply { capacity: 1e3 / unit, online: 0.0, batch: 0.0, forecast };
                 Offer { supply, reserve: 0.0, allowance: allowance / unit, lendable: 0.0 }
             };
@@ -180,15 +197,16 @@ mod tests {
             let loads = [Load { capacity: 1000, ..Load::default() }; 2];
             offers(&<_>::default(), loads, Some(outlook), 0.0).map(|(load, _)| load.lendable)
         };
-        assert_eq!(lendable(750.0, 250.0), [530, 600]);
-        assert_eq!(lendable(250.0, 250.0), [250, 250]);
-        assert_eq!(lendable(125.0, 875.0), [0, 0]);
+        assert_eq!(lendable(750.0, 250.0, 250.0), [530, 600]);
+        assert_eq!(lendable(750.0, 125.0, 250.0), [655, 600]);
+        assert_eq!(lendable(250.0, 125.0, 250.0), [250, 250]);
+        assert_eq!(lendable(125.0, 875.0, 875.0), [0, 0]);
     }
 
     #[test]
     fn only_the_cpus_that_batch_may_use_are_offered() {
         // Of 64 cores 56 are pinned. Online peaks at 10, and nine tenths of that is on those.
-        let forecast = Forecast { bound: 10.0, expected: 0.0, method: Method::Trees };
+        let forecast = Forecast { bound: 10.0, expected: 10.0, method: Method::Trees };
         let supply = Supply { capacity: 64.0, online: 0.0, batch: 0.0, forecast };
         let offer = Offer { supply, reserve: 0.0, allowance: 54.0, lendable: 0.0 };
         let loads = [Load { capacity: 8000, ..Load::default() }; 2];

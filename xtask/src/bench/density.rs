@@ -87,10 +87,18 @@ fn of_weeks(runs: &[Vec<Outcome>; 2]) -> Table {
     let columns = ["on three nodes", "on twelve nodes"];
     let mut table = Table::new(title, &columns).simulated();
     let gains = both.map(|nodes| overall(nodes, REQUESTED) / BOOKED - 1.0);
-    table.note("more requested CPU running", gains.map(percent));
+    let (least, most) =
+        (format!("{} or more", percent(MIN_GAIN)), format!("{} or less", percent(MAX_EVICTED)));
+    table.row(
+        "more requested CPU running",
+        gains.map(percent),
+        &least,
+        gains.iter().all(|gain| *gain >= MIN_GAIN),
+    );
     table.note("CPU use", both.map(|nodes| percent(overall(nodes, USED))));
     table.note("batch pods placed", both.map(|nodes| placed(nodes).to_string()));
-    table.note("evicted", both.map(|nodes| evicted(nodes).1));
+    let is_met = both.iter().all(|nodes| evicted(nodes).0 <= MAX_EVICTED);
+    table.row("evicted", both.map(|nodes| evicted(nodes).1), &most, is_met);
     add_background(&mut table, both);
     table
 }
