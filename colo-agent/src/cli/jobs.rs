@@ -15,7 +15,7 @@ use colo_core::{
     config::Config,
     model::{
         cgroup,
-        jobs::{Job, JobState},
+        jobs::{Job, JobState, cron_job},
         names,
     },
     policy::jobs::ledger::{Ledger, Record},
@@ -156,10 +156,9 @@ pub(super) fn list(socket: &Path, output: Output) -> Result<(), Failure> {
 fn view(Jobs { jobs }: &Jobs) -> Page {
     let mut page = Page::default();
     let row = |job: &JobStatus| {
-        let user = User::from_uid(job.uid.into())
-            .ok()
-            .flatten()
-            .map_or(job.uid.to_string(), |user| user.name);
+        let uid = cron_job(&job.cgroup).and_then(|(uid, _)| uid.parse().ok()).unwrap_or(job.uid);
+        let user =
+            User::from_uid(uid.into()).ok().flatten().map_or(uid.to_string(), |user| user.name);
         let code =
             job.exit_code.filter(|_| job.state == JobState::Failed).map(|code| format!(" {code}"));
         let memory = if job.state.has_ended() {

@@ -73,9 +73,14 @@ fn server(profile: Profile) -> Result<()> {
                 let slowdowns = server::slowdowns(&outcome.output()?)?;
                 println!("All the batch work has finished. What `colo verify` found at p99:");
                 for (service, shares) in slowdowns {
+                    let verdict = match shares {
+                        [.., high] if high <= server::OBJECTIVE => "met",
+                        [_, low, _] if low > server::OBJECTIVE => "MISSED",
+                        _ => "not shown",
+                    };
                     let [estimate, low, high] = shares.map(|share| share * 100.0);
                     println!(
-                        "  {service}: {estimate:+.0}% (95% interval: {low:+.0} to {high:+.0}%)"
+                        "  {service}: {estimate:+.0}% (95% interval: {low:+.0} to {high:+.0}%); the target of 5% is {verdict}"
                     );
                 }
                 println!("\nIn a throw-away guest: {spec}. Under emulation, tails are noisy.");
