@@ -9,7 +9,7 @@ use crate::{
 
 /// Online grows past what is available beside batch.
 fn growth_of(case: Case, holding: Holding) -> Result<Grown> {
-    let online = if holding == Holding::Zram { 510 } else { 590 };
+    let online = if holding == Holding::Zram { 510 } else { 550 };
     // Once the first is gone, the rest must fit beside the agent's own locked memory.
     growth((case, Growth { holding, batch: [290, 30], online, rate: 200 }))
 }

@@ -94,7 +94,7 @@ fn a_workload_is_limited_both_ways_with_no_batch_rule() -> Result<()> {
     let agent = Agent::start_settled(config)?;
     inbound.expect_rates("by the rule", online, [HELD, FREE])?;
     agent.cli("net limit online --egress none --ingress 10Mbit")?;
-    colo("net limit nobody --egress 1Mbit")?.exits(2, &["no cgroup or workload"])?;
+    colo("net limit nobody --egress 1Mbit")?.exits(2, &["no workload is called"])?;
     agent.stop()?;
 
     let agent = Agent::start_settled(config)?;
