@@ -174,14 +174,18 @@ impl Session {
 struct Holds(Vec<(Instant, Duration)>);
 
 impl Holds {
+    fn budget_left(&mut self, now: Instant) -> Duration {
+        self.0.retain(|(ended, _)| now < *ended + HOLD_WINDOW);
+        HOLD_BUDGET.saturating_sub(self.0.iter().map(|it| it.1).sum())
+    }
+
     /// Waits until `is_ready`, or until the budget is spent.
     async fn until(&mut self, is_ready: impl Fn() -> bool) {
         if is_ready() {
             return;
         }
         let start = Instant::now();
-        self.0.retain(|(ended, _)| start < *ended + HOLD_WINDOW);
-        let deadline = start + HOLD_BUDGET.saturating_sub(self.0.iter().map(|it| it.1).sum());
+        let deadline = start + self.budget_left(start);
         while !is_ready() && Instant::now() < deadline {
             sleep_until(deadline.min(Instant::now() + POLL)).await;
         }

@@ -113,19 +113,17 @@ fn old_and_new_runtimes_name_the_same_pod() {
     assert_eq!(parse("StateChange", &change(2)), Call::Other);
 }
 
-#[tokio::test(start_paused = true)]
+#[tokio::test]
 async fn any_number_of_holds_delay_the_next_pod_by_one_budget() {
     let mut holds = Holds::default();
-    for _ in 0..2 {
-        let start = Instant::now();
-        holds.until(|| start.elapsed() >= 5 * POLL).await;
-        assert_eq!(start.elapsed(), 5 * POLL);
-        for _ in 0..50 {
-            holds.until(|| false).await;
-        }
-        assert_eq!(start.elapsed(), HOLD_BUDGET);
-        sleep(HOLD_WINDOW).await;
-    }
+    holds.until(|| true).await;
+    assert_eq!(holds.budget_left(Instant::now()), HOLD_BUDGET);
+    holds.until(|| false).await;
+    let (ended, _) = holds.0[0];
+    assert_eq!(holds.budget_left(ended), Duration::ZERO);
+    assert_eq!(holds.budget_left(ended + HOLD_WINDOW), HOLD_BUDGET);
+    holds.0.extend([(ended, POLL); 5]);
+    assert_eq!(holds.budget_left(ended) + 5 * POLL, HOLD_BUDGET);
 }
 
 #[tokio::test]

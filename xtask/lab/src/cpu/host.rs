@@ -48,7 +48,7 @@ fn the_idle_search_is_on_only_while_batch_shares_a_machine_with_room() -> Result
 }
 test!(
     the_idle_search_is_on_only_while_batch_shares_a_machine_with_room,
-    long_on_oldest(),
+    long(),
     virtual_clock(),
     cpus(4)
 );

@@ -104,6 +104,5 @@ test!(
     long(),
     virtual_clock(),
     cpus(4),
-    boot_args("isolcpus=3"),
-    long_on_oldest()
+    boot_args("isolcpus=3")
 );

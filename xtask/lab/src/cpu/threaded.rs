@@ -236,4 +236,9 @@ fn a_threaded_service_keeps_its_tail_on_four_cpus() -> Result<()> {
     ensure!(colo.p99 < by_hand.p99, "no better than cpu.idle: {colo:?}, {by_hand:?}");
     Ok(())
 }
-crate::test!(a_threaded_service_keeps_its_tail_on_four_cpus, virtual_clock(), cpus(4));
+crate::test!(
+    a_threaded_service_keeps_its_tail_on_four_cpus,
+    long_on_oldest(),
+    virtual_clock(),
+    cpus(4)
+);

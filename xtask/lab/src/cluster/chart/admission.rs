@@ -228,11 +228,11 @@ pub fn examples(plane: &ControlPlane) -> Result<()> {
     // All in one namespace, so under the quota recipe too.
     plane.namespace("examples")?;
     apply_example(plane, "examples", "")?;
-    ensure!(fs::read_dir(root().join("deploy/examples"))?.count() == 5, "check the new example");
+    ensure!(fs::read_dir(root().join("deploy/examples"))?.count() == 6, "check the new example");
     let mut all = Vec::new();
     wait_for("each example has its pods", 30, || {
         all = plane.list(&pods("examples"))?;
-        Ok(all.len() == 2 + 4 + 1 + 4)
+        Ok(all.len() == 2 + 4 + 4 + 1 + 4)
     })?;
     for pod in all {
         let name = pod["metadata"]["name"].as_str().context("a pod has no name")?;

@@ -54,7 +54,7 @@ fn quotas_weights_and_nice_values_hold() -> Result<()> {
     }
     Ok(())
 }
-test!(quotas_weights_and_nice_values_hold, virtual_clock(), cpus(4), kernels(SCHED_EXT));
+test!(quotas_weights_and_nice_values_hold, long(), virtual_clock(), cpus(4), kernels(SCHED_EXT));
 
 fn batch_shares_by_level_and_keeps_one_floor() -> Result<()> {
     let (floor, is_loaded) = starve((8, 2 * SECOND))?;
