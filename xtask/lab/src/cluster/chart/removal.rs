@@ -88,7 +88,7 @@ fn placed(plane: &ControlPlane) -> Result<Vec<String>> {
 fn refuses(plane: &ControlPlane) -> Result<()> {
     plane.patch(&format!("{REPORTS}/b/status"), &state("Lending"))?;
     plane.fake_node("c", "4", "8Gi", &[])?;
-    plane.patch("/api/v1/nodes/c/status", &lend(Some("2k"), Some("1Gi")))?;
+    plane.patch("/api/v1/nodes/c/status", &lend(Some("900k"), Some("1Gi")))?;
     plane.create(REPORTS, &empty_report("c"))?;
     plane.patch(&format!("{REPORTS}/c/status"), &state("Observing"))?;
 
@@ -96,6 +96,9 @@ fn refuses(plane: &ControlPlane) -> Result<()> {
     let online = pod("online", None);
     guarded["metadata"]["labels"]["app"] = "guarded".into();
     foreign["spec"]["containers"][0]["resources"] = json!({"limits": {CPU: "500"}});
+    wait_for("the system that lends most keeps its pods", 10, || {
+        Ok(super::admit(plane, "default", &foreign)?["spec"]["schedulerName"] != "colo")
+    })?;
     for (pod, node) in [(&guarded, "b"), (&foreign, "c"), (&online, "a")] {
         let metadata = plane.create(&pods("default"), pod)?["metadata"].take();
         let binding = json!({"metadata": {"name": metadata["name"]}, "target": {"name": node}});
