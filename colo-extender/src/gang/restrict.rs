@@ -79,6 +79,13 @@ struct Applicant<'a> {
     group: Option<&'a Key>,
 }
 
+impl<'a> Applicant<'a> {
+    fn of(pod: &'a Pod, (scope, shape, group): &'a (Scope, Shape, Option<Key>)) -> Self {
+        let namespace = pod.metadata.namespace.as_deref().unwrap_or_default();
+        Self { namespace, scope, shape, group: group.as_ref() }
+    }
+}
+
 impl Groups {
     /// Gives why it may have no node at all, or else a test of each node. `more` is counted with it.
     fn judge<'a>(
@@ -118,14 +125,8 @@ impl Groups {
     ) -> Vec<(&'a str, Cow<'static, str>)> {
         let uid = cache::uid(pod);
         self.unpass(uid);
-        let (key, namespace) =
-            (Key::of_member(pod), pod.metadata.namespace.as_deref().unwrap_or_default());
-        let applicant = Applicant {
-            namespace,
-            scope: &Scope::of(pod),
-            shape: &Shape::of(pod),
-            group: key.as_ref(),
-        };
+        let parts = (Scope::of(pod), Shape::of(pod), Key::of_member(pod));
+        let applicant = Applicant::of(pod, &parts);
         let barred = match self.judge(&applicant, Amounts::default()) {
             Ok(why) => {
                 Vec::from_iter(nodes.iter().filter_map(|node| Some((*node, why(node)?.into()))))
@@ -153,14 +154,8 @@ impl Groups {
 
     /// Whether preempting on the node would get the pod nothing, since the filter would then refuse it.
     pub fn would_refuse(&self, pod: &Pod, node: &str) -> bool {
-        let (key, namespace) =
-            (Key::of_member(pod), pod.metadata.namespace.as_deref().unwrap_or_default());
-        let applicant = Applicant {
-            namespace,
-            scope: &Scope::of(pod),
-            shape: &Shape::of(pod),
-            group: key.as_ref(),
-        };
+        let parts = (Scope::of(pod), Shape::of(pod), Key::of_member(pod));
+        let applicant = Applicant::of(pod, &parts);
         self.judge(&applicant, Amounts::default()).map_or(true, |why| why(node).is_some())
     }
 
