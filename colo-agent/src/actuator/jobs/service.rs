@@ -67,6 +67,8 @@ pub(crate) fn start_service(
         // So that systemd keeps the exit code.
         ("RemainAfterExit", true.into()),
         ("Restart", if *retries > 0 { "on-failure" } else { "no" }.into()),
+        ("FileDescriptorStoreMax", (if *retries > 0 { 3_u32 } else { 0 }).into()),
+        ("NotifyAccess", if *retries > 0 { "main" } else { "none" }.into()),
         ("RestartUSec", (2 * SECOND).into()),
         ("StartLimitIntervalUSec", u64::MAX.into()),
         ("StartLimitBurst", retries.saturating_add(1).into()),

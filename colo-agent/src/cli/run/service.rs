@@ -6,7 +6,7 @@ use std::{
     fs::File,
     io::{self, IsTerminal, PipeReader, Read, Seek, Write},
     os::{
-        fd::{AsFd, AsRawFd},
+        fd::{AsFd, AsRawFd, FromRawFd, OwnedFd},
         unix::ffi::OsStringExt,
     },
     path::{Path, PathBuf},
@@ -21,10 +21,11 @@ use nix::{
     sys::{
         signal::{SigSet, Signal},
         signalfd::SignalFd,
-        stat::{Mode, umask},
+        stat::{Mode, fstat, umask},
     },
     unistd::{self, User},
 };
+use sd_notify::NotifyState;
 use serde::{Deserialize, Serialize};
 
 use super::{ask_until_started, environment_of, exec, remark, summary, to_command};
@@ -204,9 +205,34 @@ fn relay(pipes: &mut [PipeReader; 2], within: Duration) -> io::Result<bool> {
     Ok(are_ready.contains(&true))
 }
 
+/// Before version 254, systemd gives the descriptors of a unit's standard streams only to its first
+/// try. So that try puts them in the unit's descriptor store, and each later one takes them back.
+fn keep_streams() -> anyhow::Result<()> {
+    let stored = Vec::from_iter(sd_notify::listen_fds_with_names()?);
+    for (fd, name) in &stored {
+        // SAFETY: systemd passed `fd` to this process, and nothing else owns it.
+        let file = unsafe { OwnedFd::from_raw_fd(*fd) };
+        match name.as_str() {
+            "stdin" => unistd::dup2_stdin(file),
+            "stdout" => unistd::dup2_stdout(file),
+            _ => unistd::dup2_stderr(file),
+        }?;
+    }
+    let (input, out, errors) = (io::stdin(), io::stdout(), io::stderr());
+    let streams = [("stdin", input.as_fd()), ("stdout", out.as_fd()), ("stderr", errors.as_fd())];
+    for (name, fd) in streams.into_iter().filter(|_| stored.is_empty()) {
+        // Each try gets a new socket to the journal.
+        if fstat(fd)?.st_mode & libc::S_IFMT != libc::S_IFSOCK {
+            sd_notify::notify_with_fds(&[NotifyState::FdStore, NotifyState::FdName(name)], &[fd])?;
+        }
+    }
+    Ok(())
+}
+
 /// Waits for room, and becomes the command. Returns only if either fails.
 pub(in crate::cli) fn start_job() -> Result<(), Failure> {
     let read = || {
+        keep_streams()?;
         let mut file = File::from(io::stdin().as_fd().try_clone_to_owned()?);
         // Every try has the same file.
         file.rewind()?;
