@@ -123,7 +123,9 @@ impl Watch {
 
     pub(super) fn health(&self) -> Health {
         match self {
-            Self::Off | Self::Loading(_) => Health::enforced("its probe is loading"),
+            Self::Off | Self::Loading(_) => {
+                Health::degraded("its probe is loading", "wait a few seconds")
+            }
             Self::Failed(health, _) => Health {
                 state: colo_core::model::State::Degraded,
                 reason: health
@@ -244,5 +246,20 @@ impl Watching {
                 .collect(),
             has_batch: shares(Activity::Batch).any(|share| share > 0.0),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use colo_core::model::State;
+
+    use super::*;
+
+    #[test]
+    fn a_probe_that_is_not_loaded_yet_is_not_enforced() {
+        let loading = Watch::Loading(thread::spawn(|| Err(Health::ENFORCED)));
+        for watch in [Watch::Off, loading] {
+            assert_eq!(watch.health().state, State::Degraded);
+        }
     }
 }
