@@ -209,18 +209,25 @@ fn relay(pipes: &mut [PipeReader; 2], within: Duration) -> io::Result<bool> {
 /// try. So that try puts them in the unit's descriptor store, and each later one takes them back.
 fn keep_streams() -> anyhow::Result<()> {
     let stored = Vec::from_iter(sd_notify::listen_fds_with_names()?);
-    for (fd, name) in &stored {
+    if stored.is_empty() {
+        return store_streams();
+    }
+    for (fd, name) in stored {
         // SAFETY: systemd passed `fd` to this process, and nothing else owns it.
-        let file = unsafe { OwnedFd::from_raw_fd(*fd) };
+        let file = unsafe { OwnedFd::from_raw_fd(fd) };
         match name.as_str() {
             "stdin" => unistd::dup2_stdin(file),
             "stdout" => unistd::dup2_stdout(file),
             _ => unistd::dup2_stderr(file),
         }?;
     }
+    Ok(())
+}
+
+fn store_streams() -> anyhow::Result<()> {
     let (input, out, errors) = (io::stdin(), io::stdout(), io::stderr());
     let streams = [("stdin", input.as_fd()), ("stdout", out.as_fd()), ("stderr", errors.as_fd())];
-    for (name, fd) in streams.into_iter().filter(|_| stored.is_empty()) {
+    for (name, fd) in streams {
         // Each try gets a new socket to the journal.
         if fstat(fd)?.st_mode & libc::S_IFMT != libc::S_IFSOCK {
             sd_notify::notify_with_fds(&[NotifyState::FdStore, NotifyState::FdName(name)], &[fd])?;
