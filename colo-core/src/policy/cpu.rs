@@ -227,6 +227,22 @@ pub fn is_container(path: &str) -> bool {
     cgroup::name(path).split(|c: char| !c.is_ascii_hexdigit()).any(|digits| digits.len() == 64)
 }
 
+fn by_least_weight(parent: &str, kicks: bool) -> Health {
+    if kicks {
+        Health::enforced(format!(
+            "by the least weight of {parent}, SCHED_IDLE and preemption kicks"
+        ))
+    } else {
+        Health::degraded(
+            format!(
+                "{parent} has the least weight, but with no preemption kicks online work can wait a \
+                 whole tick behind it"
+            ),
+            "the kicks run once `interference` is enforced",
+        )
+    }
+}
+
 /// Whether being idle among its siblings puts it below all online work.
 fn layout(
     Workload { path, pod, .. }: &Workload,
@@ -249,10 +265,8 @@ fn layout(
         let rival = rivals.find(|rival| rival != "init.scope" && !batch.contains(&**rival));
         let in_root = prefix.is_empty() && snapshot.work_in_root;
         if let Some(rival) = rival.or(in_root.then(|| "the processes in the root cgroup".into())) {
-            if node.rank == Some(least) && snapshot.kicks {
-                health = Health::enforced(format!(
-                    "by the least weight of {above}, SCHED_IDLE and preemption kicks"
-                ));
+            if node.rank == Some(least) {
+                health = by_least_weight(above, snapshot.kicks);
                 continue;
             }
             // The kubelet gives the host's daemons their share against all pods together.

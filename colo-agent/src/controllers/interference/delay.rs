@@ -28,6 +28,10 @@ pub(super) struct Delays {
     /// By path, for those that have lately waited behind batch.
     victims: BTreeMap<String, Window>,
     suppressions: CpuSuppression,
+    /// Whether this tick has taken a step of suppression.
+    has_stepped: bool,
+    /// By victim: the waits from while the last step was being written.
+    waits_before_step: BTreeMap<String, Waits>,
     affinity: Affinity,
     host: Host,
     health: Option<Health>,
@@ -51,8 +55,10 @@ impl Delays {
         if has_scheduler {
             return self.affinity.refresh_if_due(tick);
         }
-        if !waits.is_empty() {
-            tick.news.latency.lock().history.add_waits(&waits);
+        for waits in [&std::mem::take(&mut self.waits_before_step), &waits] {
+            if !waits.is_empty() {
+                tick.news.latency.lock().history.add_waits(waits);
+            }
         }
         self.lately.add(waits.clone());
         waits.values_mut().for_each(|waits| waits.retain(|path, _| !boosted.contains(path)));
@@ -77,6 +83,7 @@ impl Delays {
         for harm in &harms {
             let Some(need) = self.suppressions.answer(harm, &node, tick.now) else {
                 self.victims.values_mut().for_each(Window::restart);
+                self.has_stepped = true;
                 break;
             };
             plan.needs.push(need);
@@ -95,6 +102,14 @@ impl Delays {
         self.affinity.refresh_if_due(tick);
         let allowed = |path: &str| self.affinity.allowed(tick, path);
         plan.confine_throttled(&tick.input.members, allowed, |path| can_confine(tick, path))
+    }
+
+    /// Runs once the plan is in force. Writing a cpuset can take a whole tick, and what online waits
+    /// meanwhile is no evidence that the step has failed.
+    pub(super) fn set_aside_waits_before_step(&mut self) {
+        if std::mem::take(&mut self.has_stepped) {
+            self.waits_before_step = self.watch.take_waits();
+        }
     }
 
     fn observe(&mut self, tick: &Tick, mut waits: BTreeMap<String, Waits>) {

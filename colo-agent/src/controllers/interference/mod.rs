@@ -72,6 +72,7 @@ impl Controller<Fast> for Interference {
     }
 
     fn report(&mut self, outcome: &FastOutcome, report: &mut FastReport) -> Status {
+        self.delays.set_aside_waits_before_step();
         let Delays { watch, lately, .. } = &self.delays;
         report.delays = watch.delays().filter(|_| !self.delays.has_scheduler);
         report.escaped = watch.escaped();

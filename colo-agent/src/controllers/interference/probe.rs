@@ -102,6 +102,12 @@ impl Watch {
         }
     }
 
+    /// The waits since the last tick, which the next then lacks.
+    pub(super) fn take_waits(&mut self) -> BTreeMap<String, Waits> {
+        let Self::On(watching) = self else { return BTreeMap::new() };
+        watching.take_waits().0
+    }
+
     pub(super) fn take_lock_waits(&mut self) -> Vec<(u32, LockWait)> {
         let Self::On(watching) = self else { return Vec::new() };
         watching.probe.take_lock_waits()
@@ -149,10 +155,7 @@ impl Watch {
 
     /// Whether batch is made to give way at once where it runs ahead of online work.
     pub(super) fn kicks(&self) -> bool {
-        match self {
-            Self::On(watching) => watching.kick_trouble.is_none(),
-            other => matches!(other, Self::Loading(_)),
-        }
+        matches!(self, Self::On(watching) if watching.kick_trouble.is_none())
     }
 
     pub(super) fn delays(&self) -> Option<Delays> {
@@ -193,6 +196,23 @@ impl Watching {
         if tick.news.is_new_input || self.map_trouble.is_some() {
             self.follow(tick.input);
         }
+        let (victims, cpus) = self.take_waits();
+        self.needs_kicks |= !cpus.is_empty();
+        // The rings come with a program on every wake-up, which a dry run has no use for.
+        if self.needs_kicks && !tick.input.is_off(FeatureName::Cpu) && !tick.actuator.is_dry_run() {
+            match self.probe.kick_rings() {
+                Ok(rings) => plan.kicks = Some((rings, cpus)),
+                Err(error) => {
+                    (self.needs_kicks, self.kick_trouble) =
+                        (false, Some(crate::actuator::without_kicks(&error)))
+                }
+            }
+        }
+        victims
+    }
+
+    /// By victim: the waits since the last call. With them come the CPUs on which batch ran ahead.
+    fn take_waits(&mut self) -> (BTreeMap<String, Waits>, BTreeSet<u32>) {
         let (mut victims, mut cpus) = (BTreeMap::<_, Waits>::new(), BTreeSet::new());
         for (blame, waited) in self.probe.take_blame() {
             if let Some(victim) = self.paths.get(&blame.victim)
@@ -211,18 +231,7 @@ impl Watching {
                 victims.get(victim).or(victims.values().next()).cloned().unwrap_or_default();
             harm::share_out(victims.entry(victim.clone()).or_default(), spilled, &sample);
         }
-        self.needs_kicks |= !cpus.is_empty();
-        // The rings come with a program on every wake-up, which a dry run has no use for.
-        if self.needs_kicks && !tick.input.is_off(FeatureName::Cpu) && !tick.actuator.is_dry_run() {
-            match self.probe.kick_rings() {
-                Ok(rings) => plan.kicks = Some((rings, cpus)),
-                Err(error) => {
-                    (self.needs_kicks, self.kick_trouble) =
-                        (false, Some(crate::actuator::without_kicks(&error)))
-                }
-            }
-        }
-        victims
+        (victims, cpus)
     }
 
     /// `None` for a turn that came early, whose span would be too short to tell a burst.
@@ -260,6 +269,7 @@ mod tests {
         let loading = Watch::Loading(thread::spawn(|| Err(Health::ENFORCED)));
         for watch in [Watch::Off, loading] {
             assert_eq!(watch.health().state, State::Degraded);
+            assert!(!watch.kicks());
         }
     }
 }

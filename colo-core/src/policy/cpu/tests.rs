@@ -142,7 +142,9 @@ fn threads_are_idled_only_where_the_cgroups_rank_does_not_hold() {
     assert_eq!(pod.health["p/job"].state, State::Enforced);
 
     snapshot.kicks = false;
-    assert_eq!(plan(&inventory, &snapshot).health["p/job"].state, State::Degraded);
+    let unkicked = &plan(&inventory, &snapshot).health["p/job"];
+    assert_eq!(unkicked.state, State::Degraded);
+    assert!(unkicked.to_string().contains("no preemption kicks"), "{unkicked}");
 }
 
 #[test]

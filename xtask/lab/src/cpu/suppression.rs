@@ -33,6 +33,11 @@ pub struct Verdicts {
 pub fn trial((seconds, settings): (u64, String)) -> Result<Verdicts> {
     let has_two = super::cpus()? > 1;
     let tree = Layout::Populated.build()?;
+    if has_two {
+        // A parent's weight is split among the CPUs that it runs on. With half of 100 it would take
+        // little more than the service leaves, and preemption kicks alone would end the harm.
+        tree.batch.write("../cpu.weight", 1000)?;
+    }
     // Two hogs on one CPU share a parent. Side by side they do harm, which `stalls` counts.
     let jobs = Cgroup::with_weight("jobs", 100)?;
     let ranked = Cgroup::with_weight(if has_two { "ranked" } else { "jobs/ranked" }, 100)?;
@@ -93,6 +98,11 @@ pub fn trial((seconds, settings): (u64, String)) -> Result<Verdicts> {
     })?;
     let waiting = [harm, waiting("batch", &mut rest)?.0];
     let beside_guilty = restrained()?;
+    let has_quota = !tree.batch.read("cpu.max")?.starts_with("max");
+    ensure!(
+        is_confined() && has_quota != has_two,
+        "a confinement that works was not the last step"
+    );
 
     agent.kill()?;
     wait_until("the guard lifts the measures", || Ok(!is_confined()))?;
@@ -119,9 +129,11 @@ fn restrained() -> Result<BTreeSet<String>> {
 fn only_the_guilty_are_suppressed_and_a_crash_lifts_it() -> Result<()> {
     // Under emulation on the real clock, even a prompt preemption takes long enough to be blamed.
     let verdicts = trial((1, "[interference]\ntolerance = '10%'\n".into()))?;
-    let Verdicts { beside_guilty, waiting: [_, after], self_inflicted: (blamed, waited), .. } =
-        &verdicts;
-    ensure!(beside_guilty.iter().eq([GUILTY]) && *after < 0.05, "{verdicts:?}");
+    let Verdicts {
+        beside_guilty, waiting: [before, after], self_inflicted: (blamed, waited), ..
+    } = &verdicts;
+    ensure!(*before > 0.1, "the control shows no harm: {verdicts:?}");
+    ensure!(beside_guilty.iter().eq([GUILTY]) && *after < before / 4.0, "{verdicts:?}");
     ensure!(blamed.is_empty() && *waited > 0.2, "{verdicts:?}");
     Ok(())
 }
