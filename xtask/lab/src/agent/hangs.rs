@@ -1,9 +1,15 @@
 //! An agent that is stopped, dead or crowded out must not keep batch held, or the operator out.
 
-use std::{io::Write, os::unix::net::UnixStream, path::Path, thread, time::Duration};
+use std::{
+    io::{BufRead, BufReader, Write},
+    os::unix::net::UnixStream,
+    path::Path,
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Result, ensure};
-use nix::sys::signal::Signal;
+use nix::{sys::signal::Signal, unistd::seteuid};
 
 use super::{Host, feature, is_idle};
 use crate::{
@@ -14,6 +20,7 @@ use crate::{
 };
 
 const OFF: &[u8] = b"{\"command\": \"off\"}\n";
+const STATUS: &[u8] = b"{\"command\": \"status\"}\n";
 
 /// An agent that holds a growing job under a cap.
 fn capping(job: &Cgroup) -> Result<(Agent, Actor<Duration>)> {
@@ -77,6 +84,38 @@ fn idle_clients_neither_use_up_descriptors_nor_keep_root_out() -> Result<()> {
     Ok(())
 }
 test!(idle_clients_neither_use_up_descriptors_nor_keep_root_out, virtual_clock(), kernels(NEWEST));
+
+fn one_user_keeps_no_other_out_and_all_users_do_not_keep_root_out() -> Result<()> {
+    let _agent = Agent::start("")?;
+    let connect = |uid: u32| {
+        seteuid(uid.into())?;
+        let stream = UnixStream::connect(SOCKET);
+        seteuid(0.into())?;
+        anyhow::Ok(stream?)
+    };
+    let crowd = |uid| (0..20).map(|_| connect(uid)).collect::<Result<Vec<_>>>();
+    let is_refused = |uid| {
+        let (mut stream, mut answer) = (connect(uid)?, String::new());
+        // A caller that is refused may find the socket closed already.
+        let _ = stream.write_all(STATUS);
+        BufReader::new(stream).read_line(&mut answer)?;
+        let is_busy = answer.trim() == "\"busy\"";
+        ensure!(is_busy || answer.contains("features"), "{answer}");
+        Ok(is_busy)
+    };
+    let _first = crowd(1001)?;
+    ensure!(is_refused(1001)?, "one user has more than 8 calls");
+    ensure!(!is_refused(1002)?, "one user keeps another out");
+    let _others = (crowd(1002)?, crowd(1003)?);
+    ensure!(is_refused(1004)?, "users have more than 16 calls in all");
+    ensure!(!is_refused(0)?, "users keep root out");
+    Ok(())
+}
+test!(
+    one_user_keeps_no_other_out_and_all_users_do_not_keep_root_out,
+    virtual_clock(),
+    kernels(NEWEST)
+);
 
 fn off_works_with_no_agent_and_holds_for_the_next() -> Result<()> {
     let host = Host::new()?;
