@@ -18,6 +18,7 @@ use colo_core::{
         ledger::{Ledger, Record},
     },
 };
+use procfs::process::Stat;
 
 use super::engine::Engine;
 use crate::{
@@ -201,7 +202,8 @@ impl Engine {
         self.jobs.unmoved.retain(|unmoved| tasks.iter().any(|task| key(task) == *unmoved));
         let is_in_cron = |task: &Task| {
             let own = task.credentials().ok()?;
-            (services.contains(&own.cgroup) && !(own.is_vital && own.uids[0] == 0)).then_some(own)
+            let is_the_daemons = own.uids[0] == 0 && (own.is_vital || is_from_systemd(&task.stat));
+            (services.contains(&own.cgroup) && !is_the_daemons).then_some(own)
         };
         let running = self.jobs.ledger.jobs.iter().filter(|(_, record)| record.ended.is_none());
         let mut owners =
@@ -253,4 +255,10 @@ impl Engine {
         }
         has_moved
     }
+}
+
+/// Whether systemd may have started this process for a unit. Until the daemon's own `exec`, its name
+/// does not tell it from a job. It is in PID 1's session at first, and then leads one.
+fn is_from_systemd(process: &Stat) -> bool {
+    process.ppid == 1 && [0, 1, process.pid].contains(&process.session)
 }

@@ -1,6 +1,6 @@
 //! Users' logins and cron's jobs: what a job opens is batch, and what a rule names.
 
-use std::fs;
+use std::{fs, os::unix::fs::MetadataExt, thread, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::systemd::{self, AGENT, Units, systemctl};
 use crate::{
     agent::workload,
-    fixture::{Cgroup, Output, Process, Undo, agent::colo_json, colo, sh, wait_until},
+    fixture::{Cgroup, Output, Process, Undo, agent::colo_json, colo, sh, wait_until, wait_within},
     harness::{Flavour, NEWEST},
     test,
 };
@@ -113,15 +113,18 @@ test!(
     timeout(180)
 );
 
+/// Cron starts through a script that a rule matches, as `*` matches systemd's own executor.
 fn rules_in_conf_d_take_a_users_logins_and_crons_jobs_but_not_cron() -> Result<()> {
     let (_units, _users) = (Units::install(&[])?, add_users()?);
     let _cron = Undo::after(
         "printf '#!/bin/sh\\nsleep 911\\ntrue\\n' > /usr/local/bin/report; chmod +x /usr/local/bin/report
          printf '@reboot root cd / && /usr/local/bin/report\\n@reboot root sleep 912\\n@reboot alice sleep 913\\n' > /etc/cron.d/lab
+         printf '#!/bin/sh\\nsleep 2\\nexec cron -f\\n' > /usr/local/bin/report-daemon; chmod +x /usr/local/bin/report-daemon
+         printf '[Service]\\nExecStart=\\nExecStart=/usr/local/bin/report-daemon\\n' | systemctl edit --runtime --stdin cron
          mkdir -p /etc/colo/conf.d; cd /etc/colo/conf.d
-         printf '[[workload]]\\ncron = \"report\"\\nlevel = 1\\n' > a.toml
+         printf '[[workload]]\\ncron = \"report*\"\\nlevel = 1\\n' > a.toml
          printf '[[workload]]\\nuser = \"alice\"\\nlevel = 5\\n' > b.toml",
-        "systemctl kill cron; systemctl stop cron; rm /etc/cron.d/lab /run/crond.reboot",
+        "systemctl kill cron; systemctl stop cron; systemctl revert cron; rm /etc/cron.d/lab /run/crond.reboot",
     )?;
     colo("check")?.exits(0, &["conf.d is valid", "alice"])?;
     systemd::start_ranking("[[workload]]\nuser = 'alice'\nlevel = 2\n")?;
@@ -142,4 +145,36 @@ test!(
     kernels(NEWEST),
     flavour(Flavour::Debian13),
     timeout(180)
+);
+
+fn a_users_cron_jobs_past_64_stay_in_cron_and_keep_nobody_elses_there() -> Result<()> {
+    let (_units, _users) = (Units::install(&[])?, add_users()?);
+    let _cron = Undo::after(
+        "yes '@reboot alice exec sleep 921' | head -66 > /etc/cron.d/lab
+         echo '@reboot bob sleep 20; exec sleep 922' >> /etc/cron.d/lab",
+        "systemctl kill cron; systemctl stop cron; rm /etc/cron.d/lab /run/crond.reboot",
+    )?;
+    systemd::start_ranking("[[workload]]\ncron = '*'\nlevel = 1\n")?;
+    systemctl("start cron")?;
+    let moved = |uid: u32| {
+        thread::sleep(Duration::from_secs(1));
+        let jobs = colo_json("jobs")?.to_string();
+        anyhow::Ok(jobs.matches(&format!("\"name\":\"cron:{uid}:")).count())
+    };
+    wait_within(Duration::from_secs(120), "64 are moved", || Ok(moved(1001)? >= 64))?;
+    wait_until_batch(922, 1)?;
+    thread::sleep(Duration::from_secs(3));
+    let in_cron = fs::read_to_string("/sys/fs/cgroup/system.slice/cron.service/cgroup.procs")?;
+    let is_alices =
+        |pid: &&str| fs::metadata(format!("/proc/{pid}")).is_ok_and(|dir| dir.uid() == 1001);
+    let counts = (moved(1001)?, in_cron.lines().filter(is_alices).count());
+    ensure!(counts == (64, 2), "moved, and left in cron: {counts:?}");
+    Ok(())
+}
+test!(
+    a_users_cron_jobs_past_64_stay_in_cron_and_keep_nobody_elses_there,
+    long(),
+    kernels(NEWEST),
+    flavour(Flavour::Debian13),
+    timeout(300)
 );
