@@ -127,8 +127,8 @@ impl Lately {
 /// One victim's recent ticks.
 #[derive(Debug)]
 pub struct Window {
-    /// Its CPU time at the end of the last.
-    used_ns: u64,
+    /// Its CPU time at the end of the last, unless it has been restarted since.
+    used_ns: Option<u64>,
     /// How long it ran in each, which for the very first is not known, and what it waited.
     ticks: VecDeque<(Option<u64>, Waits)>,
 }
@@ -136,12 +136,12 @@ pub struct Window {
 impl Window {
     /// `used_ns` is all the CPU time that the victim has had.
     pub fn new(used_ns: u64, waits: Waits) -> Self {
-        Self { used_ns, ticks: [(None, waits)].into() }
+        Self { used_ns: Some(used_ns), ticks: [(None, waits)].into() }
     }
 
     pub fn add(&mut self, used_ns: u64, waits: Waits) {
-        self.ticks.push_back((Some(used_ns.saturating_sub(self.used_ns)), waits));
-        self.used_ns = used_ns;
+        let before = self.used_ns.replace(used_ns);
+        self.ticks.push_back((before.map(|before| used_ns.saturating_sub(before)), waits));
         if self.ticks.len() > WINDOW_TICKS {
             self.ticks.pop_front();
         }
@@ -152,9 +152,11 @@ impl Window {
         self.ticks.len() == WINDOW_TICKS && self.ticks.iter().all(|(_, waits)| waits.is_empty())
     }
 
-    /// After a measure, the next must rest on new evidence.
+    /// After a measure, the next must rest on new evidence. What it runs while the measure is being
+    /// written is no part of that.
     pub fn restart(&mut self) {
         self.ticks.clear();
+        self.used_ns = None;
     }
 
     pub fn harm(&self, victim: &str, tolerance: Share) -> Option<Harm> {
@@ -202,6 +204,15 @@ mod tests {
             cases.map(|(waited, is_direct)| is_harmed(waited, is_direct)),
             [true, false, true]
         );
+    }
+
+    #[test]
+    fn a_slow_measure_does_not_make_the_next_harm_look_smaller() {
+        let waits = Waits::from([("job".into(), Blamed { direct: 50, ..on(&[(0, 5_000_000)]) })]);
+        let mut window = Window::new(0, waits.clone());
+        window.restart();
+        [50, 60, 70].into_iter().for_each(|ms| window.add(ms * 1_000_000, waits.clone()));
+        assert_eq!(window.harm("web", Share::percent(2)).unwrap().ran_ns, 30_000_000);
     }
 
     #[test]

@@ -13,7 +13,7 @@ use std::{cmp::Reverse, collections::BTreeMap, time::Duration};
 
 use super::{
     eviction::{Cause, Need},
-    harm::Harm,
+    harm::{Harm, Window},
     measures::{ControlPlan, EASING},
 };
 use crate::{
@@ -26,6 +26,8 @@ const MAX_CALM_TIME: Duration = Duration::from_secs(320);
 const STEP_BACK: Duration = Duration::from_secs(2);
 /// How often harm at the floor must be measured afresh before eviction is asked for.
 const STRIKES: u32 = 5;
+/// No harm is measured afresh sooner, so several victims at once count as one.
+const STRIKE_GAP: Duration = Duration::from_millis(250);
 /// A confinement is taken back if the wait grows by this factor within this time.
 const WORSE: (f64, Duration) = (1.25, Duration::from_secs(2));
 /// How long after its last step back a workload's record is kept.
@@ -64,6 +66,7 @@ struct Suppression {
     is_easing: bool,
     /// How often it has done harm at the floor.
     strikes: u32,
+    next_strike: Duration,
     /// Its last step, if that took cores.
     confined: Option<Confinement>,
     /// Whether a confinement has been taken back, which leaves only the quota.
@@ -77,6 +80,13 @@ struct Confinement {
     /// These two are from before the step.
     depth: usize,
     ratio: f64,
+}
+
+enum Answer {
+    Stepped,
+    /// The culprits are at the floor, and none is to be evicted yet.
+    Exhausted,
+    Evict(Need),
 }
 
 impl Suppression {
@@ -97,14 +107,40 @@ impl CpuSuppression {
         self.cleared.iter().collect()
     }
 
-    /// Takes a step against the harm. If that has long been impossible, returns the need to evict.
-    pub fn answer(&mut self, harm: &Harm, node: &Node, now: Duration) -> Option<Need> {
+    /// Takes one step at most, however many `harms` call for it, and returns whether it did.
+    /// `victims` has the windows that they were measured in, by path.
+    pub fn answer_all(
+        &mut self,
+        harms: &[Harm],
+        victims: &mut BTreeMap<String, Window>,
+        node: &Node,
+        now: Duration,
+        plan: &mut ControlPlan,
+    ) -> bool {
+        for harm in harms {
+            match self.answer(harm, node, now) {
+                Answer::Stepped => {
+                    victims.values_mut().for_each(Window::restart);
+                    return true;
+                }
+                Answer::Exhausted => {
+                    victims.get_mut(&harm.victim).into_iter().for_each(Window::restart);
+                }
+                Answer::Evict(need) => plan.needs.push(need),
+            }
+        }
+        false
+    }
+
+    fn answer(&mut self, harm: &Harm, node: &Node, now: Duration) -> Answer {
         let level = |path: &str| node.members.get(path).and_then(|member| member.level);
         let mut culprits = harm.culprits();
         culprits.retain(|(path, _)| level(path).is_some());
         // Each time that a quota stops one workload, the scheduler lets others catch up. That is
         // not theirs to answer for.
-        let worst = culprits.iter().max_by_key(|(_, waited)| *waited)?.clone();
+        let Some(worst) = culprits.iter().max_by_key(|(_, waited)| *waited).cloned() else {
+            return Answer::Exhausted;
+        };
         if self.suppressions.get(&worst.0).is_some_and(|suppression| !suppression.quotas.is_empty())
         {
             culprits.retain(|(path, waited)| {
@@ -118,15 +154,17 @@ impl CpuSuppression {
                 stepped |= self.tighten(path, harm, *waited, node, now);
             }
             if stepped {
-                return None;
+                return Answer::Stepped;
             }
         }
         culprits.retain(|(path, _)| {
             is_direct(harm, path)
                 && self.suppressions.get(path).is_some_and(|it| it.strikes >= STRIKES)
         });
-        let amount = culprits.iter().map(|(_, waited)| *waited).max()?;
-        Some(Need {
+        let Some(amount) = culprits.iter().map(|(_, waited)| *waited).max() else {
+            return Answer::Exhausted;
+        };
+        Answer::Evict(Need {
             cause: Cause::Interference,
             amount,
             candidates: culprits,
@@ -178,8 +216,10 @@ impl CpuSuppression {
         } else {
             let quota = suppression.quotas.last().copied().unwrap_or(1000 * before.len() as u64);
             if quota <= node.floor {
-                suppression.strikes =
-                    suppression.strikes.saturating_add(is_direct(harm, path).into());
+                if is_direct(harm, path) && now >= suppression.next_strike {
+                    suppression.strikes = suppression.strikes.saturating_add(1);
+                    suppression.next_strike = now + STRIKE_GAP;
+                }
                 return false;
             }
             suppression.quotas.push((quota / 2).max(node.floor));

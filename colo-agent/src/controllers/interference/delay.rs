@@ -79,15 +79,8 @@ impl Delays {
             can_confine: &|path| can_confine(tick, path),
             floor: input.config.interference.floor.of(1000),
         };
-        // One step a tick, however many victims call for it.
-        for harm in &harms {
-            let Some(need) = self.suppressions.answer(harm, &node, tick.now) else {
-                self.victims.values_mut().for_each(Window::restart);
-                self.has_stepped = true;
-                break;
-            };
-            plan.needs.push(need);
-        }
+        self.has_stepped =
+            self.suppressions.answer_all(&harms, &mut self.victims, &node, tick.now, plan);
         self.suppressions.hold(&node, tick.now, plan);
         plan.agent_avoids =
             [&self.affinity.kept_free(), &self.suppressions.cleared()].into_iter().collect();

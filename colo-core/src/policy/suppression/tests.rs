@@ -1,3 +1,4 @@
+use colo_common::units::Share;
 use proptest::prelude::*;
 
 use super::*;
@@ -28,6 +29,25 @@ impl Host {
 
     /// After `seconds`, and harm by these culprits on these CPUs for these milliseconds.
     fn tick(&mut self, seconds: u64, blame: &[(&str, u32, u64)]) -> ControlPlan {
+        let harm = self.harm("web", blame);
+        self.answer(seconds, &[harm], &mut BTreeMap::new())
+    }
+
+    fn harm(&self, victim: &str, blame: &[(&str, u32, u64)]) -> Harm {
+        let mut harm =
+            Harm { victim: victim.into(), ran_ns: 1, tolerated_ns: 0, waits: <_>::default() };
+        for &(path, cpu, millis) in blame {
+            harm.waits.entry(path.into()).or_default().add(cpu, millis * 1_000_000, self.is_direct);
+        }
+        harm
+    }
+
+    fn answer(
+        &mut self,
+        seconds: u64,
+        harms: &[Harm],
+        victims: &mut BTreeMap<String, Window>,
+    ) -> ControlPlan {
         self.now += Duration::from_secs(seconds);
         let allowed = |_: &str| (0..8).collect();
         let node = Node {
@@ -37,13 +57,8 @@ impl Host {
             can_confine: &|_| true,
             floor: 400,
         };
-        let mut harm =
-            Harm { victim: "web".into(), ran_ns: 1, tolerated_ns: 0, waits: <_>::default() };
-        for &(path, cpu, millis) in blame {
-            harm.waits.entry(path.into()).or_default().add(cpu, millis * 1_000_000, self.is_direct);
-        }
         let mut measures = ControlPlan::default();
-        measures.needs.extend(self.suppressions.answer(&harm, &node, self.now));
+        self.suppressions.answer_all(harms, victims, &node, self.now, &mut measures);
         self.suppressions.hold(&node, self.now, &mut measures);
         measures
     }
@@ -111,6 +126,38 @@ fn a_confinement_that_makes_the_wait_worse_gives_way_to_a_quota() {
     assert_eq!(host.after(1, &[("low", 0, 9)]), "low:1-3,5-7");
     assert_eq!(host.after(1, &[("low", 1, 18)]), "low@4000");
     assert_eq!(host.after(1, &[("low", 1, 9)]), "low@2000");
+}
+
+/// With `low` just throttled to the floor, on the core of CPU 3.
+fn at_the_floor() -> Host {
+    let mut host = Host::new();
+    let steps = [0, 1, 2, 3, 3, 3].map(|cpu| host.after(1, &[("low", cpu, 9)]));
+    assert_eq!(steps[5], "low:3,7 low@400");
+    host
+}
+
+#[test]
+fn a_culprit_at_the_floor_does_not_keep_another_victim_from_its_answer() {
+    let mut host = at_the_floor();
+    let (first, second) = (host.harm("api", &[("low", 3, 9)]), host.harm("web", &[("high", 0, 9)]));
+    let window = |harm: &Harm| {
+        let mut window = Window::new(0, harm.waits.clone());
+        (1..3).for_each(|used| window.add(used, harm.waits.clone()));
+        (harm.victim.clone(), window)
+    };
+    let mut victims = BTreeMap::from([window(&first), window(&second)]);
+    host.answer(1, std::slice::from_ref(&first), &mut victims);
+    let has_evidence = |path| victims[path].harm(path, Share::percent(2)).is_some();
+    assert_eq!(["api", "web"].map(has_evidence), [false, true]);
+    assert!(host.answer(1, &[first, second], &mut victims).cpus.contains_key("high"));
+}
+
+#[test]
+fn many_victims_bring_an_eviction_no_sooner_than_one() {
+    let mut host = at_the_floor();
+    let harms = ["a", "b", "c", "d", "e", "f"].map(|victim| host.harm(victim, &[("low", 3, 9)]));
+    let evicts = [(); 5].map(|()| !host.answer(1, &harms, &mut BTreeMap::new()).needs.is_empty());
+    assert_eq!(evicts, [false, false, false, false, true]);
 }
 
 #[test]
